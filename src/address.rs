@@ -1,0 +1,186 @@
+//! How one rank tells another where it is.
+
+use std::fmt;
+use std::str::FromStr;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
+
+use crate::codec::{Reader, Writer};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::MAX_RAILS;
+
+/// The version of addresses and packets. Peers must agree on it.
+pub(crate) const WIRE_VERSION: u8 = 1;
+const PREFIX: &str = "bt-";
+const MAX_LEN: usize = 16 << 10;
+
+/// Where a rank is, and the secret that lets a peer in. Treat it like a password.
+///
+/// It is opaque bytes, with a one-line text form through [`Display`](fmt::Display) and [`FromStr`]
+/// that detects damage.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Address(Vec<u8>);
+
+impl Address {
+    /// Wraps bytes from [`as_bytes`](Self::as_bytes), or a backend's own.
+    pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(bytes.into())
+    }
+
+    /// The address as bytes, for an all-gather.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+fn damaged() -> Error {
+    Error::invalid("the address is damaged or incomplete; copy it from its owner again")
+}
+
+fn with_crc(mut bytes: Vec<u8>) -> Vec<u8> {
+    bytes.u32(crc32fast::hash(&bytes));
+    bytes
+}
+
+fn without_crc(bytes: &[u8]) -> Result<&[u8]> {
+    let (body, crc) = bytes.split_last_chunk().ok_or_else(damaged)?;
+    (crc32fast::hash(body) == u32::from_le_bytes(*crc)).then_some(body).ok_or_else(damaged)
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{PREFIX}{}", BASE64.encode(with_crc(self.0.clone())))
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    /// Ignores white space and a byte-order mark, which editors and terminals add.
+    fn from_str(text: &str) -> Result<Self> {
+        if text.len() > 2 * MAX_LEN {
+            return Err(Error::invalid("the text is too long to be an address"));
+        }
+        let text: String =
+            text.chars().filter(|&c| !c.is_whitespace() && c != '\u{feff}').collect();
+        let encoded = text.strip_prefix(PREFIX).ok_or_else(|| {
+            Error::invalid(format!("this is not an address: one starts with {PREFIX:?}"))
+        })?;
+        let bytes = BASE64.decode(encoded).map_err(|_| damaged())?;
+        without_crc(&bytes).map(Self::from_bytes)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Address(..)")
+    }
+}
+
+/// Lets a peer in. New for each `open`.
+pub(crate) type Secret = [u8; 16];
+
+/// What decides whether two processes share a loopback interface and abstract sockets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct HostId {
+    /// A hash of the kernel's boot id.
+    pub boot: u64,
+    /// The inode of the network namespace.
+    pub network: u64,
+    pub user: u32,
+}
+
+impl HostId {
+    pub fn current() -> Result<Self> {
+        let unknown = |error: std::io::Error| Error::os("identify this host through /proc", error);
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map_err(unknown)?;
+        let network = std::fs::metadata("/proc/thread-self/ns/net").map_err(unknown)?;
+        Ok(Self {
+            boot: twox_hash::XxHash3_64::oneshot(&boot),
+            network: std::os::unix::fs::MetadataExt::ino(&network),
+            user: rustix::process::geteuid().as_raw(),
+        })
+    }
+
+    pub fn shares_loopback(self, other: Self) -> bool {
+        (self.boot, self.network) == (other.boot, other.network)
+    }
+
+    pub fn encode(self, out: &mut Vec<u8>) {
+        out.u64(self.boot).u64(self.network).u32(self.user);
+    }
+
+    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { boot: reader.u64()?, network: reader.u64()?, user: reader.u32()? })
+    }
+}
+
+/// The libfabric side of an address.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct FabricAddress {
+    /// The provider's full name.
+    pub provider: String,
+    /// libfabric's major and minor version.
+    pub version: (u8, u8),
+    /// Whether only processes that share our loopback interface can reach the endpoints.
+    pub loopback: bool,
+    /// One endpoint name for each rail.
+    pub rails: Vec<Vec<u8>>,
+}
+
+/// The contents of a built-in backend's [`Address`].
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Contact {
+    pub secret: Secret,
+    pub host_id: HostId,
+    /// The name of the in-process NIC, if other ranks may use it.
+    pub local: Option<Vec<u8>>,
+    /// The name of the same-host NIC.
+    pub host: Option<Vec<u8>>,
+    pub fabric: Option<FabricAddress>,
+}
+
+impl Contact {
+    pub fn encode(&self) -> Address {
+        let mut out = vec![WIRE_VERSION];
+        self.host_id.encode(out.put(&self.secret));
+        for name in [&self.local, &self.host] {
+            out.short(name.as_deref().unwrap_or_default());
+        }
+        if let Some(fabric) = &self.fabric {
+            out.short(fabric.provider.as_bytes()).u8(fabric.version.0).u8(fabric.version.1);
+            out.u8(fabric.loopback.into()).u8(fabric.rails.len() as u8);
+            fabric.rails.iter().for_each(|name| _ = out.short(name));
+        }
+        Address(with_crc(out))
+    }
+
+    pub fn decode(address: &Address) -> Result<Self> {
+        let mut reader = Reader(without_crc(&address.0)?);
+        match reader.u8().ok_or_else(damaged)? {
+            WIRE_VERSION => Self::decode_body(&mut reader).ok_or_else(damaged),
+            theirs => Err(Error::new(
+                ErrorKind::Incompatible,
+                format!(
+                    "the peer speaks wire version {theirs} and this rank version {WIRE_VERSION}; \
+                     build both with the same batch-transport"
+                ),
+            )),
+        }
+    }
+
+    fn decode_body(reader: &mut Reader<'_>) -> Option<Self> {
+        let (secret, host_id) = (reader.array()?, HostId::decode(reader)?);
+        let mut name = || reader.short().map(|name| (!name.is_empty()).then(|| name.to_vec()));
+        let mut contact = Self { secret, host_id, local: name()?, host: name()?, fabric: None };
+        if !reader.0.is_empty() {
+            let (provider, version) = (reader.text()?, (reader.u8()?, reader.u8()?));
+            let loopback = reader.u8().filter(|&flag| flag <= 1)? == 1;
+            let count = reader.u8().filter(|&count| (1..=MAX_RAILS).contains(&count.into()))?;
+            let rails = (0..count).map(|_| reader.short().map(Vec::from)).collect::<Option<_>>()?;
+            contact.fabric = Some(FabricAddress { provider, version, loopback, rails });
+        }
+        reader.0.is_empty().then_some(contact)
+    }
+}

@@ -1,0 +1,38 @@
+//! Opening a transport by its backend's name.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::bootstrap::Bootstrap;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::transport::Transport;
+
+type Opener = dyn Fn(Config, Bootstrap<'_>) -> Result<Arc<dyn Transport>> + Send + Sync;
+
+const BUILT_IN: [&str; 4] = ["auto", "fabric", "host", "local"];
+static REGISTERED: Mutex<BTreeMap<String, Arc<Opener>>> = Mutex::new(BTreeMap::new());
+
+/// Opens this rank's transport, with the backend that `config` names. Every rank of the job
+/// calls it, and it returns when all have.
+pub fn open(config: Config, bootstrap: Bootstrap<'_>) -> Result<Arc<dyn Transport>> {
+    let opener = lock(&REGISTERED).get(&config.backend).cloned();
+    match opener {
+        Some(opener) => opener(config, bootstrap),
+        None => Err(Error::invalid(format!("unknown backend {:?}", config.backend))),
+    }
+}
+
+/// Offers a backend of your own to [`open`], under a name that is not yet taken.
+pub fn register_backend(
+    name: &str,
+    opener: impl Fn(Config, Bootstrap<'_>) -> Result<Arc<dyn Transport>> + Send + Sync + 'static,
+) -> Result<()> {
+    let mut registered = lock(&REGISTERED);
+    if BUILT_IN.contains(&name) || registered.contains_key(name) {
+        return Err(Error::invalid(format!("there is already a backend called {name:?}")));
+    }
+    registered.insert(name.into(), Arc::new(opener));
+    Ok(())
+}

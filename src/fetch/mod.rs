@@ -1,0 +1,119 @@
+//! The future of a fetch, and the handle that resolves it.
+
+mod into;
+mod slot;
+
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+pub use into::{FetchInto, Filled, Unfilled};
+pub use slot::Resolver;
+pub(crate) use slot::Slot;
+
+use crate::error::Result;
+use crate::key::Rank;
+use crate::memory::Batch;
+use crate::request::Request;
+
+/// The engine behind a fetch, which a blocked caller may drive itself.
+pub(crate) trait Driver: Send + Sync {
+    /// Returns when `slot` is resolved or `until` has passed.
+    fn wait(&self, slot: &Slot, owner: Rank, until: Option<Instant>);
+    /// The caller will not drive: it has left a waker, or will ask again.
+    fn hand_over(&self);
+    fn cancel(&self, id: u64);
+}
+
+/// A fetch in flight. Block on it with [`wait`](Self::wait), or `.await` it on any runtime.
+///
+/// The bytes move whether or not anyone waits. Dropping it cancels the fetch and returns at once.
+#[must_use = "dropping a fetch cancels it"]
+pub struct Fetch {
+    slot: Arc<Slot>,
+    owner: Rank,
+    driver: Option<(Weak<dyn Driver>, u64)>,
+}
+
+impl Fetch {
+    /// For backends: an unresolved fetch for `request`, and the handle that resolves it.
+    pub fn pending(request: &mut Request) -> (Self, Resolver) {
+        let resolver = Resolver::new(request);
+        (Self { slot: resolver.slot(), owner: request.owner, driver: None }, resolver)
+    }
+
+    pub(crate) fn set_driver(&mut self, driver: Weak<dyn Driver>, id: u64) {
+        self.driver = Some((driver, id));
+    }
+
+    fn driver(&self) -> Option<Arc<dyn Driver>> {
+        self.driver.as_ref()?.0.upgrade()
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_ready(&self) -> bool {
+        if !self.slot.is_ready()
+            && let Some(driver) = self.driver()
+        {
+            driver.hand_over();
+        }
+        self.slot.is_ready()
+    }
+
+    /// Blocks until the fetch ends.
+    pub fn wait(self) -> Result<Batch> {
+        self.block(None);
+        self.slot.take()
+    }
+
+    /// Blocks for at most `timeout`, and says whether the fetch has ended. If not, it goes on;
+    /// [`Request::deadline`] is the way to end it.
+    #[must_use]
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        self.block(Instant::now().checked_add(timeout));
+        self.slot.is_ready()
+    }
+
+    fn block(&self, until: Option<Instant>) {
+        if self.slot.is_ready() {
+            return;
+        }
+        match self.driver() {
+            Some(driver) => driver.wait(&self.slot, self.owner, until),
+            None => self.slot.sleep(until),
+        }
+    }
+
+    /// Says whether the fetch has ended, without taking its result. If not, it wakes the
+    /// context's waker when it does.
+    pub fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
+        self.slot.set_waker(context.waker());
+        if self.is_ready() { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
+
+impl Future for Fetch {
+    type Output = Result<Batch>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_ready(context).map(|()| self.slot.take())
+    }
+}
+
+impl Drop for Fetch {
+    fn drop(&mut self) {
+        if !self.slot.is_ready()
+            && let (Some(driver), Some((_, id))) = (self.driver(), &self.driver)
+        {
+            driver.cancel(*id);
+        }
+    }
+}
+
+impl std::fmt::Debug for Fetch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let ready = self.slot.is_ready();
+        f.debug_struct("Fetch").field("owner", &self.owner).field("ready", &ready).finish()
+    }
+}

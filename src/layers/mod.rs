@@ -1,0 +1,1 @@
+//! Ways to fetch that are built on the trait alone.

@@ -1,0 +1,253 @@
+//! Immutable, shared bytes: what is published and what a fetch gives.
+
+use std::ops::{Bound, Deref, RangeBounds};
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+use std::{fmt, io, slice};
+
+use bytes::Bytes;
+
+use super::deferred::Deferred;
+use super::mapping::Mapping;
+use super::pool::Pooled;
+use super::shared::{self, SharedFile};
+use super::{ALIGN, BatchMut};
+use crate::error::Result;
+
+/// What the owner says about the batch that some bytes came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Meta {
+    /// The size of the whole batch, even if only a range was fetched.
+    pub size: u64,
+    /// The version that it was published with, or 0.
+    pub version: u64,
+    /// Identifies one publish among all of its owner's.
+    pub generation: u64,
+}
+
+/// Whatever keeps a batch's bytes alive.
+pub(super) enum Storage {
+    Heap(#[expect(dead_code, reason = "held for its destructor")] Vec<u8>),
+    Mapped(Mapping),
+    Shared(SharedFile),
+    Pooled(#[expect(dead_code, reason = "held for its destructor")] Pooled),
+    Foreign(#[expect(dead_code, reason = "held for its destructor")] Box<dyn Send + Sync>),
+}
+
+/// Immutable bytes that are cheap to clone and slice, and may outlive their transport.
+///
+/// A fetched batch starts at a multiple of 64 bytes. The one exception is a rank's own whole
+/// batch, which is the very memory that it published.
+#[derive(Clone)]
+pub struct Batch {
+    start: NonNull<u8>,
+    len: usize,
+    meta: Meta,
+    storage: Arc<Deferred<Storage>>,
+}
+
+// SAFETY: the bytes never change, and their storage is `Send + Sync`.
+unsafe impl Send for Batch {}
+// SAFETY: as above.
+unsafe impl Sync for Batch {}
+
+impl Batch {
+    /// # Safety
+    /// `storage` must keep `len` initialised bytes at `start` valid and unchanged.
+    pub(super) unsafe fn new(start: NonNull<u8>, len: usize, storage: Storage) -> Self {
+        let meta = Meta { size: len as u64, ..Meta::default() };
+        Self { start, len, meta, storage: Arc::new(Deferred::new(storage)) }
+    }
+
+    /// Wraps the bytes of `owner` without copying them. `owner` is dropped, on any thread, when
+    /// no clone or reader needs them.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        let owner = Arc::new(owner);
+        let bytes = NonNull::from((*owner).as_ref());
+        // SAFETY: the slice borrows from `owner`, which now neither moves nor is touched again.
+        unsafe { Self::new(bytes.cast(), bytes.len(), Storage::Foreign(Box::new(owner))) }
+    }
+
+    /// Maps the whole of `file`, without copying it.
+    ///
+    /// # Safety
+    /// No process may change or shorten the file while the batch, a clone or a reader uses it.
+    pub unsafe fn map_file(file: &std::fs::File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
+        }
+        let len = metadata.len() as usize;
+        let mapping = Mapping::file(std::os::fd::AsFd::as_fd(file), len, false)?;
+        // SAFETY: the mapping covers the file, which the caller keeps unchanged.
+        Ok(unsafe { Self::new(mapping.start(), len, Storage::Mapped(mapping)) })
+    }
+
+    /// An aligned copy of `bytes`.
+    pub fn copy_from(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() >= super::batch_mut::MAPPED_FROM {
+            let mut copy = BatchMut::zeroed(bytes.len())?;
+            copy.copy_from_slice(bytes);
+            return Ok(copy.freeze());
+        }
+        let mut heap = Vec::<u8>::with_capacity(bytes.len() + ALIGN);
+        let padding = heap.as_ptr().align_offset(ALIGN);
+        heap.resize(padding, 0);
+        heap.extend_from_slice(bytes);
+        let start = NonNull::from(&heap[padding..]).cast();
+        // SAFETY: a vector's contents stay in place when it moves, and nothing writes them again.
+        Ok(unsafe { Self::new(start, bytes.len(), Storage::Heap(heap)) })
+    }
+
+    /// Maps a sealed memfd that another process sent.
+    pub(crate) fn view(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let (mapping, len) = shared::view(file)?;
+        // SAFETY: the seals stop the file from shrinking and from gaining writers, and its one
+        // writable mapping belongs to a `Batch` in a member of the job.
+        Ok(unsafe { Self::new(mapping.start(), len, Storage::Mapped(mapping)) })
+    }
+
+    /// Lends the sealed memfd that holds exactly this batch, if there is one.
+    pub(crate) fn with_file<R>(&self, work: impl FnOnce(BorrowedFd<'_>) -> R) -> Option<R> {
+        match &**self.storage {
+            Storage::Shared(shared) if shared.holds_exactly(self.start, self.len) => {
+                shared.with_file(work)
+            }
+            _ => None,
+        }
+    }
+
+    /// The size, version and generation of the batch that these bytes came from.
+    pub fn meta(&self) -> Meta {
+        self.meta
+    }
+
+    /// Sets what [`meta`](Self::meta) returns. For backends.
+    #[must_use]
+    pub fn with_meta(mut self, meta: Meta) -> Self {
+        self.meta = meta;
+        self
+    }
+
+    /// Ties `guard` to these bytes: it is dropped with the last clone or slice of the result.
+    #[must_use]
+    pub fn with_guard(self, guard: impl Send + Sync + 'static) -> Self {
+        let (start, len, meta) = (self.start, self.len, self.meta);
+        // SAFETY: the new storage contains the old one.
+        unsafe { Self::new(start, len, Storage::Foreign(Box::new((self, guard)))) }.with_meta(meta)
+    }
+
+    /// A part of the bytes, sharing their memory.
+    ///
+    /// # Panics
+    /// If the range is out of bounds, as slicing does.
+    #[must_use]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        let range: (Bound<_>, Bound<_>) =
+            (range.start_bound().cloned(), range.end_bound().cloned());
+        let part = NonNull::from(&self[range]);
+        Self { start: part.cast(), len: part.len(), ..self.clone() }
+    }
+
+    pub(crate) fn is_aligned(&self) -> bool {
+        self.start.addr().get().is_multiple_of(ALIGN)
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakBatch {
+        WeakBatch { start: self.start, len: self.len, storage: Arc::downgrade(&self.storage) }
+    }
+
+    pub(super) fn is_unique(&self) -> bool {
+        Arc::strong_count(&self.storage) == 1
+    }
+
+    /// Frees the pages but keeps the range mapped, where the storage allows it.
+    ///
+    /// # Safety
+    /// No other handle may exist, and only a NIC may look at the bytes afterwards.
+    pub(super) unsafe fn discard(&self) {
+        let mapping = match &**self.storage {
+            Storage::Mapped(mapping) => mapping,
+            Storage::Shared(shared) => {
+                shared.close();
+                &shared.mapping
+            }
+            _ => return,
+        };
+        // SAFETY: passed on from the caller.
+        unsafe { mapping.discard() }
+    }
+}
+
+/// A handle that does not keep the bytes alive.
+pub(crate) struct WeakBatch {
+    start: NonNull<u8>,
+    len: usize,
+    storage: Weak<Deferred<Storage>>,
+}
+
+// SAFETY: the pointer is used only through a `Batch`, which is `Send + Sync`.
+unsafe impl Send for WeakBatch {}
+// SAFETY: as above.
+unsafe impl Sync for WeakBatch {}
+
+impl WeakBatch {
+    pub fn upgrade(&self) -> Option<Batch> {
+        let storage = self.storage.upgrade()?;
+        Some(Batch { start: self.start, len: self.len, meta: Meta::default(), storage })
+    }
+}
+
+impl Deref for Batch {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `storage` keeps these bytes valid and unchanged.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl AsRef<[u8]> for Batch {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        let aligned = NonNull::without_provenance(ALIGN.try_into().expect("not zero"));
+        // SAFETY: an empty slice needs no memory.
+        unsafe { Self::new(aligned, 0, Storage::Heap(Vec::new())) }
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch").field("len", &self.len).field("meta", &self.meta).finish()
+    }
+}
+
+impl From<BatchMut> for Batch {
+    fn from(batch: BatchMut) -> Self {
+        batch.freeze()
+    }
+}
+
+impl From<Vec<u8>> for Batch {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+impl From<Bytes> for Batch {
+    fn from(bytes: Bytes) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+impl From<Batch> for Bytes {
+    fn from(batch: Batch) -> Self {
+        Self::from_owner(batch)
+    }
+}

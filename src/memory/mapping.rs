@@ -1,0 +1,165 @@
+//! An owned range of address space, aligned for huge pages.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
+use std::{io, mem};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::MAX_BATCH_LEN;
+
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+
+/// Whole pages, unmapped on drop.
+pub(super) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread, and hands out only raw pointers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+/// Refuses a length that this host cannot hold, which the kernel would grant and later kill for.
+pub(super) fn check_len(len: usize) -> Result<()> {
+    static HOST_MEMORY: LazyLock<u64> = LazyLock::new(|| {
+        let host = rustix::system::sysinfo();
+        (host.totalram + host.totalswap) * u64::from(host.mem_unit)
+    });
+    if len as u64 > MAX_BATCH_LEN {
+        let message = format!("cannot allocate {len} bytes: the limit for a batch is 4 TiB");
+        return Err(Error::new(ErrorKind::Limit, message));
+    }
+    if len as u64 > *HOST_MEMORY {
+        return Err(no_memory(len, format_args!("this host has {} bytes", *HOST_MEMORY)));
+    }
+    Ok(())
+}
+
+pub(super) fn no_memory(len: usize, cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes: {cause}"))
+}
+
+fn whole_pages(len: usize) -> usize {
+    len.max(1).next_multiple_of(rustix::param::page_size())
+}
+
+fn mapped(address: *mut c_void) -> io::Result<NonNull<u8>> {
+    let address = NonNull::new(address).filter(|_| address != libc::MAP_FAILED);
+    address.map(NonNull::cast).ok_or_else(io::Error::last_os_error)
+}
+
+impl Mapping {
+    /// Zeroed private memory, whose pages appear when first touched.
+    pub fn anonymous(len: usize) -> Result<Self> {
+        check_len(len)?;
+        let mapping = Self::map(len, READ_WRITE, ANONYMOUS, -1).map_err(|e| no_memory(len, e))?;
+        mapping.advise(0, mapping.len, libc::MADV_HUGEPAGE);
+        Ok(mapping)
+    }
+
+    /// The first `len` bytes of `file`, shared with everyone else who maps it.
+    pub fn file(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<Self> {
+        // Before Linux 6.7, a write-sealed file refuses even a read-only shared mapping.
+        let (protection, flags) = match writable {
+            true => (READ_WRITE, libc::MAP_SHARED),
+            false => (libc::PROT_READ, libc::MAP_PRIVATE),
+        };
+        Self::map(len, protection, flags, file.as_raw_fd())
+    }
+
+    fn map(len: usize, protection: i32, flags: i32, file: i32) -> io::Result<Self> {
+        let mapping = Self::reserve(len)?;
+        let flags = flags | libc::MAP_FIXED;
+        // SAFETY: this replaces only the range that `mapping` owns, which nothing refers to yet.
+        mapped(unsafe { libc::mmap(mapping.address(), mapping.len, protection, flags, file, 0) })?;
+        Ok(mapping)
+    }
+
+    /// Inaccessible address space that starts on a huge page, if it is long enough to hold one.
+    fn reserve(len: usize) -> io::Result<Self> {
+        let len = whole_pages(len);
+        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let start = mapped(unsafe {
+            libc::mmap(ptr::null_mut(), len + slack, libc::PROT_NONE, ANONYMOUS, -1, 0)
+        })?;
+        let mut head = Self { start, len: len + slack };
+        let mut body = head.split_off(start.align_offset(slack.max(1)));
+        drop(body.split_off(len));
+        Ok(body)
+    }
+
+    fn split_off(&mut self, at: usize) -> Self {
+        let len = self.len - at;
+        self.len = at;
+        // SAFETY: `at` is within the mapping, or the subtraction above would have failed.
+        Self { start: unsafe { self.start.add(at) }, len }
+    }
+
+    /// Changes the length without copying. The start may move.
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        check_len(len)?;
+        if whole_pages(len) <= self.len {
+            drop(self.split_off(whole_pages(len)));
+            return Ok(());
+        }
+        let next = Self::reserve(len).map_err(|error| no_memory(len, error))?;
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: both ranges are ours, and `&mut self` shows that nothing borrows the old one.
+        let moved = mapped(unsafe {
+            libc::mremap(self.address(), self.len, next.len, flags, next.address())
+        });
+        match moved {
+            Ok(_) => mem::forget(mem::replace(self, next)),
+            Err(error) => {
+                // The kernel may have unmapped the target before failing, so it is no longer ours.
+                mem::forget(next);
+                return Err(no_memory(len, error));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the kernel a hint that leaves the contents as they are. A refusal costs only speed.
+    pub fn advise(&self, offset: usize, len: usize, advice: i32) {
+        assert!(offset + len <= self.len);
+        // SAFETY: the range is within the mapping, and callers pass no advice that changes it.
+        unsafe { libc::madvise(self.start.add(offset).as_ptr().cast(), len, advice) };
+    }
+
+    /// Returns the pages to the system, and leaves the range readable as zeros.
+    ///
+    /// # Safety
+    /// No reference to the contents may exist or be made later.
+    pub unsafe fn discard(&self) {
+        let flags = ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
+        // SAFETY: the range is ours, and the caller has given up its contents.
+        unsafe { libc::mmap(self.address(), self.len, libc::PROT_READ, flags, -1, 0) };
+    }
+
+    fn address(&self) -> *mut c_void {
+        self.start.as_ptr().cast()
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.len > 0 {
+            // SAFETY: the range is ours, and whatever pointed into it owned this value.
+            unsafe { libc::munmap(self.address(), self.len) };
+        }
+    }
+}

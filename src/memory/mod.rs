@@ -1,0 +1,24 @@
+//! Every byte that the library owns or lends to a NIC, behind types that are safe to use.
+#![allow(unsafe_code)]
+
+mod batch;
+mod batch_mut;
+mod deferred;
+mod landing;
+mod mapping;
+mod pool;
+mod region;
+mod shared;
+mod writer;
+
+pub(crate) use batch::WeakBatch;
+pub use batch::{Batch, Meta};
+pub use batch_mut::BatchMut;
+pub(crate) use deferred::{Deferred, Garbage, deferring};
+pub(crate) use landing::{Chunk, Landed, Landing, Target};
+pub(crate) use pool::Pool;
+pub(crate) use region::{Exposed, Region, Registrar, Registrars, Remote};
+pub use writer::BatchWriter;
+
+/// Results and allocations start at a multiple of this.
+pub(crate) const ALIGN: usize = 64;

@@ -1,0 +1,191 @@
+//! Receive buffers, kept warm and registered between fetches.
+
+use std::collections::VecDeque;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use super::deferred::Deferred;
+use super::mapping::Mapping;
+use super::{Region, Registrars};
+use crate::error::Result;
+use crate::lock;
+
+/// Buffers in use and in the pool together stay within this much of the most ever in use.
+const SLACK: usize = 16 << 20;
+/// Bounds the search for a buffer that fits.
+const MAX_IDLE: usize = 1024;
+
+pub(super) struct Buffer {
+    // Declared first, so deregistered before the pages go.
+    pub regions: Vec<Option<Region>>,
+    pub mapping: Mapping,
+}
+
+#[derive(Default)]
+struct State {
+    /// Oldest first, each with the pool's age when it came back.
+    idle: VecDeque<(Duration, Deferred<Buffer>)>,
+    idle_bytes: usize,
+    used_bytes: usize,
+    peak_bytes: usize,
+    age: Duration,
+    /// Buffers taken before the last `clear` do not come back.
+    epoch: u64,
+}
+
+impl State {
+    /// Removes the oldest buffers while `excess` holds. The caller frees them outside the lock.
+    fn evict(&mut self, excess: impl Fn(&Self, Duration) -> bool) -> Vec<Deferred<Buffer>> {
+        let mut evicted = Vec::new();
+        while self.idle.front().is_some_and(|(since, _)| excess(self, *since)) {
+            let (_, buffer) = self.idle.pop_front().expect("just seen");
+            self.idle_bytes -= buffer.mapping.len();
+            evicted.push(buffer);
+        }
+        evicted
+    }
+}
+
+pub(crate) struct Pool {
+    registrars: Registrars,
+    state: Mutex<State>,
+}
+
+impl Pool {
+    pub fn new(registrars: Registrars) -> Arc<Self> {
+        Arc::new(Self { registrars, state: Mutex::default() })
+    }
+
+    pub fn registrars(&self) -> &Registrars {
+        &self.registrars
+    }
+
+    /// A used buffer that fits `len` closely, with whatever it held before.
+    pub(super) fn reuse(self: &Arc<Self>, len: usize) -> Option<Pooled> {
+        let fits = len..=len + len / 32 + rustix::param::page_size();
+        let mut state = lock(&self.state);
+        let at = state.idle.iter().rposition(|(_, buffer)| fits.contains(&buffer.mapping.len()))?;
+        let (_, buffer) = state.idle.remove(at)?;
+        state.idle_bytes -= buffer.mapping.len();
+        Some(self.lend(&mut state, buffer))
+    }
+
+    /// A new buffer, which takes the place of idle ones that fit nothing.
+    pub(super) fn allocate(self: &Arc<Self>, len: usize) -> Result<Pooled> {
+        let evicted = lock(&self.state).evict(|state, _| {
+            let used = state.used_bytes + len;
+            used + state.idle_bytes > state.peak_bytes.max(used) + SLACK
+        });
+        drop(evicted);
+        let buffer = self.register(len).or_else(|_| {
+            // Idle buffers count against the locked-memory limit too.
+            let evicted = lock(&self.state).evict(|_, _| true);
+            drop(evicted);
+            self.register(len)
+        })?;
+        Ok(self.lend(&mut lock(&self.state), Deferred::new(buffer)))
+    }
+
+    fn register(&self, len: usize) -> Result<Buffer> {
+        let mapping = Mapping::anonymous(len)?;
+        let memory = NonNull::slice_from_raw_parts(mapping.start(), mapping.len());
+        // SAFETY: the mapping is writable, and `Buffer` drops the regions first.
+        let regions = unsafe { self.registrars.landing(memory) }?;
+        Ok(Buffer { regions, mapping })
+    }
+
+    fn lend(self: &Arc<Self>, state: &mut State, buffer: Deferred<Buffer>) -> Pooled {
+        state.used_bytes += buffer.mapping.len();
+        state.peak_bytes = state.peak_bytes.max(state.used_bytes);
+        Pooled { buffer: Some(buffer), pool: Arc::downgrade(self), epoch: state.epoch }
+    }
+
+    /// Moves the pool's clock to `age`, and frees the buffers unused for `limit`.
+    pub fn shrink(&self, age: Duration, limit: Duration) {
+        let mut state = lock(&self.state);
+        state.age = age;
+        let evicted = state.evict(|_, since| age.saturating_sub(since) >= limit);
+        if !evicted.is_empty() {
+            state.peak_bytes = state.used_bytes + state.idle_bytes;
+        }
+        drop(state);
+    }
+
+    /// Frees every idle buffer now, and each buffer in use when it is dropped.
+    pub fn clear(&self) {
+        let mut state = lock(&self.state);
+        let _evicted = state.evict(|_, _| true);
+        state.peak_bytes = state.used_bytes;
+        state.epoch += 1;
+        drop(state);
+    }
+
+    pub fn idle_bytes(&self) -> u64 {
+        lock(&self.state).idle_bytes as u64
+    }
+}
+
+/// A buffer that returns to its pool when dropped.
+pub(super) struct Pooled {
+    buffer: Option<Deferred<Buffer>>,
+    pool: Weak<Pool>,
+    epoch: u64,
+}
+
+impl Pooled {
+    pub fn buffer(&self) -> &Buffer {
+        self.buffer.as_ref().expect("present until dropped")
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        let Some(pool) = self.pool.upgrade() else { return };
+        let len = self.buffer().mapping.len();
+        let mut state = lock(&pool.state);
+        state.used_bytes -= len;
+        if state.epoch == self.epoch && state.idle.len() < MAX_IDLE {
+            let age = state.age;
+            state.idle.extend(self.buffer.take().map(|buffer| (age, buffer)));
+            state.idle_bytes += len;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_buffer_is_reused_until_it_has_idled_too_long() {
+        let pool = Pool::new(Registrars::default());
+        let start = pool.allocate(MIB).unwrap().buffer().mapping.start();
+        assert!(pool.reuse(MIB / 2).is_none());
+        assert_eq!(pool.reuse(MIB).unwrap().buffer().mapping.start(), start);
+        pool.shrink(Duration::from_secs(1), Duration::from_secs(2));
+        assert_eq!(pool.idle_bytes(), MIB as u64);
+        pool.shrink(Duration::from_secs(2), Duration::from_secs(2));
+        assert_eq!(pool.idle_bytes(), 0);
+    }
+
+    #[test]
+    fn changing_sizes_do_not_pile_up() {
+        let pool = Pool::new(Registrars::default());
+        for size in 1..=20 {
+            drop(pool.allocate(size * 10 * MIB).unwrap());
+            assert!(pool.idle_bytes() as usize <= size * 10 * MIB + SLACK);
+        }
+    }
+
+    #[test]
+    fn a_buffer_in_use_during_clear_is_freed_when_dropped() {
+        let pool = Pool::new(Registrars::default());
+        let buffer = pool.allocate(MIB).unwrap();
+        pool.clear();
+        drop(buffer);
+        assert_eq!(pool.idle_bytes(), 0);
+    }
+}

@@ -1,0 +1,142 @@
+//! The seam between the engine and whatever carries its bytes. One [`Nic`] is one rail.
+//!
+//! A NIC promises little: packets may be lost, repeated or reordered, and a read may take
+//! forever. It must never block, and must keep a stuck peer from using up what others need.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::memory::{Batch, Chunk, Registrar, Remote};
+
+/// The room that a packet has beyond its inline bytes, for headers and the longest message.
+pub(crate) const PACKET_OVERHEAD: usize = 1024;
+/// The longest [`Nic::name`].
+pub(crate) const MAX_NAME_LEN: usize = 128;
+
+/// A peer, as one NIC knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Handle(pub u64);
+
+/// What an owner must do with memory whose reader went silent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AfterLapse {
+    /// Deregistering makes it safe to free.
+    Free,
+    /// The NIC may be sending from it until the reader releases it, or a send to the reader is
+    /// refused with [`Refusal::Unconnected`].
+    HoldWhileConnected,
+    /// The NIC may be sending from it until the reader releases it.
+    Hold,
+}
+
+/// Which batches a NIC can attach to a packet, so that the receiver sees the same pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    None,
+    /// Those for which [`Batch::with_file`] gives a descriptor.
+    Files,
+    All,
+}
+
+/// What the engine needs to know about a NIC. All NICs of one provider agree on `inline`.
+#[derive(Clone, Debug)]
+pub(crate) struct Traits {
+    /// The provider's full name, or `host` or `local`.
+    pub provider: String,
+    /// The interface or device.
+    pub device: String,
+    /// The most bytes of a batch that ride in a reply. Packets are up to [`PACKET_OVERHEAD`] longer.
+    pub inline: usize,
+    /// The tuned length of a read.
+    pub chunk: u64,
+    /// The longest read that the provider takes.
+    pub max_read: u64,
+    /// Reads in flight per peer: on the shortest link, and on the longest.
+    pub window: std::ops::RangeInclusive<u32>,
+    /// Reads in flight over all peers.
+    pub max_reads: usize,
+    pub after_lapse: AfterLapse,
+    pub sharing: Sharing,
+}
+
+/// Control messages for one peer, sent as one tagged message.
+#[derive(Default)]
+pub(crate) struct Packet {
+    pub bytes: Vec<u8>,
+    /// A whole batch to attach, if the NIC's [`Sharing`] covers it.
+    pub shared: Option<Batch>,
+}
+
+/// Why a NIC did not take an operation. It may be tried again later.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    /// A queue is full.
+    Busy,
+    /// There is no connection to the peer, so nothing is left in flight on an earlier one.
+    /// Trying again connects.
+    Unconnected,
+    /// The peer is known to have exited.
+    Gone,
+    /// The call failed. The text gives the cause and, where there is one, the fix.
+    Failed(String),
+}
+
+pub(crate) enum Event<'a> {
+    /// A packet from anyone, not yet validated. `shared` is `None` if the attachment was lost.
+    Packet { bytes: &'a [u8], shared: Option<Batch> },
+    /// A read has ended, and its chunk has been dropped. At most once per read.
+    Read { token: u64, result: Result<(), String> },
+    /// The connection to a peer broke, or a packet that was taken could not be sent.
+    Broken { peer: Handle, cause: String },
+}
+
+/// How the polling thread may wait for a NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Sleep {
+    /// Until one of its descriptors is readable.
+    UntilReadable,
+    /// Briefly: it has no descriptor to rely on.
+    Nap,
+    /// Not at all: poll again.
+    No,
+}
+
+/// Dropping a NIC closes it in bounded time, and leaks whatever it cannot free safely.
+pub(crate) trait Nic: Send {
+    fn traits(&self) -> &Traits;
+
+    /// What peers pass to [`insert`](Self::insert) to reach this NIC.
+    fn name(&self) -> &[u8];
+
+    /// `None` if the NIC shares every batch, and so never reads.
+    fn registrar(&self) -> Option<Arc<dyn Registrar>>;
+
+    /// Looks up a name, which may be malformed. A name inserted twice gives the same handle,
+    /// which then needs two removals.
+    fn insert(&mut self, name: &[u8]) -> Result<Handle>;
+
+    /// Undoes one insertion. Operations still in flight end as usual.
+    fn remove(&mut self, peer: Handle);
+
+    /// Sends a packet. If it takes the packet, the NIC may swap `bytes` for any spare vector.
+    fn send(&mut self, peer: Handle, packet: &mut Packet) -> Result<(), Refusal>;
+
+    /// Fills `chunk`, which is not empty, from the peer's memory at `source`.
+    fn read(
+        &mut self,
+        peer: Handle,
+        source: Remote,
+        chunk: Chunk,
+        token: u64,
+    ) -> Result<(), Refusal>;
+
+    /// Makes a bounded amount of progress, and says whether it saw any. An error is fatal.
+    fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool>;
+
+    /// Prepares to sleep, and adds the descriptors to watch. They stay open until the NIC drops.
+    fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep;
+
+    /// Whether a packet that was taken has yet to leave.
+    fn is_sending(&self) -> bool;
+}

@@ -1,0 +1,3 @@
+//! The libfabric NIC.
+
+pub mod survey;

@@ -1,0 +1,106 @@
+//! What a transport reports about itself.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::key::Rank;
+
+/// What a transport chose when it opened.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Info {
+    /// This rank's number.
+    pub rank: u32,
+    /// The number of ranks in the job, or `None` outside one.
+    pub ranks: Option<u32>,
+    /// The backend's name.
+    pub backend: String,
+    /// The libfabric provider's full name, if one is open.
+    pub provider: Option<String>,
+    /// libfabric's version, such as `2.6`, if a provider is open.
+    pub libfabric: Option<String>,
+    /// The provider's interfaces or devices, one for each rail.
+    pub devices: Vec<String>,
+    /// Why this backend and provider are in use.
+    pub reason: String,
+}
+
+/// Counts for one peer, or for all. Bytes are those of batches, without headers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Fetches that gave bytes.
+    pub fetches: u64,
+    /// Fetches that gave an error.
+    pub errors: u64,
+    /// Triggers sent again, reads that failed, and fetches started over.
+    pub retries: u64,
+    /// One-sided reads posted.
+    pub reads: u64,
+    /// Bytes fetched through the libfabric provider.
+    pub fabric_bytes: u64,
+    /// Bytes fetched with no copy, from this rank or one on this host.
+    pub shared_bytes: u64,
+    /// Bytes fetched from this host by copying, because they were few or could not be shared.
+    pub copied_bytes: u64,
+    /// Bytes that this rank offered in its replies.
+    pub served_bytes: u64,
+    /// Time that callers spent blocked on fetches.
+    pub blocked: Duration,
+    /// Pins that readers have on this rank's batches now.
+    pub pins: u64,
+    /// The size of the batches behind those pins.
+    pub pinned_bytes: u64,
+    /// Memory that cannot be freed yet, because a read or a send may still use it.
+    pub held_bytes: u64,
+}
+
+impl Counters {
+    /// Bytes fetched by any path.
+    pub fn fetched_bytes(&self) -> u64 {
+        self.fabric_bytes + self.shared_bytes + self.copied_bytes
+    }
+}
+
+impl std::ops::AddAssign for Counters {
+    fn add_assign(&mut self, other: Self) {
+        self.fetches += other.fetches;
+        self.errors += other.errors;
+        self.retries += other.retries;
+        self.reads += other.reads;
+        self.fabric_bytes += other.fabric_bytes;
+        self.shared_bytes += other.shared_bytes;
+        self.copied_bytes += other.copied_bytes;
+        self.served_bytes += other.served_bytes;
+        self.blocked += other.blocked;
+        self.pins += other.pins;
+        self.pinned_bytes += other.pinned_bytes;
+        self.held_bytes += other.held_bytes;
+    }
+}
+
+/// What one of the provider's rails has carried to this rank.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RailStats {
+    /// The interface or device.
+    pub device: String,
+    /// Bytes that its reads have brought.
+    pub read_bytes: u64,
+}
+
+/// A snapshot of a transport's work and memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// The sum over all peers, those that have left included.
+    pub total: Counters,
+    /// Each peer that this rank has fetched from or is serving.
+    pub peers: BTreeMap<Rank, Counters>,
+    /// The provider's rails.
+    pub rails: Vec<RailStats>,
+    /// Fetches that have not finished.
+    pub in_flight: u64,
+    /// Batches in the store.
+    pub batches: u64,
+    /// Their size.
+    pub stored_bytes: u64,
+    /// Receive buffers waiting in the pool, which belongs to no one peer.
+    pub pooled_bytes: u64,
+}
