@@ -1,1 +1,3 @@
-//! The conformance suite and the simulator.
+//! Tools for testing a backend, or a program that uses one.
+
+pub mod pattern;
