@@ -1,1 +1,14 @@
-//! Ways to fetch that are built on the trait alone.
+//! Ways to fetch that are built on the trait alone, so that every backend has them.
+
+mod pump;
+mod source;
+
+mod placement;
+mod prefetch;
+mod ranges;
+mod stream;
+
+pub use placement::Placement;
+pub use prefetch::Prefetch;
+pub use ranges::FetchRanges;
+pub use stream::Stream;

@@ -1,0 +1,153 @@
+//! Several ranges of one generation.
+
+use std::collections::VecDeque;
+use std::ops::RangeBounds;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+use std::{fmt, mem};
+
+use super::pump::{Plan, Pump, Step};
+use super::source::Source;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fetch::Fetch;
+use crate::memory::Batch;
+use crate::request::{Request, Span};
+use crate::transport::Transport;
+
+impl dyn Transport {
+    /// Starts fetching several ranges, all from one generation of a batch.
+    ///
+    /// `ranges` take the place of the request's own range, and may overlap or be out of order.
+    /// If one is past the end, the whole call gives [`OutOfRange`](ErrorKind::OutOfRange).
+    /// `max_len` limits each range, and `deadline` the whole call.
+    pub fn fetch_ranges<R: RangeBounds<u64>>(
+        self: &Arc<Self>,
+        request: Request,
+        ranges: impl IntoIterator<Item = R>,
+    ) -> FetchRanges {
+        let source = Source::new(self, request);
+        let spans: Vec<_> = ranges.into_iter().map(Span::new).collect();
+        // A batch is seldom replaced between two triggers, so the first try pays for no hold.
+        let parts = source.parts(spans.iter().copied(), None).into();
+        let stage = Stage::Fetching { parts, arrived: Vec::new(), _hold: None };
+        FetchRanges(Pump::start(Ranges { source, spans, stage }))
+    }
+}
+
+/// The future of [`fetch_ranges`](trait.Transport.html#method.fetch_ranges): one batch for each
+/// range, in their order. It keeps its transport open.
+#[must_use = "dropping a fetch cancels it"]
+pub struct FetchRanges(Pump<Ranges>);
+
+impl FetchRanges {
+    /// See [`Fetch::is_ready`].
+    pub fn is_ready(&self) -> bool {
+        self.0.take(|ranges| ranges.awaited().is_none())
+    }
+
+    /// Blocks until every range has arrived, or one has failed.
+    pub fn wait(self) -> Result<Vec<Batch>> {
+        self.0.wait();
+        self.0.take(Ranges::take)
+    }
+
+    /// See [`Fetch::wait_timeout`].
+    #[must_use]
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        self.0.wait_timeout(timeout)
+    }
+
+    /// See [`Fetch::poll_ready`].
+    pub fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
+        self.0.poll_ready(context)
+    }
+}
+
+impl Future for FetchRanges {
+    type Output = Result<Vec<Batch>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_ready(context).map(|()| self.0.take(Ranges::take))
+    }
+}
+
+impl fmt::Debug for FetchRanges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FetchRanges").finish_non_exhaustive()
+    }
+}
+
+enum Stage {
+    Holding(Step),
+    Fetching { parts: VecDeque<Step>, arrived: Vec<Batch>, _hold: Option<Batch> },
+    Done(Result<Vec<Batch>>),
+    Taken,
+}
+
+struct Ranges {
+    source: Source,
+    spans: Vec<Span>,
+    stage: Stage,
+}
+
+impl Ranges {
+    fn take(&mut self) -> Result<Vec<Batch>> {
+        match mem::replace(&mut self.stage, Stage::Taken) {
+            Stage::Done(result) => result,
+            _ => Err(Error::invalid("the fetch's result was already taken")),
+        }
+    }
+
+    /// The stage that follows this one, if it has ended.
+    fn next_stage(&mut self, waker: &Waker) -> Option<Stage> {
+        let error = match &mut self.stage {
+            Stage::Done(_) | Stage::Taken => return None,
+            Stage::Holding(hold) => match hold.poll(waker)?.clone() {
+                Ok(hold) => {
+                    let generation = Some(hold.meta().generation);
+                    let parts = self.source.parts(self.spans.iter().copied(), generation).into();
+                    return Some(Stage::Fetching { parts, arrived: Vec::new(), _hold: Some(hold) });
+                }
+                Err(error) => return Some(Stage::Done(Err(error))),
+            },
+            Stage::Fetching { parts, arrived, .. } => loop {
+                let Some(part) = parts.front_mut() else {
+                    return Some(Stage::Done(Ok(mem::take(arrived))));
+                };
+                let generation = |batch: &Batch| batch.meta().generation;
+                match part.poll(waker)?.clone() {
+                    Ok(part)
+                        if arrived
+                            .first()
+                            .is_some_and(|first| generation(first) != generation(&part)) =>
+                    {
+                        break self.source.error(ErrorKind::Changed, "the batch keeps changing");
+                    }
+                    Ok(part) => arrived.push(part),
+                    Err(error) => break error,
+                }
+                parts.pop_front();
+            },
+        };
+        let again = self.source.restarts_after(&error);
+        Some(if again { Stage::Holding(self.source.hold()) } else { Stage::Done(Err(error)) })
+    }
+}
+
+impl Plan for Ranges {
+    fn advance(&mut self, waker: &Waker) {
+        while let Some(stage) = self.next_stage(waker) {
+            self.stage = stage;
+        }
+    }
+
+    fn awaited(&self) -> Option<&Arc<Fetch>> {
+        match &self.stage {
+            Stage::Holding(hold) => hold.running(),
+            Stage::Fetching { parts, .. } => parts.front()?.running(),
+            Stage::Done(_) | Stage::Taken => None,
+        }
+    }
+}

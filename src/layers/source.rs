@@ -1,0 +1,94 @@
+//! Turns the caller's request into the requests that a layer makes for it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::pump::Step;
+use crate::error::{Error, ErrorKind, Result};
+use crate::request::{Options, Request, Span};
+use crate::transport::Transport;
+
+/// How often a layer starts over. A held generation goes only when the hold's lease lapses.
+pub(super) const MAX_RESTARTS: u32 = 3;
+
+/// Asks only for the [`Meta`](crate::Meta) of the batch that `request` would fetch.
+pub(super) fn probe(request: &Request) -> Request {
+    let mut probe = request.clone().meta_only();
+    probe.options = Options { checksum: false, hold: false, ..probe.options };
+    probe
+}
+
+/// The bytes that `request` would fetch from a batch of `size`, or the error that it would give.
+pub(super) fn extent(request: &Request, size: u64) -> Result<Range<u64>> {
+    let range = request.options.range.within(size).map_err(|error| about(request, error))?;
+    let len = range.end - range.start;
+    match request.options.max_len {
+        Some(max_len) if len > max_len => {
+            let message = format!("the {len} bytes are more than the request's limit of {max_len}");
+            Err(about(request, Error::new(ErrorKind::TooLarge, message)))
+        }
+        _ => Ok(range),
+    }
+}
+
+fn about(request: &Request, error: Error) -> Error {
+    error.with_peer(request.owner).with_key(request.key.clone())
+}
+
+/// One batch that is fetched in parts, under one deadline.
+pub(super) struct Source {
+    transport: Arc<dyn Transport>,
+    pub request: Request,
+    started: Instant,
+    restarts: u32,
+}
+
+impl Source {
+    pub fn new(transport: &Arc<dyn Transport>, request: Request) -> Self {
+        Self { transport: transport.clone(), request, started: Instant::now(), restarts: 0 }
+    }
+
+    pub fn error(&self, kind: ErrorKind, message: impl Into<String>) -> Error {
+        about(&self.request, Error::new(kind, message))
+    }
+
+    /// Starts holding the generation that the request would fetch now.
+    pub fn hold(&self) -> Step {
+        self.start(vec![probe(&self.request).hold()]).pop().expect("one step for each request")
+    }
+
+    /// Starts fetching `spans`, of `generation` if one is held.
+    pub fn parts(&self, spans: impl Iterator<Item = Span>, generation: Option<u64>) -> Vec<Step> {
+        let mut options = Options { hold: false, ..self.request.options };
+        if generation.is_some() {
+            options = Options { generation, min_version: None, ..options };
+        }
+        let part =
+            |range| Request { options: Options { range, ..options }, ..self.request.clone() };
+        self.start(spans.map(part).collect())
+    }
+
+    fn start(&self, mut requests: Vec<Request>) -> Vec<Step> {
+        if requests.is_empty() {
+            return Vec::new();
+        }
+        if let Some(total) = self.request.options.deadline {
+            let Some(left) = total.checked_sub(self.started.elapsed()) else {
+                let message = format!("the deadline of {total:?} has passed");
+                let error = self.error(ErrorKind::Timeout, message);
+                return requests.iter().map(|_| Step::Done(Err(error.clone()))).collect();
+            };
+            requests.iter_mut().for_each(|request| request.options.deadline = Some(left));
+        }
+        self.transport.fetch_many(requests).into_iter().map(Step::from).collect()
+    }
+
+    /// Whether to start over with a newer generation after `error`. Counts the attempt.
+    pub fn restarts_after(&mut self, error: &Error) -> bool {
+        self.restarts += 1;
+        error.kind() == ErrorKind::Changed
+            && self.request.options.generation.is_none()
+            && self.restarts <= MAX_RESTARTS
+    }
+}
