@@ -1,6 +1,14 @@
 //! How the ranks of a job find each other: an all-gather of opaque bytes.
 
+mod directory;
+mod in_process;
+pub(crate) mod interfaces;
+mod launcher;
+mod pmix;
+
 use std::time::Duration;
+
+pub use in_process::ThreadBootstrap;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::key::Rank;
@@ -19,8 +27,7 @@ where
     E: std::fmt::Display,
 {
     fn gather(&mut self, mine: &[u8], _: Duration) -> Result<Vec<Vec<u8>>> {
-        self.0(mine)
-            .map_err(|e| Error::new(ErrorKind::Bootstrap, format!("all-gather failed: {e}")))
+        self.0(mine).map_err(|error| failure(format!("all-gather failed: {error}")))
     }
 }
 
@@ -90,7 +97,7 @@ impl<'a> Bootstrap<'a> {
             Some((&OK, bytes)) => Ok(bytes.to_vec()),
             Some((&FAILED, cause)) => {
                 let cause = format!("it could not open: {}", String::from_utf8_lossy(cause));
-                Err(Error::new(ErrorKind::Bootstrap, cause).with_peer(Rank(rank)))
+                Err(failure(cause).with_peer(Rank(rank)))
             }
             _ => Err(bad_gather()),
         });
@@ -118,7 +125,27 @@ impl<'a> Bootstrap<'a> {
 const OK: u8 = 1;
 const FAILED: u8 = 2;
 
-fn bad_gather() -> Error {
-    let message = "the all-gather did not return each rank's bytes, unchanged and in rank order";
+fn failure(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Bootstrap, message)
+}
+
+fn bad_gather() -> Error {
+    failure("the all-gather did not return each rank's bytes, unchanged and in rank order")
+}
+
+/// The error for ranks that did not come in time. `missing` is not empty.
+fn absent(missing: &[u32], timeout: Duration) -> Error {
+    const NAMED: usize = 16;
+    let others: Vec<_> = missing[1..].iter().take(NAMED).map(u32::to_string).collect();
+    let others = match missing.len() - 1 {
+        0 => String::new(),
+        1 => format!(", nor did rank {}", others[0]),
+        2..=NAMED => format!(", nor did ranks {}", others.join(", ")),
+        count => format!(", nor did ranks {} and {} more", others.join(", "), count - NAMED),
+    };
+    let message = format!(
+        "it did not join within {timeout:?}{others}; check that every rank started, or raise the \
+         `bootstrap_timeout` setting"
+    );
+    failure(message).with_peer(Rank(missing[0]))
 }

@@ -1,0 +1,255 @@
+//! An all-gather through the launcher's PMIx server, with the client library loaded at run time.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
+use std::{ptr, slice, thread};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+use super::{Bootstrap, Gather, absent, failure};
+use crate::error::{Error, Result};
+use crate::key::Rank;
+
+// These constants and layouts are fixed by the PMIx standard's ABI.
+const LIBRARY: &str = "libpmix.so.2";
+const RANK_WILDCARD: u32 = u32::MAX - 1;
+const SCOPE_GLOBAL: u8 = 3;
+const BOOL: u16 = 1;
+const UINT32: u16 = 14;
+const BYTE_OBJECT: u16 = 27;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Proc {
+    namespace: [u8; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+union Data {
+    flag: bool,
+    number: u32,
+    bytes: Bytes,
+    largest: [usize; 3],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Bytes {
+    start: *mut u8,
+    len: usize,
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+/// How long a rank that timed out looks for the one that is missing.
+const INQUIRY: Duration = Duration::from_secs(2);
+
+/// One per process, until it exits. MPI shares the library, which counts its users but does not
+/// reliably start again once the last has left.
+static CLIENT: OnceLock<Result<Client>> = OnceLock::new();
+
+struct Client {
+    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    fence: unsafe extern "C" fn(*const Proc, usize, *const Info, usize) -> c_int,
+    get: unsafe extern "C" fn(
+        *const Proc,
+        *const c_char,
+        *const Info,
+        usize,
+        *mut *mut Value,
+    ) -> c_int,
+    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
+    me: Proc,
+    process: u32,
+    /// Each round has a key of its own, since clients cache what they get.
+    rounds: AtomicU32,
+    /// A call that never returned is still inside the library.
+    stuck: AtomicBool,
+}
+
+pub(super) fn bootstrap() -> Result<Bootstrap<'static>> {
+    let client = CLIENT.get_or_init(Client::start).as_ref().map_err(Error::clone)?;
+    let size = client.get(RANK_WILDCARD, c"pmix.job.size", UINT32)?;
+    let ranks = u32::from_ne_bytes(size.try_into().expect("a number has four bytes"));
+    Ok(Bootstrap::with(Rank(client.me.rank), ranks, Job { client, ranks }))
+}
+
+/// `mpirun` takes a client that exits without finalising for a crash.
+extern "C" fn finalize() {
+    if let Some(Ok(client)) = CLIENT.get()
+        && client.process == std::process::id()
+        && !client.stuck.load(Relaxed)
+    {
+        // SAFETY: this pairs with the one `PMIx_Init` of this process.
+        unsafe { (client.finalize)(ptr::null(), 0) };
+    }
+}
+
+impl Client {
+    fn start() -> Result<Self> {
+        let missing = |error: libloading::Error| {
+            failure(format!(
+                "the launcher offers PMIx, but its library did not load: {error}; install it \
+                 (Debian: libpmix2) or add its directory to LD_LIBRARY_PATH"
+            ))
+        };
+        // SAFETY: loading PMIx has no preconditions. Its plugins look its symbols up globally.
+        let library = unsafe { Library::open(Some(LIBRARY), RTLD_NOW | RTLD_GLOBAL) };
+        let library = &*Box::leak(Box::new(library.map_err(missing)?));
+        macro_rules! function {
+            ($name:literal) => {
+                // SAFETY: the type is the standard's signature, and the library is never unloaded.
+                *unsafe { library.get($name) }.map_err(missing)?
+            };
+        }
+        let init: unsafe extern "C" fn(*mut Proc, *mut Info, usize) -> c_int =
+            function!(b"PMIx_Init");
+        let mut client = Self {
+            finalize: function!(b"PMIx_Finalize"),
+            put: function!(b"PMIx_Put"),
+            commit: function!(b"PMIx_Commit"),
+            fence: function!(b"PMIx_Fence"),
+            get: function!(b"PMIx_Get"),
+            error_string: function!(b"PMIx_Error_string"),
+            me: Proc { namespace: [0; 256], rank: 0 },
+            process: std::process::id(),
+            rounds: AtomicU32::new(0),
+            stuck: AtomicBool::new(false),
+        };
+        // SAFETY: `me` is writable, and there are no options.
+        let status = unsafe { init(&mut client.me, ptr::null_mut(), 0) };
+        client.check("reach the launcher", status)?;
+        // SAFETY: the handler lives as long as this code does.
+        unsafe { libc::atexit(finalize) };
+        Ok(client)
+    }
+
+    fn check(&self, action: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: the library returns a static string for any status.
+        let cause = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
+        Err(failure(format!("cannot {action} through PMIx: {cause}")))
+    }
+
+    /// Gives `bytes` to the job, and blocks until every rank has given its own.
+    fn share(&self, key: &CStr, bytes: &mut [u8]) -> Result<()> {
+        let bytes = Bytes { start: bytes.as_mut_ptr(), len: bytes.len() };
+        let mut value = Value { kind: BYTE_OBJECT, data: Data { bytes } };
+        // SAFETY: the key and the value are valid for the call, which copies them.
+        self.check("publish", unsafe { (self.put)(SCOPE_GLOBAL, key.as_ptr(), &mut value) })?;
+        // SAFETY: the library is initialised.
+        self.check("publish", unsafe { (self.commit)() })?;
+
+        let value = Value { kind: BOOL, data: Data { flag: true } };
+        let mut collect = Info { key: [0; 512], flags: 0, value };
+        let name = b"pmix.collect";
+        collect.key[..name.len()].copy_from_slice(name);
+        let everyone = Proc { rank: RANK_WILDCARD, ..self.me };
+        // SAFETY: each pointer is to one element, which outlives the call.
+        self.check("wait for the other ranks", unsafe { (self.fence)(&everyone, 1, &collect, 1) })
+    }
+
+    /// The bytes of a value of type `kind`. Blocks until `rank` has published it.
+    fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<Vec<u8>> {
+        let (owner, mut value) = (Proc { rank, ..self.me }, ptr::null_mut());
+        // SAFETY: the arguments are valid for the call, and there are no options.
+        let status = unsafe { (self.get)(&owner, key.as_ptr(), ptr::null(), 0, &mut value) };
+        self.check(&format!("get {key:?}"), status)?;
+        // SAFETY: the value is null or ours, its type says which field is set, and the library
+        // took both it and its bytes from `malloc`.
+        let bytes = unsafe {
+            let bytes = value.as_ref().filter(|value| value.kind == kind).map(|value| match kind {
+                UINT32 => value.data.number.to_ne_bytes().to_vec(),
+                _ if value.data.bytes.start.is_null() => Vec::new(),
+                _ => {
+                    let Bytes { start, len } = value.data.bytes;
+                    let copy = slice::from_raw_parts(start, len).to_vec();
+                    libc::free(start.cast());
+                    copy
+                }
+            });
+            libc::free(value.cast());
+            bytes
+        };
+        bytes.ok_or_else(|| failure(format!("PMIx gave {key:?} with an unexpected type")))
+    }
+}
+
+/// Runs `work` on a thread that is left behind if it takes too long, since servers differ in
+/// whether they honour PMIx's own time limits.
+fn within<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<Option<T>> {
+    let (sender, receiver) = mpsc::channel();
+    let thread = thread::Builder::new().name("bt-pmix".into());
+    thread
+        .spawn(move || sender.send(work()))
+        .map_err(|error| Error::os("start a thread", error))?;
+    Ok(receiver.recv_timeout(limit).ok())
+}
+
+#[derive(Clone, Copy)]
+struct Job {
+    client: &'static Client,
+    ranks: u32,
+}
+
+impl Job {
+    /// The lowest rank whose value does not come.
+    fn first_missing(self, key: CString) -> Option<u32> {
+        let found = Arc::new(AtomicU32::new(0));
+        let counter = Arc::clone(&found);
+        let inquire = move || {
+            (0..self.ranks)
+                .map_while(|rank| self.client.get(rank, &key, BYTE_OBJECT).ok())
+                .for_each(|_| _ = counter.fetch_add(1, Relaxed));
+        };
+        within(INQUIRY, inquire).ok()?;
+        Some(found.load(Relaxed)).filter(|&rank| rank < self.ranks)
+    }
+}
+
+impl Gather for Job {
+    fn gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        let Self { client, ranks } = *self;
+        if client.stuck.load(Relaxed) {
+            return Err(failure("an earlier exchange through PMIx never finished"));
+        }
+        let round = client.rounds.fetch_add(1, Relaxed);
+        let key = CString::new(format!("batch-transport.{round}")).expect("has no NUL");
+        let (name, mut mine) = (key.clone(), mine.to_vec());
+        let gather = move || {
+            client.share(&name, &mut mine)?;
+            let get = |rank| client.get(rank, &name, BYTE_OBJECT);
+            (0..ranks).map(|rank| get(rank).map_err(|error| error.with_peer(Rank(rank)))).collect()
+        };
+        within(timeout, gather)?.unwrap_or_else(|| {
+            client.stuck.store(true, Relaxed);
+            Err(match self.first_missing(key) {
+                Some(rank) => absent(&[rank], timeout),
+                None => failure(format!("the launcher did not answer within {timeout:?}")),
+            })
+        })
+    }
+}
