@@ -1,3 +1,4 @@
 //! Tools for testing a backend, or a program that uses one.
 
+pub mod conformance;
 pub mod pattern;

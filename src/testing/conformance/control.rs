@@ -1,0 +1,66 @@
+//! How the ranks of a case keep in step, apart from the transport that it checks.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crate::{Batch, Bootstrap, Config, Error, ErrorKind, Rank, Request, Result, Transport};
+
+const GOING: u8 = 0;
+const FAILED: u8 = 1;
+
+/// An all-gather over a transport of its own, which also spreads a rank's failure.
+pub(super) struct Control {
+    pub transport: Arc<dyn Transport>,
+    round: AtomicU64,
+    abandoned: AtomicBool,
+}
+
+impl Control {
+    pub fn new(transport: Arc<dyn Transport>) -> Arc<Self> {
+        Arc::new(Self { transport, round: AtomicU64::new(1), abandoned: AtomicBool::new(false) })
+    }
+
+    pub fn in_process(ranks: u32) -> Result<Vec<Arc<Self>>> {
+        let config = Config { backend: "local".into(), ..Config::default() };
+        let open = |rank| crate::open(config.clone(), Bootstrap::manual_in_job(rank, ranks));
+        let all = (0..ranks).map(open).collect::<Result<Vec<_>>>()?;
+        for from in &all {
+            for to in all.iter().filter(|to| to.rank() != from.rank()) {
+                from.connect(to.rank(), &to.address())?;
+            }
+        }
+        Ok(all.into_iter().map(Self::new).collect())
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.transport.info().ranks.expect("opened in a job")
+    }
+
+    /// Refuses further rounds, since a hung rank has left the others' count behind.
+    pub fn abandon(&self) {
+        self.abandoned.store(true, Ordering::Relaxed);
+    }
+
+    /// Every rank's bytes, or on every rank the failure of the first one that passed `Err`.
+    pub fn gather(&self, mine: Result<&[u8], &str>) -> Result<Vec<Vec<u8>>> {
+        if self.abandoned.load(Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::Failed, "not run, because an earlier case hung"));
+        }
+        let (status, body) = mine.map_or_else(|why| (FAILED, why.as_bytes()), |body| (GOING, body));
+        let round = self.round.fetch_add(1, Ordering::Relaxed);
+        self.transport.publish(round, [&[status], body].concat())?;
+        let requests = (0..self.ranks()).map(|rank| Request::new(rank, round).min_version(0));
+        let fetches = self.transport.fetch_many(requests.collect());
+        let entries = fetches.into_iter().map(|fetch| fetch.wait()).collect::<Result<Vec<_>>>()?;
+        // Every rank has entered this round, so none still reads the last.
+        self.transport.remove(round - 1);
+        let unpack = |(entry, rank): (Batch, u32)| match entry.split_first() {
+            Some((&GOING, body)) => Ok(body.to_vec()),
+            _ => {
+                let why = String::from_utf8_lossy(entry.get(1..).unwrap_or_default());
+                Err(Error::new(ErrorKind::Failed, why).with_peer(Rank(rank)))
+            }
+        };
+        entries.into_iter().zip(0..).map(unpack).collect()
+    }
+}
