@@ -12,3 +12,7 @@ pub use placement::Placement;
 pub use prefetch::Prefetch;
 pub use ranges::FetchRanges;
 pub use stream::Stream;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guide.md")]
+struct Guide;

@@ -2,3 +2,6 @@
 
 pub mod conformance;
 pub mod pattern;
+mod ranks;
+
+pub use ranks::open_ranks;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use crate::{Batch, Bootstrap, Config, Error, ErrorKind, Rank, Request, Result, Transport};
+use super::RANKS;
+use crate::testing::open_ranks;
+use crate::{Batch, Config, Error, ErrorKind, Rank, Request, Result, Transport};
 
 const GOING: u8 = 0;
 const FAILED: u8 = 1;
@@ -20,16 +22,9 @@ impl Control {
         Arc::new(Self { transport, round: AtomicU64::new(1), abandoned: AtomicBool::new(false) })
     }
 
-    pub fn in_process(ranks: u32) -> Result<Vec<Arc<Self>>> {
+    pub fn in_process() -> Result<Vec<Arc<Self>>> {
         let config = Config { backend: "local".into(), ..Config::default() };
-        let open = |rank| crate::open(config.clone(), Bootstrap::manual_in_job(rank, ranks));
-        let all = (0..ranks).map(open).collect::<Result<Vec<_>>>()?;
-        for from in &all {
-            for to in all.iter().filter(|to| to.rank() != from.rank()) {
-                from.connect(to.rank(), &to.address())?;
-            }
-        }
-        Ok(all.into_iter().map(Self::new).collect())
+        Ok(open_ranks::<{ RANKS as usize }>(&config)?.map(Self::new).into())
     }
 
     pub fn ranks(&self) -> u32 {

@@ -19,7 +19,7 @@ mod job;
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use self::cases::{CASES, Case, Setup};
 use self::control::Control;
@@ -123,7 +123,7 @@ impl Suite {
         }
         let controls = match &self.joined {
             Some(control) => vec![control.clone()],
-            None => Control::in_process(RANKS)?,
+            None => Control::in_process()?,
         };
         let mut ranks = ranks.into_iter();
         let outcomes = controls.iter().map(|control| {
@@ -133,9 +133,9 @@ impl Suite {
             outcome
         });
         let outcomes: Vec<_> = outcomes.collect();
-        let deadline = std::time::Instant::now() + HUNG;
+        let deadline = Instant::now() + HUNG;
         let outcomes = outcomes.into_iter().map(|outcome| {
-            let left = deadline.saturating_duration_since(std::time::Instant::now());
+            let left = deadline.saturating_duration_since(Instant::now());
             outcome.recv_timeout(left).unwrap_or_else(|_| {
                 controls.iter().for_each(|control| control.abandon());
                 Err(Error::new(ErrorKind::Timeout, format!("the case hung for {HUNG:?}")))
