@@ -1,1 +1,35 @@
-//! Bindings to libfabric, loaded at run time.
+//! Bindings to libfabric's 1.17 ABI, which later releases keep.
+//!
+//! Nothing is linked. [`Library::load`] finds the few exported functions at run time, and the
+//! rest of the API, which the headers define inline, is calls through function tables.
+
+#[allow(missing_docs, non_camel_case_types, non_upper_case_globals, clippy::all)]
+#[allow(clippy::undocumented_unsafe_blocks)]
+mod bindings {
+    #[cfg(not(feature = "regenerate"))]
+    include!("bindings.rs");
+    #[cfg(feature = "regenerate")]
+    include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+}
+
+mod guest;
+mod imports;
+mod inline;
+mod library;
+
+pub use bindings::*;
+pub use guest::as_guest;
+pub use inline::*;
+pub use library::Library;
+
+// bindgen leaves out macros that contain a cast.
+/// Any sender, in a receive.
+pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
+/// The key of a region that has none.
+pub const FI_KEY_NOTAVAIL: u64 = u64::MAX;
+
+// These are newer than the headers. A library that lacks one answers `FI_ENOPROTOOPT`.
+/// An endpoint option: whether peers on one host may be reached through shared memory.
+pub const FI_OPT_SHARED_MEMORY_PERMITTED: i32 = 11;
+/// An efa endpoint option: whether reads are served by software.
+pub const FI_OPT_EFA_EMULATED_READ: i32 = -(0xefa << 16) + 1;

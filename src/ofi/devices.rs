@@ -1,0 +1,156 @@
+//! Finding the devices that a provider can use on this host.
+
+use std::net::{IpAddr, SocketAddr};
+
+use libfabric_sys::Library;
+
+use super::providers::{Medium, Naming, Provider};
+use super::real::{Info, version};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::MAX_RAILS;
+
+/// One rail, not yet open.
+pub(super) struct Device {
+    pub name: String,
+    pub ip: Option<IpAddr>,
+    pub info: Info,
+}
+
+pub(super) fn unavailable(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+/// Orders addresses: IPv4 first. A link-local IPv6 address means nothing to another host.
+fn preference(ip: IpAddr) -> Option<u8> {
+    match ip {
+        IpAddr::V4(_) => Some(0),
+        IpAddr::V6(ip) => (!ip.is_unicast_link_local()).then_some(1),
+    }
+}
+
+/// Each interface's usable addresses, the best first.
+fn interfaces() -> Result<Vec<(String, IpAddr)>> {
+    let all = if_addrs::get_if_addrs().map_err(|error| Error::os("list the interfaces", error))?;
+    let mut all: Vec<_> = all.into_iter().map(|found| (found.name.clone(), found.ip())).collect();
+    all.retain(|&(_, ip)| preference(ip).is_some());
+    all.sort_by(|a, b| (&a.0, preference(a.1)).cmp(&(&b.0, preference(b.1))));
+    Ok(all)
+}
+
+/// The interface and address that `wanted` names, by either.
+fn resolve(wanted: &str) -> Result<(String, IpAddr)> {
+    let all = interfaces()?;
+    let address = wanted.parse::<IpAddr>().ok();
+    let found = all.iter().find(|(name, ip)| name == wanted || Some(*ip) == address).cloned();
+    found.or(address.filter(IpAddr::is_loopback).map(|ip| ("lo".into(), ip))).ok_or_else(|| {
+        let all: Vec<_> = all.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
+        Error::invalid(format!(
+            "this host has no interface {wanted:?} with an IP address; \
+             set BATCH_TRANSPORT_INTERFACE to one of {}",
+            all.join(", ")
+        ))
+    })
+}
+
+/// Looks for one provider's devices.
+pub(super) struct Search<'a> {
+    pub library: &'static Library,
+    pub provider: &'a Provider,
+    pub port: u16,
+}
+
+impl Search<'_> {
+    /// The devices in `wanted`, in its order, or all of them if it is empty. There is at least one.
+    pub fn devices(&self, wanted: &[String]) -> Result<Vec<Device>> {
+        let mut devices = match self.provider.medium {
+            Medium::SharedMemory => vec![self.shared_memory()?],
+            Medium::Rdma => self.rdma(wanted)?,
+            Medium::Sockets => {
+                let mut all = interfaces()?;
+                all.dedup_by(|later, first| later.0 == first.0);
+                let named = wanted.iter().map(|name| resolve(name)).collect::<Result<Vec<_>>>()?;
+                let chosen = if wanted.is_empty() { all } else { named };
+                chosen.into_iter().map(|(name, ip)| self.bind(name, ip)).collect::<Result<_>>()?
+            }
+        };
+        let mut seen = std::collections::BTreeSet::new();
+        devices.retain(|device| seen.insert((device.name.clone(), device.ip)));
+        devices.truncate(MAX_RAILS);
+        if devices.is_empty() {
+            Err(self.absent("no interface has an address"))
+        } else {
+            Ok(devices)
+        }
+    }
+
+    fn query(&self, source: Option<SocketAddr>) -> Result<Vec<Info>> {
+        Info::query(self.library, self.provider, source)
+            .map_err(|error| unavailable(format!("fi_getinfo failed: {error}")))
+    }
+
+    /// libfabric answers alike for a provider that it lacks and for one that has no device.
+    fn absent(&self, cause: &str) -> Error {
+        let filter = std::env::var("FI_PROVIDER").ok();
+        let filter = filter.map(|filter| format!(", or FI_PROVIDER={filter} excludes it"));
+        let filter = filter.unwrap_or_default();
+        unavailable(format!("{cause}, or this libfabric was built without the provider{filter}"))
+    }
+
+    fn bind(&self, name: String, ip: IpAddr) -> Result<Device> {
+        let infos = self.query(Some(SocketAddr::new(ip, self.port)))?;
+        let on_device = |info: &Info| self.provider.medium != Medium::Rdma || info.device() == name;
+        let info = infos.into_iter().find(|info| info.source().is_some() && on_device(info));
+        let info = info.ok_or_else(|| self.absent(&format!("{ip} on {name} cannot be used")))?;
+        Ok(Device { name, ip: Some(ip), info })
+    }
+
+    fn shared_memory(&self) -> Result<Device> {
+        if let (major @ ..2, minor) = version(self.library) {
+            return Err(unavailable(format!(
+                "it needs libfabric 2.0 or later: in {major}.{minor} one stopped peer blocks all"
+            )));
+        }
+        let info = self.query(None)?.into_iter().next();
+        let info =
+            info.ok_or_else(|| self.absent("/dev/shm has less than 16 MiB free per core"))?;
+        Ok(Device { name: "shm".into(), ip: None, info })
+    }
+
+    fn rdma(&self, wanted: &[String]) -> Result<Vec<Device>> {
+        let has_ip = self.provider.naming == Naming::Socket;
+        let describe = |info: Info| Device {
+            name: info.device(),
+            ip: info.source().map(|source| source.ip()),
+            info,
+        };
+        let mut all: Vec<_> = self.query(None)?.into_iter().map(describe).collect();
+        all.retain(|device| !has_ip || device.ip.and_then(preference).is_some());
+        all.sort_by_key(|device| (device.name.clone(), device.ip.and_then(preference)));
+        if all.is_empty() {
+            let with = if has_ip { " with an IP address" } else { "" };
+            return Err(self.absent(&format!("this host has no active device{with} for it")));
+        }
+        let mut names: Vec<_> = all.iter().map(|device| device.name.clone()).collect();
+        names.dedup();
+
+        let mut chosen: Vec<Device> = Vec::new();
+        for wanted in if wanted.is_empty() { &names } else { wanted } {
+            let ip = resolve(wanted).ok().map(|(_, ip)| ip);
+            let matches = |device: &Device| device.name == *wanted || (has_ip && device.ip == ip);
+            if chosen.iter().any(matches) {
+                continue;
+            }
+            let device = all.remove(all.iter().position(matches).ok_or_else(|| {
+                Error::invalid(format!(
+                    "{wanted:?} is not one of its devices: {}",
+                    names.join(", ")
+                ))
+            })?);
+            chosen.push(match device.ip {
+                Some(ip) if self.port != 0 => self.bind(device.name, ip)?,
+                _ => device,
+            });
+        }
+        Ok(chosen)
+    }
+}

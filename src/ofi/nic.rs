@@ -1,0 +1,369 @@
+//! A [`Nic`] over one libfabric endpoint.
+
+use std::mem::ManuallyDrop;
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::calls::{Buffer, Completion, Context, Endpoint, Errno, Failure};
+use super::keys::Seed;
+use super::names;
+use super::operations::Operations;
+use super::packets::{Outbox, Outgoing, Slab};
+use super::peers::{Budget, Peers};
+use super::providers::{Medium, Provider, Teardown};
+use super::registry::Registry;
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::MAX_CHUNK_LEN;
+use crate::memory::{Chunk, Registrar, Remote};
+use crate::nic::{
+    AfterLapse, Event, Handle, Nic, PACKET_OVERHEAD, Packet, Refusal, Sharing, Sleep, Traits,
+};
+
+/// The most completions that one poll takes.
+const BURST: usize = 16;
+/// The most of a provider's transmit queue that we use.
+const MAX_QUEUE: usize = 4096;
+const READS_PER_PEER: usize = 256;
+const SENDS_PER_PEER: usize = 64;
+/// The most sends in flight where each needs a registered buffer.
+const REGISTERED_SENDS: usize = 128;
+/// An injected packet has no completion, so a stuck peer could pile them up unseen. After this
+/// many, the next packet is a send, which shows whether the queue moves.
+const INJECTS_PER_SEND: usize = 32;
+/// On loopback, more reads in flight only push the data out of the cache.
+const LOOPBACK_WINDOW: u32 = 2;
+
+enum Operation {
+    Receive { index: usize },
+    Send { peer: Handle, outgoing: Outgoing },
+    Read { peer: Handle, token: u64, chunk: Chunk },
+}
+
+/// All that the provider may touch while an operation is in flight.
+struct Lent {
+    operations: Operations<Operation>,
+    inbox: Slab,
+    outbox: Outbox,
+}
+
+pub(crate) struct FabricNic<E: Endpoint> {
+    endpoint: ManuallyDrop<E>,
+    lent: ManuallyDrop<Lent>,
+    registry: Arc<Registry<E::Domain>>,
+    provider: Provider,
+    traits: Traits,
+    peers: Peers,
+    sends: Budget,
+    reads: Budget,
+    /// Buffers of the inbox that have no receive posted.
+    unposted: Vec<usize>,
+}
+
+impl<E: Endpoint> FabricNic<E> {
+    /// `seed` is the NIC's only randomness.
+    pub fn new(endpoint: E, provider: Provider, seed: Seed) -> Result<Self> {
+        let attributes = endpoint.attributes();
+        let Some(room) = attributes.max_msg_size.checked_sub(PACKET_OVERHEAD) else {
+            let message = format!("messages of {} bytes are too short", attributes.max_msg_size);
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        };
+        let inline = provider.inline.min(room);
+
+        // Reads get half of the queue and sends a quarter. The rest is for injected packets.
+        let receives = provider.receives.min(attributes.rx_size).min(attributes.cq_size / 2).max(1);
+        let queue = attributes.tx_size.min(attributes.cq_size.saturating_sub(receives));
+        let queue = queue.min(MAX_QUEUE);
+        let most_sends = if attributes.mr_mode.local { REGISTERED_SENDS } else { usize::MAX };
+        let reads = Budget::new(queue / 2, READS_PER_PEER);
+        let sends = Budget::new((queue / 4).min(most_sends), SENDS_PER_PEER);
+
+        let registry = Registry::new(endpoint.domain(), attributes, &provider, seed);
+        let with = attributes.mr_mode.local.then_some(&*registry);
+        let lent = Lent {
+            operations: Operations::new(receives + reads.total + sends.total),
+            inbox: Slab::new(receives, inline + PACKET_OVERHEAD, with)?,
+            outbox: Outbox::new(sends.total, inline + PACKET_OVERHEAD, with)?,
+        };
+
+        let loopback = provider.medium == Medium::Sockets
+            && names::socket_address(&attributes.name).is_some_and(|name| name.ip().is_loopback());
+        let window = |reads_in_flight: &u32| {
+            (if loopback { LOOPBACK_WINDOW } else { *reads_in_flight }).min(reads.per_peer as u32)
+        };
+        let max_read = (attributes.max_msg_size as u64).min(MAX_CHUNK_LEN);
+        let traits = Traits {
+            provider: attributes.provider.clone(),
+            device: attributes.device.clone(),
+            inline,
+            chunk: provider.chunk.min(max_read),
+            max_read,
+            window: window(provider.window.start())..=window(provider.window.end()),
+            max_reads: reads.total,
+            after_lapse: match attributes.emulated_reads {
+                true => AfterLapse::Hold,
+                false => provider.after_lapse,
+            },
+            sharing: Sharing::None,
+        };
+        let mut nic = Self {
+            endpoint: ManuallyDrop::new(endpoint),
+            lent: ManuallyDrop::new(lent),
+            registry,
+            provider,
+            traits,
+            peers: Peers::default(),
+            sends,
+            reads,
+            unposted: (0..receives).rev().collect(),
+        };
+        nic.post_receives()?;
+        Ok(nic)
+    }
+
+    fn packet_len(&self) -> usize {
+        self.traits.inline + PACKET_OVERHEAD
+    }
+
+    fn post_receives(&mut self) -> Result<()> {
+        while let Some(&index) = self.unposted.last() {
+            let buffer = self.lent.inbox.buffer(index, self.packet_len());
+            // SAFETY: the buffer and the context are left alone until the completion.
+            match unsafe { self.endpoint.trecv(buffer, self.lent.operations.next_context()) } {
+                Ok(()) => self.lent.operations.start(Operation::Receive { index }),
+                Err(Errno::AGAIN) => break,
+                Err(error) => {
+                    return Err(Error::new(ErrorKind::Failed, self.explain("fi_trecv", error)));
+                }
+            }
+            self.unposted.pop();
+        }
+        Ok(())
+    }
+
+    fn explain(&self, call: &str, error: Errno) -> String {
+        let advice = match error.0 {
+            libc::ENOMEM => self.registry.memlock_advice(0),
+            libc::EMFILE => Some("each peer needs a descriptor; raise `ulimit -n`".into()),
+            _ => None,
+        };
+        let advice = advice.map(|advice| format!("; {advice}")).unwrap_or_default();
+        let Traits { provider, device, .. } = &self.traits;
+        format!("{call} failed with {provider} on {device}: {error}{advice}")
+    }
+
+    /// `idle` says that we have nothing in flight to the peer, so no queue of its can be full.
+    #[cold]
+    fn refusal(&self, call: &str, error: Errno, idle: bool) -> Refusal {
+        match error.0 {
+            libc::EAGAIN if self.provider.connects && idle => Refusal::Unconnected,
+            // After a connection breaks, calls can fail until progress has cleared it away.
+            libc::EAGAIN | libc::ENOTCONN | libc::ECONNREFUSED | libc::ECONNRESET => Refusal::Busy,
+            _ => Refusal::Failed(self.explain(call, error)),
+        }
+    }
+
+    /// `result` is the length received, or the cause of a failure.
+    fn complete(
+        &mut self,
+        context: Context,
+        result: Result<usize, String>,
+        sink: &mut dyn FnMut(Event<'_>),
+    ) {
+        match self.lent.operations.finish(context) {
+            None => log::debug!("ignoring a completion of no operation: {result:?}"),
+            Some(Operation::Receive { index }) => {
+                self.unposted.push(index);
+                match result {
+                    Ok(len) if len <= self.packet_len() => {
+                        // SAFETY: the buffer is initialised, and ours until it is posted again.
+                        let bytes = unsafe { self.lent.inbox.buffer(index, len).memory.as_ref() };
+                        sink(Event::Packet { bytes, shared: None });
+                    }
+                    _ => log::debug!("a packet was lost: {result:?}"),
+                }
+            }
+            Some(Operation::Send { peer, outgoing }) => {
+                self.lent.outbox.recycle(outgoing);
+                self.sends.used -= 1;
+                self.peers.update(&mut *self.endpoint, &self.provider, peer, |peer| {
+                    peer.sends -= 1;
+                    peer.injected = 0;
+                });
+                if let Err(cause) = result {
+                    sink(Event::Broken { peer, cause });
+                }
+            }
+            Some(Operation::Read { peer, token, chunk }) => {
+                drop(chunk);
+                self.reads.used -= 1;
+                self.peers
+                    .update(&mut *self.endpoint, &self.provider, peer, |peer| peer.reads -= 1);
+                sink(Event::Read { token, result: result.map(drop) });
+            }
+        }
+    }
+
+    /// Reads the queue once, and says whether it had anything.
+    fn read_queue(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool, Errno> {
+        let mut entries = [Completion::default(); BURST];
+        match self.endpoint.cq_read(&mut entries) {
+            Ok(count) => {
+                for entry in entries.iter().take(count) {
+                    self.complete(entry.context, Ok(entry.len), sink);
+                }
+                Ok(count > 0)
+            }
+            Err(Errno::AVAILABLE) => {
+                let Failure { context, err, detail } = self.endpoint.cq_readerr()?;
+                let error = Errno(err.saturating_abs());
+                let separator = if detail.is_empty() { "" } else { ": " };
+                self.complete(context, Err(format!("{error}{separator}{detail}")), sink);
+                Ok(true)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn unknown_peer() -> Refusal {
+    Refusal::Failed("the peer has been removed".into())
+}
+
+impl<E: Endpoint> Nic for FabricNic<E> {
+    fn traits(&self) -> &Traits {
+        &self.traits
+    }
+
+    fn name(&self) -> &[u8] {
+        &self.endpoint.attributes().name
+    }
+
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        Some(self.registry.clone())
+    }
+
+    fn insert(&mut self, name: &[u8]) -> Result<Handle> {
+        self.peers.insert(&mut *self.endpoint, &self.provider, name)
+    }
+
+    fn remove(&mut self, peer: Handle) {
+        self.peers.remove(&mut *self.endpoint, &self.provider, peer);
+    }
+
+    fn send(&mut self, handle: Handle, packet: &mut Packet) -> Result<(), Refusal> {
+        let len = packet.bytes.len();
+        if len > self.packet_len() {
+            return Err(Refusal::Failed(format!("a packet of {len} bytes is too long")));
+        }
+        let peer = self.peers.get(handle).ok_or_else(unknown_peer)?;
+        let (to, idle) = (peer.address, peer.is_idle());
+        if len <= self.endpoint.attributes().inject_size && peer.injected < INJECTS_PER_SEND {
+            // SAFETY: the peer is in the vector, and the packet is short enough.
+            let result = unsafe { self.endpoint.tinject(&packet.bytes, to) };
+            peer.injected += usize::from(result.is_ok());
+            return result.map_err(|error| self.refusal("fi_tinject", error, idle));
+        }
+        if !self.sends.admits(peer.sends) {
+            return Err(Refusal::Busy);
+        }
+        let context = self.lent.operations.next_context();
+        // SAFETY: the peer is in the vector, and the operation keeps the buffer.
+        let post = |buffer| unsafe { self.endpoint.tsend(buffer, to, context) };
+        match self.lent.outbox.send(&mut packet.bytes, post) {
+            Ok(outgoing) => {
+                self.lent.operations.start(Operation::Send { peer: handle, outgoing });
+                peer.sends += 1;
+                self.sends.used += 1;
+                Ok(())
+            }
+            Err(error) => Err(self.refusal("fi_tsend", error, idle)),
+        }
+    }
+
+    fn read(
+        &mut self,
+        handle: Handle,
+        source: Remote,
+        chunk: Chunk,
+        token: u64,
+    ) -> Result<(), Refusal> {
+        if chunk.len() as u64 > self.traits.max_read {
+            return Err(Refusal::Failed(format!("a read of {} bytes is too long", chunk.len())));
+        }
+        let peer = self.peers.get(handle).ok_or_else(unknown_peer)?;
+        if !self.reads.admits(peer.reads) {
+            return Err(Refusal::Busy);
+        }
+        let memory = NonNull::slice_from_raw_parts(chunk.start(), chunk.len());
+        let buffer = Buffer { memory, descriptor: chunk.descriptor() };
+        let (context, idle) = (self.lent.operations.next_context(), peer.is_idle());
+        // SAFETY: the peer is in the vector, and the operation keeps the chunk.
+        if let Err(error) = unsafe { self.endpoint.read(buffer, peer.address, source, context) } {
+            return Err(self.refusal("fi_read", error, idle));
+        }
+        self.lent.operations.start(Operation::Read { peer: handle, token, chunk });
+        peer.reads += 1;
+        self.reads.used += 1;
+        Ok(())
+    }
+
+    fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+        let progress = match self.read_queue(sink) {
+            Ok(progress) => progress,
+            Err(Errno(libc::EAGAIN | libc::EINTR)) => false,
+            Err(error) => {
+                return Err(Error::new(ErrorKind::Failed, self.explain("fi_cq_read", error)));
+            }
+        };
+        self.post_receives()?;
+        Ok(progress)
+    }
+
+    // tcp leaves bytes in its own buffer, where the descriptor does not show them, only while a
+    // message has no receive. Posting one takes them in, and `trywait` then sees the completion.
+    fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
+        let Some(descriptor) = self.endpoint.attributes().wait_fd else { return Sleep::Nap };
+        match self.endpoint.trywait() {
+            Ok(()) => descriptors.push(descriptor),
+            Err(Errno::AGAIN) => return Sleep::No,
+            Err(_) => return Sleep::Nap,
+        }
+        match self.provider.misses_wakeups || !self.unposted.is_empty() {
+            true => Sleep::Nap,
+            false => Sleep::UntilReadable,
+        }
+    }
+
+    fn is_sending(&self) -> bool {
+        self.sends.used > 0
+    }
+}
+
+impl<E: Endpoint> Drop for FabricNic<E> {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let endpoint = unsafe { ManuallyDrop::take(&mut self.endpoint) };
+        if endpoint.attributes().mr_mode.endpoint {
+            self.registry.close();
+        }
+        let stopped = match self.provider.teardown {
+            Teardown::LeakEndpoint if self.reads.used > 0 => {
+                endpoint.leak();
+                false
+            }
+            Teardown::LeakBuffers => {
+                endpoint.close().is_ok() && self.reads.used + self.sends.used == 0
+            }
+            _ => endpoint.close().is_ok(),
+        };
+        self.registry.close();
+        if stopped {
+            // SAFETY: the field is not used again, and the provider has let go of it.
+            unsafe { ManuallyDrop::drop(&mut self.lent) };
+        } else {
+            let (provider, reads) = (&self.traits.provider, self.reads.used);
+            log::warn!("{provider} cannot stop what is in flight; leaking {reads} reads' buffers");
+        }
+    }
+}

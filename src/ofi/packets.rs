@@ -1,0 +1,114 @@
+//! The memory that packets are sent from and received into.
+
+use std::mem;
+use std::ptr::NonNull;
+
+use super::calls::{Access, Buffer, Domain};
+use super::registry::Registry;
+use crate::error::Result;
+use crate::memory::Region;
+
+/// How many emptied vectors are kept for the engine to fill again.
+const SPARE_VECTORS: usize = 16;
+
+/// Equal buffers in one allocation, whose pages appear only when used.
+pub(super) struct Slab {
+    region: Option<Region>,
+    memory: NonNull<[u8]>,
+    each: usize,
+}
+
+// SAFETY: the slab owns its memory, like the box that it came from.
+unsafe impl Send for Slab {}
+
+impl Slab {
+    pub fn new<D: Domain>(count: usize, each: usize, with: Option<&Registry<D>>) -> Result<Self> {
+        let memory = NonNull::from(Box::leak(vec![0; count * each].into_boxed_slice()));
+        let mut slab = Self { region: None, memory, each };
+        if let Some(registry) = with {
+            // SAFETY: the memory is writable, and `drop` closes the region first.
+            slab.region = Some(unsafe { registry.register(memory, Access::Messages) }?);
+        }
+        Ok(slab)
+    }
+
+    /// The first `len` bytes of a buffer.
+    pub fn buffer(&self, index: usize, len: usize) -> Buffer {
+        assert!(len <= self.each && (index + 1) * self.each <= self.memory.len());
+        // SAFETY: the offset was just checked.
+        let start = unsafe { self.memory.cast::<u8>().add(index * self.each) };
+        let descriptor = self.region.as_ref().map_or(0, |region| region.descriptor);
+        Buffer { memory: NonNull::slice_from_raw_parts(start, len), descriptor }
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        self.region = None;
+        // SAFETY: the pointer came from a box, and the NIC leaks a slab that is still in use.
+        drop(unsafe { Box::from_raw(self.memory.as_ptr()) });
+    }
+}
+
+/// Where the bytes of a send stay until it completes.
+pub(super) enum Outgoing {
+    Vector(Vec<u8>),
+    Slot(usize),
+}
+
+pub(super) enum Outbox {
+    /// The provider sends from any memory, so we take the packet's own vector.
+    Swapping { spare: Vec<Vec<u8>> },
+    /// It sends only from registered memory.
+    Copying { slab: Slab, free: Vec<usize> },
+}
+
+impl Outbox {
+    /// Room for `count` sends of up to `each` bytes.
+    pub fn new<D: Domain>(count: usize, each: usize, with: Option<&Registry<D>>) -> Result<Self> {
+        Ok(match with {
+            None => Self::Swapping { spare: Vec::with_capacity(SPARE_VECTORS) },
+            Some(_) => {
+                Self::Copying { slab: Slab::new(count, each, with)?, free: (0..count).collect() }
+            }
+        })
+    }
+
+    /// Calls `post` with a buffer that holds `bytes`, and keeps that buffer if it succeeds.
+    /// Otherwise `bytes` is unchanged.
+    pub fn send<E>(
+        &mut self,
+        bytes: &mut Vec<u8>,
+        post: impl FnOnce(Buffer) -> Result<(), E>,
+    ) -> Result<Outgoing, E> {
+        match self {
+            Self::Swapping { spare } => {
+                post(Buffer { memory: NonNull::from(&bytes[..]), descriptor: 0 })?;
+                Ok(Outgoing::Vector(mem::replace(bytes, spare.pop().unwrap_or_default())))
+            }
+            Self::Copying { slab, free } => {
+                let index = *free.last().expect("there is a slot for every send in the budget");
+                let mut buffer = slab.buffer(index, bytes.len());
+                // SAFETY: the slot is free, so the provider is not using it.
+                unsafe { buffer.memory.as_mut() }.copy_from_slice(bytes);
+                post(buffer)?;
+                free.pop();
+                Ok(Outgoing::Slot(index))
+            }
+        }
+    }
+
+    /// Takes back the buffer of a send that has completed.
+    pub fn recycle(&mut self, outgoing: Outgoing) {
+        match (self, outgoing) {
+            (Self::Swapping { spare }, Outgoing::Vector(mut bytes))
+                if spare.len() < SPARE_VECTORS =>
+            {
+                bytes.clear();
+                spare.push(bytes);
+            }
+            (Self::Copying { free, .. }, Outgoing::Slot(index)) => free.push(index),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Everything that differs between providers, and that they do not report themselves.
+
+use std::ops::RangeInclusive;
+
+use super::calls::Version;
+use crate::address::FabricAddress;
+use crate::error::{Error, ErrorKind, Result};
+use crate::nic::AfterLapse;
+
+const KIB: usize = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+/// The release that merged `net` into `tcp`.
+const NET_BECAME_TCP: Version = (1, 18);
+
+/// What carries a provider's bytes, and so how its devices are found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Medium {
+    Sockets,
+    /// RDMA devices, which lock the memory that they use.
+    Rdma,
+    SharedMemory,
+}
+
+/// The form of an endpoint's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Naming {
+    /// A `sockaddr_in` or `sockaddr_in6`.
+    Socket,
+    /// Bytes of a fixed length.
+    Opaque,
+    /// The name of a file in /dev/shm, as a C string.
+    File,
+}
+
+/// How to close an endpoint that has operations in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Teardown {
+    /// Closing stops them.
+    Close,
+    /// Their buffers may be used after the close.
+    LeakBuffers,
+    /// Closing may crash if a read is in flight.
+    LeakEndpoint,
+}
+
+/// One row of the table.
+#[derive(Clone, Debug)]
+pub(crate) struct Provider {
+    /// What users call it.
+    pub alias: &'static str,
+    /// What libfabric calls it.
+    pub name: &'static str,
+    pub medium: Medium,
+    pub naming: Naming,
+    /// Whether `FI_EAGAIN` is how it says that it is connecting.
+    pub connects: bool,
+    /// Whether different libfabric versions understand each other.
+    pub mixes_versions: bool,
+    pub inline: usize,
+    pub chunk: u64,
+    pub window: RangeInclusive<u32>,
+    /// The number of standing receives.
+    pub receives: usize,
+    /// The transmit queue size to ask for, where the default is too small.
+    pub tx_size: Option<usize>,
+    /// What the provider itself locks in memory at the first message, in bytes.
+    pub locks: u64,
+    pub after_lapse: AfterLapse,
+    pub teardown: Teardown,
+    /// Whether `fi_av_remove` is safe.
+    pub removes_peers: bool,
+    /// Whether the completion queue's descriptor can miss a wake-up.
+    pub misses_wakeups: bool,
+    /// Whether `fi_trywait` leaves the descriptor readable, so that only `fi_wait` clears it.
+    pub needs_wait_set: bool,
+    /// Whether registration races with progress, despite `FI_THREAD_SAFE`.
+    pub needs_lock: bool,
+}
+
+impl Provider {
+    /// The providers that `auto` tries, best first.
+    pub const AUTOMATIC: [&str; 4] = ["efa", "verbs", "cxi", "tcp"];
+
+    /// Every provider, as it behaves in `version` of libfabric.
+    pub fn table(version: Version) -> [Self; 6] {
+        let old = version < (2, 0);
+        let tcp = Self {
+            alias: "tcp",
+            name: if version < NET_BECAME_TCP { "net" } else { "tcp" },
+            medium: Medium::Sockets,
+            naming: Naming::Socket,
+            connects: true,
+            mixes_versions: true,
+            inline: 64 * KIB,
+            chunk: MIB,
+            window: 4..=64,
+            receives: 64,
+            tx_size: Some(4096),
+            locks: 0,
+            after_lapse: AfterLapse::HoldWhileConnected,
+            teardown: Teardown::Close,
+            removes_peers: true,
+            misses_wakeups: false,
+            needs_wait_set: old,
+            needs_lock: old,
+        };
+        let base = Self { tx_size: None, needs_wait_set: false, needs_lock: false, ..tcp.clone() };
+        let rdma = Self {
+            medium: Medium::Rdma,
+            naming: Naming::Opaque,
+            connects: false,
+            // Packet buffers count against the limit on locked memory.
+            inline: 4 * KIB,
+            window: 16..=64,
+            after_lapse: AfterLapse::Free,
+            ..base.clone()
+        };
+        let efa = Self { alias: "efa", name: "efa", window: 32..=64, ..rdma.clone() };
+        let verbs = Self {
+            alias: "verbs",
+            name: "verbs;ofi_rxm",
+            naming: Naming::Socket,
+            connects: true,
+            mixes_versions: false,
+            window: 8..=32,
+            locks: 33 * MIB,
+            ..rdma.clone()
+        };
+        let cxi = Self {
+            alias: "cxi",
+            name: "cxi",
+            mixes_versions: false,
+            teardown: Teardown::LeakBuffers,
+            misses_wakeups: true,
+            ..rdma
+        };
+        let rxm = Self {
+            alias: "tcp;ofi_rxm",
+            name: "tcp;ofi_rxm",
+            // 1.17's tagged sends never reach 2.6.
+            mixes_versions: false,
+            // Past 16 KiB, rxm splits a message or reads it, and we could not see those reads.
+            inline: 15 * KIB,
+            teardown: if old { Teardown::LeakEndpoint } else { Teardown::Close },
+            ..base.clone()
+        };
+        let shm = Self {
+            alias: "shm",
+            name: "shm",
+            medium: Medium::SharedMemory,
+            naming: Naming::File,
+            connects: false,
+            mixes_versions: false,
+            inline: 2 * KIB,
+            window: 2..=2,
+            after_lapse: AfterLapse::Hold,
+            // The owner copies into our memory, and does not notice that we closed.
+            teardown: Teardown::LeakBuffers,
+            // Removing a peer that has restarted crashes one side or the other.
+            removes_peers: false,
+            ..base
+        };
+        [efa, verbs, cxi, tcp, rxm, shm]
+    }
+
+    /// The row for an alias or a full name.
+    pub fn find(name: &str, version: Version) -> Option<Self> {
+        let name = if name == "net" { "tcp" } else { name };
+        Self::table(version).into_iter().find(|row| row.alias == name || row.name == name)
+    }
+}
+
+/// Refuses a peer whose endpoints ours cannot talk to. libfabric would only try forever.
+pub(crate) fn check_compatible(ours: &FabricAddress, theirs: &FabricAddress) -> Result<()> {
+    let row = |side: &FabricAddress| Provider::find(&side.provider, side.version);
+    let fix = match (row(ours), row(theirs)) {
+        (Some(a), Some(b)) if a.alias == b.alias => {
+            if !a.mixes_versions && ours.version != theirs.version {
+                "this provider needs the same libfabric version on every rank"
+            } else if ours.rails.first().map(Vec::len) != theirs.rails.first().map(Vec::len)
+                && a.naming == Naming::Socket
+            {
+                "one has an IPv4 address and the other IPv6; set BATCH_TRANSPORT_INTERFACE"
+            } else {
+                return Ok(());
+            }
+        }
+        _ => "set BATCH_TRANSPORT_PROVIDER to the same provider on every rank",
+    };
+    let describe = |FabricAddress { provider, version: (major, minor), .. }: &FabricAddress| {
+        format!("provider {provider} of libfabric {major}.{minor}")
+    };
+    let message =
+        format!("the peer uses {} and this rank {}: {fix}", describe(theirs), describe(ours));
+    Err(Error::new(ErrorKind::Incompatible, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(provider: &str, version: Version) -> FabricAddress {
+        FabricAddress { provider: provider.into(), version, ..FabricAddress::default() }
+    }
+
+    #[test]
+    fn native_tcp_mixes_versions_under_either_name() {
+        check_compatible(&address("net", (1, 17)), &address("tcp", (2, 6))).unwrap();
+        check_compatible(&address("tcp", (2, 6)), &address("net", (1, 17))).unwrap();
+        check_compatible(&address("shm", (2, 6)), &address("shm", (2, 6))).unwrap();
+    }
+
+    #[test]
+    fn a_mismatch_names_both_sides() {
+        let cases = [
+            (address("tcp;ofi_rxm", (1, 17)), address("tcp;ofi_rxm", (2, 6))),
+            (address("shm", (2, 5)), address("shm", (2, 6))),
+            (address("tcp", (2, 6)), address("tcp;ofi_rxm", (2, 6))),
+            (address("tcp", (2, 6)), address("psm3", (2, 6))),
+        ];
+        for (ours, theirs) in cases {
+            let error = check_compatible(&ours, &theirs).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Incompatible);
+            for FabricAddress { provider, version: (major, minor), .. } in [ours, theirs] {
+                let side = format!("{provider} of libfabric {major}.{minor}");
+                assert!(error.message().contains(&side), "{error}");
+            }
+        }
+    }
+}

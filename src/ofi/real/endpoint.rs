@@ -1,0 +1,309 @@
+//! An endpoint, with its address vector and completion queue.
+
+use std::ffi::{CStr, c_void};
+use std::os::fd::RawFd;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::Arc;
+
+use libfabric_sys as sys;
+
+use super::domain::{Parents, RealDomain};
+use super::info::text;
+use super::{Fid, Info, check, failed, version};
+use crate::error::{Error, Result};
+use crate::memory::Remote;
+use crate::nic::MAX_NAME_LEN;
+use crate::ofi::calls::{Attributes, Buffer, Call, Completion, Context, Endpoint, Errno, Failure};
+use crate::ofi::providers::{Medium, Provider};
+
+const TAG: u64 = 0;
+/// Matches every tag that all providers can carry: cxi may have only 40 bits.
+const ANY_TAG: u64 = (1 << 40) - 1;
+const ENDPOINT_LEVEL: i32 = sys::FI_OPT_ENDPOINT as i32;
+
+const _: () = assert!(size_of::<Completion>() == size_of::<sys::fi_cq_msg_entry>());
+
+/// A struct that the library fills in, with room for fields that it has gained since 1.17.
+#[derive(Default)]
+#[repr(C)]
+struct Padded<T>(T, [u64; 8]);
+
+/// A name, aligned for any `sockaddr` and followed by zeros.
+#[repr(C, align(8))]
+struct Name([u8; 2 * MAX_NAME_LEN]);
+
+/// A completion queue, and the way to sleep on it.
+struct Queue {
+    cq: Fid<sys::fid_cq>,
+    wait_set: Option<Fid<sys::fid_wait>>,
+    descriptor: Option<RawFd>,
+}
+
+impl Queue {
+    /// The caller keeps `parents` for as long as the queue.
+    fn open(parents: &Parents, size: usize, wait_obj: sys::fi_wait_obj) -> Call<Self> {
+        // SAFETY: the parents are open and the attributes valid. Only a descriptor is asked for,
+        // so `FI_GETWAIT` stores an `int`.
+        unsafe {
+            let mut attr =
+                Padded(sys::fi_wait_attr { wait_obj: sys::FI_WAIT_FD, flags: 0 }, [0; 8]);
+            let open = |out| sys::fi_wait_open(parents.fabric.get(), &mut attr.0, out);
+            let wait_set = (wait_obj == sys::FI_WAIT_SET).then(|| Fid::open(open)).transpose()?;
+
+            let mut attr = Padded::<sys::fi_cq_attr>::default();
+            (attr.0.size, attr.0.format, attr.0.wait_obj) = (size, sys::FI_CQ_FORMAT_MSG, wait_obj);
+            attr.0.wait_set = wait_set.as_ref().map_or(null_mut(), Fid::get);
+            let domain = parents.domain.get();
+            let cq = Fid::open(|out| sys::fi_cq_open(domain, &mut attr.0, out, null_mut()))?;
+
+            let mut queue = Self { cq, wait_set, descriptor: None };
+            if wait_obj != sys::FI_WAIT_NONE {
+                let mut descriptor: RawFd = -1;
+                let object = queue.wait_set.as_ref().map_or(queue.cq.fid(), Fid::fid);
+                let out = (&raw mut descriptor).cast();
+                check(sys::fi_control(object, sys::FI_GETWAIT as i32, out))?;
+                queue.descriptor = Some(descriptor).filter(|&descriptor| descriptor >= 0);
+            }
+            Ok(queue)
+        }
+    }
+}
+
+/// The fields close in this order.
+pub(crate) struct RealEndpoint {
+    ep: Fid<sys::fid_ep>,
+    av: Fid<sys::fid_av>,
+    queue: Queue,
+    parents: Arc<Parents>,
+    attributes: Attributes,
+}
+
+impl RealEndpoint {
+    /// `name` is for providers that let us choose it. `memlock` is only passed on.
+    pub fn open(
+        info: Info,
+        provider: &Provider,
+        device: &str,
+        name: Option<&CStr>,
+        memlock: Option<u64>,
+    ) -> Result<Self> {
+        let (ep_attr, tx, rx) = info.queues();
+        let attributes = Attributes {
+            provider: provider.name.into(),
+            version: version(info.library),
+            device: device.into(),
+            name: Vec::new(),
+            mr_mode: info.mr_mode(),
+            mr_key_size: info.domain().mr_key_size,
+            mr_count: info.domain().mr_cnt,
+            max_msg_size: ep_attr.max_msg_size,
+            inject_size: tx.inject_size,
+            tx_size: tx.size,
+            rx_size: rx.size,
+            cq_size: tx.size + provider.receives,
+            emulated_reads: false,
+            wait_fd: None,
+            memlock,
+        };
+        sys::as_guest(|| {
+            let mut endpoint = Self::create(info, provider, attributes)?;
+            endpoint.enable(provider, name)?;
+            Ok(endpoint)
+        })
+    }
+
+    fn create(info: Info, provider: &Provider, mut attributes: Attributes) -> Result<Self> {
+        let parents = Parents::open(info, provider.needs_lock)?;
+        let wait_obj = if provider.needs_wait_set { sys::FI_WAIT_SET } else { sys::FI_WAIT_FD };
+        let queue = Queue::open(&parents, attributes.cq_size, wait_obj)
+            .or_else(|_| Queue::open(&parents, attributes.cq_size, sys::FI_WAIT_NONE))
+            .map_err(failed("fi_cq_open"))?;
+        attributes.wait_fd = queue.descriptor;
+
+        let (domain, info) = (parents.domain.get(), parents.info.get());
+        let mut attr = Padded::<sys::fi_av_attr>::default();
+        attr.0.type_ = sys::FI_AV_TABLE;
+        // SAFETY: the domain is open, and outlives both objects.
+        unsafe {
+            let av = Fid::open(|out| sys::fi_av_open(domain, &mut attr.0, out, null_mut()))
+                .map_err(failed("fi_av_open"))?;
+            let ep = Fid::open(|out| sys::fi_endpoint(domain, info, out, null_mut()))
+                .map_err(failed("fi_endpoint"))?;
+            Ok(Self { ep, av, queue, parents, attributes })
+        }
+    }
+
+    fn enable(&mut self, provider: &Provider, name: Option<&CStr>) -> Result<()> {
+        let ep = self.ep.get();
+        let both = u64::from(sys::FI_TRANSMIT | sys::FI_RECV);
+        // SAFETY: the objects are open, and each pointer comes with its length.
+        unsafe {
+            if let Some(name) = name.map(CStr::to_bytes_with_nul) {
+                check(sys::fi_setname(ep, name.as_ptr().cast_mut().cast(), name.len()))
+                    .map_err(failed("fi_setname"))?;
+            }
+            if provider.name == "efa" {
+                self.prepare_efa();
+            }
+            check(sys::fi_ep_bind(ep, self.av.fid(), 0)).map_err(failed("fi_ep_bind"))?;
+            check(sys::fi_ep_bind(ep, self.queue.cq.fid(), both)).map_err(failed("fi_ep_bind"))?;
+            check(sys::fi_enable(self.ep.fid()))
+                .map_err(|error| self.not_enabled(provider, error))?;
+
+            let (mut name, mut len) = (Name([0; _]), MAX_NAME_LEN);
+            check(sys::fi_getname(ep, name.0.as_mut_ptr().cast(), &mut len))
+                .map_err(failed("fi_getname"))?;
+            self.attributes.name = name.0[..len.min(MAX_NAME_LEN)].into();
+        }
+        Ok(())
+    }
+
+    /// efa reaches peers on its host through shm, whose faults would become ours. A library that
+    /// lacks these options gets the cautious treatment: no sleeping, and memory held after a lapse.
+    fn prepare_efa(&mut self) {
+        let (ep, off, mut emulated, mut len) = (self.ep.get(), 0u8, 1u8, 1);
+        // SAFETY: the endpoint is open, and both options are one-byte booleans.
+        let shm_is_off = unsafe {
+            let option = sys::FI_OPT_EFA_EMULATED_READ;
+            sys::fi_getopt(ep, ENDPOINT_LEVEL, option, (&raw mut emulated).cast(), &mut len);
+            let option = sys::FI_OPT_SHARED_MEMORY_PERMITTED;
+            sys::fi_setopt(ep, ENDPOINT_LEVEL, option, (&raw const off).cast(), 1) == 0
+        };
+        self.attributes.emulated_reads = emulated != 0 || !shm_is_off;
+        self.attributes.wait_fd = self.attributes.wait_fd.filter(|_| shm_is_off);
+    }
+
+    fn not_enabled(&self, provider: &Provider, errno: Errno) -> Error {
+        let error = failed("fi_enable")(errno);
+        let advice = match (provider.medium, errno.0, self.attributes.memlock) {
+            // rxm sizes its queue from this variable alone, and no attribute changes it.
+            (_, libc::EINVAL, _) if provider.name == "verbs;ofi_rxm" => {
+                "the device may not allow a completion queue for 1024 peers; \
+                 set FI_UNIVERSE_SIZE to the number of ranks (at most 127 on Soft-RoCE)"
+                    .into()
+            }
+            (Medium::Rdma, libc::ENOMEM, Some(limit)) => {
+                crate::ofi::registry::memlock_advice(limit, provider.locks.max(limit + 1))
+            }
+            _ => return error,
+        };
+        Error::new(error.kind(), format!("{error}; {advice}"))
+    }
+}
+
+fn pointer(address: usize) -> *mut c_void {
+    with_exposed_provenance_mut(address)
+}
+
+fn parts(buffer: Buffer) -> (*mut c_void, usize, *mut c_void) {
+    (buffer.memory.as_ptr().cast(), buffer.memory.len(), pointer(buffer.descriptor))
+}
+
+impl Endpoint for RealEndpoint {
+    type Domain = RealDomain;
+
+    fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+
+    fn domain(&self) -> RealDomain {
+        RealDomain { parents: self.parents.clone(), endpoint: self.ep.fid().expose_provenance() }
+    }
+
+    unsafe fn av_insert(&mut self, name: &[u8]) -> Call<u64> {
+        let (mut padded, mut address) = (Name([0; _]), sys::FI_ADDR_UNSPEC);
+        padded.0[..name.len()].copy_from_slice(name);
+        let name = padded.0.as_ptr().cast();
+        // SAFETY: the caller checked the name.
+        let code =
+            unsafe { sys::fi_av_insert(self.av.get(), name, 1, &mut address, 0, null_mut()) };
+        // A full vector inserts nothing, and gives no error.
+        (check(code)? == 1).then_some(address).ok_or(Errno::NO_MEMORY)
+    }
+
+    unsafe fn av_remove(&mut self, mut address: u64) -> Call {
+        // SAFETY: passed on from the caller.
+        check(unsafe { sys::fi_av_remove(self.av.get(), &mut address, 1, 0) }).map(drop)
+    }
+
+    unsafe fn tinject(&mut self, bytes: &[u8], to: u64) -> Call {
+        let (ep, _alone) = (self.ep.get(), self.parents.exclude());
+        // SAFETY: passed on from the caller.
+        check(unsafe { sys::fi_tinject(ep, bytes.as_ptr().cast(), bytes.len(), to, TAG) }).map(drop)
+    }
+
+    unsafe fn tsend(&mut self, buffer: Buffer, to: u64, context: Context) -> Call {
+        let ((start, len, descriptor), context) = (parts(buffer), pointer(context.0));
+        let (ep, _alone) = (self.ep.get(), self.parents.exclude());
+        // SAFETY: passed on from the caller.
+        check(unsafe { sys::fi_tsend(ep, start, len, descriptor, to, TAG, context) }).map(drop)
+    }
+
+    unsafe fn trecv(&mut self, buffer: Buffer, context: Context) -> Call {
+        let ((start, len, descriptor), context) = (parts(buffer), pointer(context.0));
+        let (ep, from, _alone) = (self.ep.get(), sys::FI_ADDR_UNSPEC, self.parents.exclude());
+        // SAFETY: passed on from the caller.
+        let code =
+            unsafe { sys::fi_trecv(ep, start, len, descriptor, from, TAG, ANY_TAG, context) };
+        check(code).map(drop)
+    }
+
+    unsafe fn read(&mut self, buffer: Buffer, from: u64, source: Remote, context: Context) -> Call {
+        let ((start, len, descriptor), context) = (parts(buffer), pointer(context.0));
+        let (ep, Remote { address, key }, _alone) = (self.ep.get(), source, self.parents.exclude());
+        // SAFETY: passed on from the caller.
+        let code = unsafe { sys::fi_read(ep, start, len, descriptor, from, address, key, context) };
+        check(code).map(drop)
+    }
+
+    fn cq_read(&mut self, entries: &mut [Completion]) -> Call<usize> {
+        let (cq, _alone) = (self.queue.cq.get(), self.parents.exclude());
+        // SAFETY: `Completion` has the layout of the queue's format.
+        check(unsafe { sys::fi_cq_read(cq, entries.as_mut_ptr().cast(), entries.len()) })
+    }
+
+    fn cq_readerr(&mut self) -> Call<Failure> {
+        let (cq, mut entry) = (self.queue.cq.get(), Padded::<sys::fi_cq_err_entry>::default());
+        // SAFETY: with a zero `err_data_size`, the provider writes only the entry.
+        if check(unsafe { sys::fi_cq_readerr(cq, (&raw mut entry).cast(), 0) })? == 0 {
+            return Err(Errno::AGAIN);
+        }
+        let (entry, mut buffer) = (entry.0, [0; 256]);
+        // Software providers put a stale `errno` in `prov_errno`.
+        let detail = match self.attributes.mr_mode.provider_keys && entry.prov_errno != 0 {
+            // SAFETY: the entry was just read, and the buffer's last byte stays zero.
+            true => text(unsafe { sys::fi_cq_strerror(cq, &entry, &mut buffer[..255]) }),
+            false => String::new(),
+        };
+        Ok(Failure { context: Context(entry.op_context.addr()), err: entry.err, detail })
+    }
+
+    fn trywait(&mut self) -> Call {
+        let (mut cq, _alone) = (self.queue.cq.fid(), self.parents.exclude());
+        let Some(wait_set) = &self.queue.wait_set else {
+            // SAFETY: both objects are open.
+            return check(unsafe { sys::fi_trywait(self.parents.fabric.get(), &mut cq, 1) })
+                .map(drop);
+        };
+        // SAFETY: the set is open. With no timeout, this clears its signal and checks the queue.
+        match check(unsafe { sys::fi_wait(wait_set.get(), 0) }) {
+            Ok(_) => Err(Errno::AGAIN),
+            Err(Errno(libc::ETIMEDOUT)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn close(self) -> Call {
+        let Self { ep, av, queue, parents, .. } = self;
+        let result = {
+            let _alone = parents.exclude();
+            ep.close()
+        };
+        match result {
+            Ok(()) => drop((av, queue, parents)),
+            // The endpoint still points to them.
+            Err(_) => std::mem::forget((av, queue, parents)),
+        }
+        result
+    }
+}

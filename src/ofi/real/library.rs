@@ -1,0 +1,82 @@
+//! Finding the one libfabric of this process.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use libfabric_sys::Library;
+use rustix::process::{Resource, getrlimit};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::ofi::calls::Version;
+
+const VARIABLE: &str = "BATCH_TRANSPORT_LIBFABRIC";
+const FILE: &str = "libfabric.so.1";
+const OLDEST: Version = (1, 17);
+
+/// Loads the library on first use.
+pub(crate) fn library() -> Result<&'static Library> {
+    static LIBRARY: LazyLock<Result<Library>> =
+        LazyLock::new(|| load(&candidates(std::env::var_os(VARIABLE))));
+    LIBRARY.as_ref().map_err(Error::clone)
+}
+
+pub(crate) fn version(library: &Library) -> Version {
+    let byte = |number: u16| number.try_into().unwrap_or(u8::MAX);
+    (byte(library.version.0), byte(library.version.1))
+}
+
+/// The soft limit on locked memory, or `None` if there is none.
+pub(crate) fn memlock_limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
+}
+
+/// The system loader's choice comes first, so that a process with MPI shares its copy.
+fn candidates(named: Option<OsString>) -> Vec<OsString> {
+    if let Some(file) = named.filter(|file| !file.as_encoded_bytes().trim_ascii().is_empty()) {
+        return vec![file];
+    }
+    let built = option_env!("BUILT_LIBFABRIC_DIR");
+    let directories = built.into_iter().chain(["/opt/amazon/efa/lib64", "/opt/amazon/efa/lib"]);
+    let files = directories.map(|directory| Path::new(directory).join(FILE));
+    [FILE.into()].into_iter().chain(files.filter(|file| file.exists()).map(Into::into)).collect()
+}
+
+fn load(candidates: &[OsString]) -> Result<Library> {
+    let mut causes = Vec::new();
+    for file in candidates {
+        // SAFETY: the file has libfabric's name, or the user gave it as libfabric.
+        match unsafe { Library::load(file) } {
+            Ok(library) if version(&library) >= OLDEST => return Ok(library),
+            Ok(Library { path, version: (major, minor), .. }) => {
+                causes.push(format!("{} is version {major}.{minor}", path.display()));
+            }
+            Err(cause) => causes.push(cause),
+        }
+    }
+    let message = format!(
+        "cannot load libfabric ({}); install version {}.{} or later (`apt install libfabric1`, \
+         `dnf install libfabric` or `conda install -c conda-forge libfabric`), or set {VARIABLE} \
+         to the path of {FILE}",
+        causes.join("; "),
+        OLDEST.0,
+        OLDEST.1,
+    );
+    Err(Error::new(ErrorKind::Unavailable, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_or_wrong_library_is_named_with_the_way_to_install_one() {
+        for file in ["/nonexistent/libfabric.so.1", "libm.so.6"] {
+            let error = load(&candidates(Some(file.into()))).err().unwrap();
+            assert_eq!(error.kind(), ErrorKind::Unavailable);
+            for part in [file, "apt install libfabric1", VARIABLE] {
+                assert!(error.message().contains(part), "{error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! A NIC's memory regions.
+//!
+//! The registry owns every region, and a [`Region`] is only a ticket. So the NIC can close them
+//! all in the order that its provider needs, however long the tickets live.
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
+
+use super::calls::{Access, Attributes, Call, Domain, Errno, MemoryRegion};
+use super::keys::{Keys, Seed};
+use super::providers::{Medium, Provider};
+use crate::error::{Error, ErrorKind, Result};
+use crate::lock;
+use crate::memory::{Batch, Region, Registrar, Remote};
+
+pub(super) struct Registry<D: Domain> {
+    /// `None` once closed. Held for reading across every call on the domain or a region.
+    domain: RwLock<Option<D>>,
+    regions: Mutex<Regions<D::Region>>,
+    attributes: Attributes,
+    provider: Provider,
+    this: Weak<Self>,
+}
+
+struct Regions<R> {
+    /// Each with its length, by ticket number.
+    open: BTreeMap<u64, (R, usize)>,
+    tickets_made: u64,
+    keys: Keys,
+}
+
+struct Ticket<D: Domain> {
+    registry: Weak<Registry<D>>,
+    number: u64,
+}
+
+impl<D: Domain> Drop for Ticket<D> {
+    fn drop(&mut self) {
+        if let Some(registry) = self.registry.upgrade() {
+            let _open = registry.domain.read();
+            let region = lock(&registry.regions).open.remove(&self.number);
+            drop(region);
+        }
+    }
+}
+
+impl<D: Domain> Registry<D> {
+    pub fn new(domain: D, attributes: &Attributes, provider: &Provider, seed: Seed) -> Arc<Self> {
+        let keys = Keys::new(seed, attributes.mr_key_size);
+        Arc::new_cyclic(|this| Self {
+            domain: RwLock::new(Some(domain)),
+            regions: Mutex::new(Regions { open: BTreeMap::new(), tickets_made: 0, keys }),
+            attributes: attributes.clone(),
+            provider: provider.clone(),
+            this: this.clone(),
+        })
+    }
+
+    /// # Safety
+    /// As for [`Domain::mr_reg`].
+    pub unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> Result<Region> {
+        let mode = self.attributes.mr_mode;
+        let domain = self.domain.read().unwrap_or_else(PoisonError::into_inner);
+        let closed = || Error::new(ErrorKind::Closing, "the transport has shut down");
+        let domain = domain.as_ref().ok_or_else(closed)?;
+        let key = if mode.provider_keys { Some(0) } else { lock(&self.regions).keys.next() };
+        let key = key.ok_or_else(|| {
+            Error::new(ErrorKind::Limit, "every memory key has been used; open a new transport")
+        })?;
+        let open = || -> Call<D::Region> {
+            // SAFETY: passed on from the caller.
+            let mut region = unsafe { domain.mr_reg(memory, access, key) }?;
+            if mode.endpoint {
+                // SAFETY: in this mode, the NIC closes the registry before the endpoint.
+                unsafe { domain.mr_bind(&mut region) }?;
+                region.enable()?;
+            }
+            match region.key() {
+                libfabric_sys::FI_KEY_NOTAVAIL if access == Access::RemoteRead => {
+                    Err(Errno(libfabric_sys::FI_ENOKEY as i32))
+                }
+                _ => Ok(region),
+            }
+        };
+        let region = open().map_err(|error| self.explain(error, memory.len()))?;
+
+        let address = if mode.virtual_addresses { memory.addr().get() as u64 } else { 0 };
+        let (remote, descriptor) = (Remote { address, key: region.key() }, region.descriptor());
+        let mut regions = lock(&self.regions);
+        regions.tickets_made += 1;
+        let number = regions.tickets_made;
+        regions.open.insert(number, (region, memory.len()));
+        let ticket = Ticket { registry: self.this.clone(), number };
+        Ok(Region { remote, descriptor, _guard: Box::new(ticket) })
+    }
+
+    /// Closes every region and lets go of the domain, after any registration under way.
+    pub fn close(&self) {
+        let mut domain = self.domain.write().unwrap_or_else(PoisonError::into_inner);
+        lock(&self.regions).open.clear();
+        *domain = None;
+    }
+
+    /// What to do about `FI_ENOMEM` when `more` bytes were wanted, if the cause may be the limit
+    /// on locked memory.
+    pub fn memlock_advice(&self, more: usize) -> Option<String> {
+        let limit = self.attributes.memlock.filter(|_| self.provider.medium == Medium::Rdma)?;
+        let held: usize = lock(&self.regions).open.values().map(|(_, len)| len).sum();
+        Some(memlock_advice(limit, (held + more) as u64 + self.provider.locks))
+    }
+
+    fn explain(&self, error: Errno, len: usize) -> Error {
+        let Attributes { provider, device, mr_count, .. } = &self.attributes;
+        let count = lock(&self.regions).open.len();
+        let mut advice = Vec::new();
+        let mut kind = ErrorKind::OutOfMemory;
+        if (1..=count).contains(mr_count) {
+            kind = ErrorKind::Limit;
+            advice.push(format!(
+                "{count} regions are registered and the device is made for {mr_count}; \
+                 publish fewer, larger batches"
+            ));
+        }
+        match error.0 {
+            libc::ENOMEM | libc::EPERM => advice.extend(self.memlock_advice(len)),
+            libc::EFAULT if self.provider.medium == Medium::Rdma => advice.push(
+                "libfabric's registration cache cannot take read-only memory; \
+                 set FI_MR_CACHE_MAX_COUNT=0, or publish a copy"
+                    .into(),
+            ),
+            _ => {}
+        }
+        let cause = format!("cannot register {len} bytes with {provider} on {device}: {error}");
+        advice.insert(0, cause);
+        Error::new(kind, advice.join("; "))
+    }
+}
+
+/// The limit on locked memory, the need, and the fix.
+pub(super) fn memlock_advice(limit: u64, need: u64) -> String {
+    format!(
+        "the limit on locked memory is {} KiB and at least {} KiB are needed; raise it with \
+         `ulimit -l unlimited` (memlock in /etc/security/limits.conf, LimitMEMLOCK in systemd, \
+         --ulimit memlock=-1 in Docker)",
+        limit / 1024,
+        need.div_ceil(1024),
+    )
+}
+
+impl<D: Domain> Registrar for Registry<D> {
+    unsafe fn expose(&self, batch: &Batch) -> Result<Region> {
+        // SAFETY: the caller keeps the batch alive, and peers only read it.
+        unsafe { self.register(NonNull::from(&batch[..]), Access::RemoteRead) }
+    }
+
+    fn registers_landings(&self) -> bool {
+        self.attributes.mr_mode.local
+    }
+
+    unsafe fn landing(&self, memory: NonNull<[u8]>) -> Result<Region> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.register(memory, Access::Read) }
+    }
+}

@@ -1,0 +1,175 @@
+//! Two NICs in one process, on the real provider that `BT_TEST_PROVIDER` names.
+
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::providers::{Medium, Naming, Provider};
+use super::{Fabric, open};
+use crate::config::Config;
+use crate::error::{ErrorKind, Result};
+use crate::memory::{Batch, Exposed, Landed, Landing, Pool, Registrars, Remote};
+use crate::nic::{Event, Handle, Nic, PACKET_OVERHEAD, Packet, Refusal, Sleep};
+
+const MIB: usize = 1 << 20;
+
+fn config() -> Config {
+    let provider = std::env::var("BT_TEST_PROVIDER").unwrap_or_else(|_| "tcp".into());
+    Config { provider, ..Config::default() }
+}
+
+fn provider() -> Provider {
+    let version = super::real::version(super::real::library().unwrap());
+    Provider::find(&config().provider, version).unwrap()
+}
+
+fn open_locally(config: &Config) -> Result<Fabric> {
+    open(config, false, Ok(vec!["lo".into()]))
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}
+
+/// Repeats `step` until it says that it is done.
+fn until(mut step: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !step() {
+        assert!(Instant::now() < deadline, "no progress");
+        std::thread::yield_now();
+    }
+}
+
+/// A NIC, and what it has reported.
+struct Side {
+    nic: Box<dyn Nic>,
+    registrars: Registrars,
+    packets: Vec<Vec<u8>>,
+    reads: Vec<(u64, Result<(), String>)>,
+}
+
+impl Side {
+    fn open(config: &Config) -> Self {
+        let nic = open_locally(config).unwrap().nics.remove(0);
+        let registrars = Registrars([nic.registrar()].into());
+        Self { nic, registrars, packets: Vec::new(), reads: Vec::new() }
+    }
+
+    fn poll(&mut self) -> bool {
+        let mut sink = |event: Event<'_>| match event {
+            Event::Packet { bytes, .. } => self.packets.push(bytes.into()),
+            Event::Read { token, result } => self.reads.push((token, result)),
+            Event::Broken { .. } => {}
+        };
+        self.nic.poll(&mut sink).unwrap()
+    }
+
+    fn send(&mut self, peer: Handle, bytes: &[u8]) -> Result<(), Refusal> {
+        self.nic.send(peer, &mut Packet { bytes: bytes.into(), shared: None })
+    }
+
+    fn landing(&self, len: usize) -> Landing {
+        Landing::allocate(&Pool::new(self.registrars.clone()), len).unwrap()
+    }
+
+    /// Whether the NIC would sleep for all of `time`.
+    fn sleeps(&mut self, time: Duration) -> bool {
+        let mut descriptors = Vec::new();
+        if self.nic.arm(&mut descriptors) != Sleep::UntilReadable {
+            return false;
+        }
+        // SAFETY: the NIC keeps its descriptor open.
+        let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptors[0]) };
+        let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
+        rustix::event::poll(&mut watched, Some(&Timespec::try_from(time).unwrap())) == Ok(0)
+    }
+}
+
+/// A requester that is connected to an owner.
+struct Pair {
+    requester: Side,
+    owner: Side,
+    peer: Handle,
+}
+
+impl Pair {
+    fn new() -> Self {
+        Self::on(&config())
+    }
+
+    fn on(owner: &Config) -> Self {
+        let requester = Config { port: 0, ..owner.clone() };
+        let (mut requester, owner) = (Side::open(&requester), Side::open(owner));
+        let peer = requester.nic.insert(owner.nic.name()).unwrap();
+        let mut pair = Self { requester, owner, peer };
+        pair.deliver(b"hello");
+        pair
+    }
+
+    fn run_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        until(|| {
+            self.requester.poll();
+            self.owner.poll();
+            done(self)
+        });
+    }
+
+    fn deliver(&mut self, bytes: &[u8]) {
+        self.run_until(|pair| pair.requester.send(pair.peer, bytes).is_ok());
+        self.run_until(|pair| !pair.owner.packets.is_empty() && !pair.requester.nic.is_sending());
+        assert_eq!(std::mem::take(&mut self.owner.packets), [bytes]);
+    }
+
+    fn expose(&self, len: usize) -> (Exposed, Remote) {
+        let exposed =
+            Exposed::new(Batch::from_owner(pattern(len)), &self.owner.registrars).unwrap();
+        let remote = exposed.remote(0).unwrap();
+        (exposed, remote)
+    }
+
+    /// Posts a read of `range`, whose token is its start.
+    fn post(&mut self, landing: &Landing, source: Remote, range: std::ops::Range<usize>) {
+        let token = range.start as u64;
+        let source = Remote { address: source.address + token, ..source };
+        self.run_until(|pair| {
+            pair.requester
+                .nic
+                .read(pair.peer, source, landing.chunk(range.clone(), 0), token)
+                .is_ok()
+        });
+    }
+}
+
+fn landed(landing: Landing) -> Batch {
+    match landing.finish() {
+        Some(Landed::Batch(batch)) => batch,
+        _ => panic!("a read still holds the buffer"),
+    }
+}
+
+#[test]
+fn packets_of_every_length_arrive_whole() {
+    let mut pair = Pair::new();
+    let longest = pair.requester.nic.traits().inline + PACKET_OVERHEAD;
+    for len in [1, 64, 65, 128, 129, 192, 193, longest - 1, longest] {
+        pair.deliver(&pattern(len));
+    }
+    let refusal = pair.requester.send(pair.peer, &pattern(longest + 1));
+    assert!(matches!(refusal, Err(Refusal::Failed(_))), "{refusal:?}");
+}
+
+#[test]
+fn reads_at_offsets_bring_the_owners_bytes() {
+    let mut pair = Pair::new();
+    let len = 3 * MIB + 17;
+    let ((_exposed, remote), landing) = (pair.expose(len), pair.requester.landing(len));
+    for start in (0..len).step_by(MIB) {
+        pair.post(&landing, remote, start..len.min(start + MIB));
+    }
+    pair.run_until(|pair| pair.requester.reads.len() == 4);
+    pair.requester.reads.sort();
+    assert_eq!(pair.requester.reads, [0, 1, 2, 3].map(|n| (n * MIB as u64, Ok(()))));
+    assert!(landed(landing)[..] == pattern(len));
+}
