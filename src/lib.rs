@@ -6,11 +6,13 @@ pub mod limits;
 mod codec;
 mod config;
 mod error;
+mod os;
 
 mod address;
 mod memory;
 mod request;
 mod stats;
+mod store;
 
 mod fetch;
 mod transport;
@@ -19,7 +21,11 @@ mod layers;
 
 mod nic;
 
+mod protocol;
+
+mod engine;
 mod host;
+mod local;
 mod ofi;
 
 mod backend;
@@ -30,7 +36,7 @@ pub mod testing;
 
 pub use address::Address;
 pub use backend::{open, register_backend};
-pub use bootstrap::Bootstrap;
+pub use bootstrap::{Bootstrap, ThreadBootstrap};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::{Fetch, FetchInto, Filled, Resolver, Unfilled};
@@ -41,6 +47,17 @@ pub use ofi::survey::*;
 pub use request::{Options, Request, Span};
 pub use stats::{Counters, Info, RailStats, Stats};
 pub use transport::Transport;
+
+/// Logs outside the engine's lock, since a logger is the user's code.
+macro_rules! log_later {
+    ($level:ident, $($format:tt)+) => {
+        if log::Level::$level <= log::max_level() {
+            let line = format!($($format)+);
+            $crate::memory::defer(move || log::log!(log::Level::$level, "{line}"));
+        }
+    };
+}
+use log_later;
 
 /// Locks a mutex whose contents stay valid through a panic.
 fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

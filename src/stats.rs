@@ -104,3 +104,18 @@ pub struct Stats {
     /// Receive buffers waiting in the pool, which belongs to no one peer.
     pub pooled_bytes: u64,
 }
+
+impl Stats {
+    pub(crate) fn add(&mut self, peer: Rank, counters: Counters) {
+        self.total += counters;
+        *self.peers.entry(peer).or_default() += counters;
+    }
+
+    /// The work done, without the memory in use: what is left to say after closing.
+    pub(crate) fn without_gauges(mut self) -> Self {
+        for counters in self.peers.values_mut().chain([&mut self.total]) {
+            (counters.pins, counters.pinned_bytes, counters.held_bytes) = (0, 0, 0);
+        }
+        Self { total: self.total, peers: self.peers, rails: self.rails, ..Self::default() }
+    }
+}

@@ -1,8 +1,13 @@
 //! Opening a transport by its backend's name.
 
+mod built_in;
+mod wiring;
+
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use self::built_in::BuiltIn;
+use self::wiring::Kind;
 use crate::bootstrap::Bootstrap;
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -11,7 +16,6 @@ use crate::transport::Transport;
 
 type Opener = dyn Fn(Config, Bootstrap<'_>) -> Result<Arc<dyn Transport>> + Send + Sync;
 
-const BUILT_IN: [&str; 4] = ["auto", "fabric", "host", "local"];
 static REGISTERED: Mutex<BTreeMap<String, Arc<Opener>>> = Mutex::new(BTreeMap::new());
 
 /// Opens this rank's transport, with the backend that `config` names. Every rank of the job
@@ -20,8 +24,15 @@ pub fn open(config: Config, bootstrap: Bootstrap<'_>) -> Result<Arc<dyn Transpor
     let opener = lock(&REGISTERED).get(&config.backend).cloned();
     match opener {
         Some(opener) => opener(config, bootstrap),
-        None => Err(Error::invalid(format!("unknown backend {:?}", config.backend))),
+        None => Ok(Arc::new(BuiltIn::open(config, bootstrap)?)),
     }
+}
+
+fn unknown(backend: &str) -> Error {
+    let registered = lock(&REGISTERED);
+    let built_in = Kind::NAMES.into_iter().map(|(name, _)| name);
+    let names: Vec<_> = built_in.chain(registered.keys().map(String::as_str)).collect();
+    Error::invalid(format!("unknown backend {backend:?}; the backends are {}", names.join(", ")))
 }
 
 /// Offers a backend of your own to [`open`], under a name that is not yet taken.
@@ -30,7 +41,7 @@ pub fn register_backend(
     opener: impl Fn(Config, Bootstrap<'_>) -> Result<Arc<dyn Transport>> + Send + Sync + 'static,
 ) -> Result<()> {
     let mut registered = lock(&REGISTERED);
-    if BUILT_IN.contains(&name) || registered.contains_key(name) {
+    if Kind::NAMES.iter().any(|(taken, _)| *taken == name) || registered.contains_key(name) {
         return Err(Error::invalid(format!("there is already a backend called {name:?}")));
     }
     registered.insert(name.into(), Arc::new(opener));

@@ -26,6 +26,17 @@ pub(crate) trait Driver: Send + Sync {
     fn cancel(&self, id: u64);
 }
 
+/// Cancels a fetch when dropped. A hold lasts as long as one of these.
+pub(crate) struct CancelOnDrop(pub Weak<dyn Driver>, pub u64);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        if let Some(driver) = self.0.upgrade() {
+            driver.cancel(self.1);
+        }
+    }
+}
+
 /// A fetch in flight. Block on it with [`wait`](Self::wait), or `.await` it on any runtime.
 ///
 /// The bytes move whether or not anyone waits. Dropping it cancels the fetch and returns at once.

@@ -8,17 +8,8 @@ use std::time::Instant;
 use crate::error::{Error, ErrorKind, Result};
 use crate::key::{Key, Rank};
 use crate::lock;
-use crate::memory::{Batch, Deferred, Target};
+use crate::memory::{Batch, Deferred, Target, defer};
 use crate::request::Request;
-
-/// Wakes its task when dropped. Wakers are the user's code, so the engine defers that.
-struct Wake(Waker);
-
-impl Drop for Wake {
-    fn drop(&mut self) {
-        self.0.wake_by_ref();
-    }
-}
 
 #[derive(Default)]
 struct State {
@@ -75,7 +66,7 @@ impl Slot {
         lock(&self.state).target.take().map(Deferred::into_inner)
     }
 
-    fn set(&self, result: Result<Batch>) {
+    pub fn set(&self, result: Result<Batch>) {
         let mut state = lock(&self.state);
         state.result = Some(result);
         self.ready.store(true, Ordering::Release);
@@ -84,7 +75,9 @@ impl Slot {
         if sleepers > 0 {
             self.resolved.notify_all();
         }
-        drop(waker.map(|waker| Deferred::new(Wake(waker))));
+        if let Some(waker) = waker {
+            defer(move || waker.wake());
+        }
     }
 }
 
@@ -111,15 +104,25 @@ impl Resolver {
     /// Ends the fetch. Bytes are copied into the caller's buffer if it handed one over, and an
     /// error is given the request's owner and key.
     pub fn resolve(self, result: Result<Batch>) {
-        let result = result.and_then(|batch| {
-            let Some(mut target) = self.take_target() else { return Ok(batch) };
-            let copied = target.bytes().get_mut(..batch.len()).map(|to| to.copy_from_slice(&batch));
-            target.filled = batch.len();
-            self.return_target(target);
-            copied.ok_or_else(|| Error::new(ErrorKind::TooLarge, "the buffer is too small"))?;
-            Ok(Batch::default().with_meta(batch.meta()))
-        });
-        self.set(result);
+        self.set(result.and_then(|batch| self.fill_target(batch)));
+    }
+
+    /// Copies `batch` into the caller's buffer, if there is one, and gives the result to set.
+    pub(crate) fn fill_target(&self, batch: Batch) -> Result<Batch> {
+        let Some(mut target) = self.take_target() else { return Ok(batch) };
+        let copied = target.bytes().get_mut(..batch.len()).map(|to| to.copy_from_slice(&batch));
+        target.filled = batch.len();
+        self.return_target(target);
+        copied.ok_or_else(|| Error::new(ErrorKind::TooLarge, "the buffer is too small"))?;
+        Ok(Batch::default().with_meta(batch.meta()))
+    }
+
+    pub(crate) fn owner(&self) -> Rank {
+        self.owner
+    }
+
+    pub(crate) fn key(&self) -> &Key {
+        &self.key
     }
 
     /// Ends the fetch without touching the caller's buffer.
@@ -131,6 +134,11 @@ impl Resolver {
     /// Whether the caller handed over a buffer, wherever that is now.
     pub(crate) fn has_target(&self) -> bool {
         self.has_target
+    }
+
+    /// False while the caller's buffer is lent out, since no other can take its place.
+    pub(crate) fn can_restart(&self) -> bool {
+        !self.has_target || lock(&self.slot.state).target.is_some()
     }
 
     pub(crate) fn take_target(&self) -> Option<Target> {

@@ -11,7 +11,7 @@ use super::{ALIGN, Batch};
 use crate::error::Result;
 
 /// From this length a batch has pages of its own, which return to the system with it.
-pub(super) const MAPPED_FROM: usize = 64 << 10;
+pub(super) const MAPPED_FROM: usize = 128 << 10;
 /// From this length a shareable batch has a memfd.
 const SHARED_FROM: usize = 1 << 20;
 
@@ -146,7 +146,7 @@ mod tests {
     fn resizing_keeps_the_start_and_extends_with_zeros() {
         for shareable in [false, true] {
             let mut batch = BatchMut::allocate(10, shareable).unwrap();
-            for len in [5, 70_000, 69_000, 69_500, 3 << 20, (3 << 20) - 9, 9 << 20, 100, 0] {
+            for len in [5, 170_000, 169_000, 169_500, 3 << 20, (3 << 20) - 9, 9 << 20, 100, 0] {
                 batch.fill(7);
                 let kept = batch.len().min(len);
                 batch.resize(len).unwrap();

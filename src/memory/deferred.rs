@@ -31,6 +31,19 @@ pub(crate) fn deferring<R>(work: impl FnOnce() -> R) -> (R, Garbage) {
     (result, swap(None).unwrap_or_default())
 }
 
+/// Runs `work` now or, inside [`deferring`], with the garbage. For wakers and loggers.
+pub(crate) fn defer(work: impl FnOnce() + Send + 'static) {
+    struct OnDrop<F: FnOnce()>(Option<F>);
+    impl<F: FnOnce()> Drop for OnDrop<F> {
+        fn drop(&mut self) {
+            if let Some(work) = self.0.take() {
+                work();
+            }
+        }
+    }
+    drop(Deferred::new(OnDrop(Some(work))));
+}
+
 /// A value that is not dropped inside [`deferring`].
 pub(crate) struct Deferred<T: Send + 'static>(Option<T>);
 

@@ -18,6 +18,8 @@ use crate::error::{Error, Result};
 pub(crate) struct Target {
     owner: NonNull<dyn Any + Send>,
     memory: NonNull<[u8]>,
+    /// Dropped before the buffer is freed or handed back.
+    regions: Vec<Option<Region>>,
     /// How many bytes at the start the fetch has filled.
     pub filled: usize,
 }
@@ -32,7 +34,7 @@ impl Target {
         let mut owner = NonNull::from(Box::leak(Box::new(buffer)));
         // SAFETY: the box was just leaked, and is not touched again until `memory` is given up.
         let memory = NonNull::from(unsafe { owner.as_mut() }.as_mut());
-        Self { owner, memory, filled: 0 }
+        Self { owner, memory, regions: Vec::new(), filled: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -45,7 +47,8 @@ impl Target {
     }
 
     /// The buffer that [`new`](Self::new) took, if it was a `B`.
-    pub fn into_inner<B: 'static>(self) -> Option<B> {
+    pub fn into_inner<B: 'static>(mut self) -> Option<B> {
+        self.regions = Vec::new();
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: the pointer came from a box, and the destructor will not free it again.
         unsafe { Box::from_raw(this.owner.as_ptr()) }.downcast().ok().map(|buffer| *buffer)
@@ -54,6 +57,7 @@ impl Target {
 
 impl Drop for Target {
     fn drop(&mut self) {
+        self.regions.clear();
         // SAFETY: the pointer came from a box, which nothing else frees.
         drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
     }
@@ -61,15 +65,14 @@ impl Drop for Target {
 
 enum Memory {
     Pooled(Pooled),
-    // The regions come first, so they are deregistered before the buffer is freed.
-    Caller(Deferred<(Vec<Option<Region>>, Target)>),
+    Caller(Deferred<Target>),
 }
 
 impl Memory {
     fn parts(&self) -> (NonNull<u8>, &[Option<Region>]) {
         match self {
             Self::Pooled(pooled) => (pooled.buffer().mapping.start(), &pooled.buffer().regions),
-            Self::Caller(caller) => (caller.1.memory.cast(), &caller.0),
+            Self::Caller(target) => (target.memory.cast(), &target.regions),
         }
     }
 }
@@ -83,8 +86,7 @@ pub(crate) struct Landing {
 /// A buffer that no read refers to any more.
 pub(crate) enum Landed {
     Batch(Batch),
-    /// The caller's buffer, and the regions to drop before it is handed back.
-    Caller(Deferred<(Vec<Option<Region>>, Target)>),
+    Caller(Deferred<Target>),
 }
 
 impl Landing {
@@ -102,14 +104,18 @@ impl Landing {
     pub fn in_target(pool: &Pool, mut target: Target, len: usize) -> Result<Self, (Error, Target)> {
         assert!(len <= target.len());
         let memory = NonNull::slice_from_raw_parts(target.memory.cast(), len);
-        // SAFETY: the memory is writable, and is stored behind its regions.
+        // SAFETY: the memory is writable, and the target drops its regions first.
         match unsafe { pool.registrars().landing(memory) } {
             Ok(regions) => {
-                target.filled = len;
-                Ok(Self { memory: Arc::new(Memory::Caller(Deferred::new((regions, target)))), len })
+                (target.regions, target.filled) = (regions, len);
+                Ok(Self { memory: Arc::new(Memory::Caller(Deferred::new(target))), len })
             }
             Err(error) => Err((error, target)),
         }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     /// The part that one read on `rail` fills. Chunks that are alive together must not overlap.
@@ -121,7 +127,7 @@ impl Landing {
     /// The filled buffer, or `None` if a read still refers to it.
     pub fn finish(self) -> Option<Landed> {
         Some(match Arc::into_inner(self.memory)? {
-            Memory::Caller(caller) => Landed::Caller(caller),
+            Memory::Caller(target) => Landed::Caller(target),
             Memory::Pooled(pooled) => {
                 let start = pooled.buffer().mapping.start();
                 // SAFETY: mapped pages are initialised, and no chunk is left to write to them.

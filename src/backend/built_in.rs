@@ -1,0 +1,214 @@
+//! The built-in backends: one engine, over the NICs that each of them chooses.
+
+use std::sync::Arc;
+
+use super::wiring::{Job, Kind, Wiring, route};
+use crate::address::{Address, Contact};
+use crate::bootstrap::Bootstrap;
+use crate::bootstrap::interfaces::Site;
+use crate::config::Config;
+use crate::engine::{Engine, Identity, Runtime};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fetch::{Fetch, Resolver};
+use crate::key::{Key, Rank};
+use crate::memory::{Batch, BatchMut};
+use crate::nic::{Nic, Sharing};
+use crate::protocol::Route;
+use crate::protocol::wire::Token;
+use crate::request::Request;
+use crate::stats::{Info, Stats};
+use crate::store::Publisher;
+use crate::transport::Transport;
+
+/// Fetches submitted under one hold of the lock. The first leave while the rest are made.
+const BURST: usize = 128;
+
+pub(super) struct BuiltIn {
+    runtime: Arc<Runtime>,
+    publisher: Publisher,
+    contact: Contact,
+    info: Info,
+}
+
+fn random_u64() -> Result<u64> {
+    crate::random().map(u64::from_ne_bytes)
+}
+
+impl BuiltIn {
+    /// Gathers where the ranks are, binds, and gathers their addresses. A rank that fails still
+    /// takes part in the round that follows, so that the others hear of it.
+    pub fn open(config: Config, mut bootstrap: Bootstrap<'_>) -> Result<Self> {
+        let timeout = config.bootstrap_timeout;
+        let mine = config.check().and_then(|()| Ok((Kind::of(&config)?, Site::current()?)));
+        let hello = mine.as_ref().map_err(Error::clone).map(|(kind, site)| {
+            let wants_fabric = *kind == Kind::Fabric || !config.interface.is_empty();
+            [vec![u8::from(wants_fabric)], site.encode()].concat()
+        });
+        let hellos = bootstrap.exchange(hello.as_deref().map_err(Error::clone), timeout)?;
+        let (kind, site) = mine?;
+
+        let opened = read_hellos(hellos)
+            .and_then(|job| Wiring::open(kind, &config, &site, &job))
+            .and_then(|wiring| Self::start(config, wiring, &bootstrap));
+        let address = opened.as_ref().map(Self::address);
+        let address = address.as_ref().map(Address::as_bytes).map_err(|&error| error.clone());
+        let addresses = bootstrap.exchange(address, timeout)?;
+        let transport = opened?;
+        for (rank, address) in (0..).map(Rank).zip(addresses.unwrap_or_default()) {
+            transport.connect(rank, &Address::from_bytes(address))?;
+        }
+        log::info!("rank {} is open: {}", transport.info.rank, transport.info.reason);
+        Ok(transport)
+    }
+
+    fn start(config: Config, wiring: Wiring, bootstrap: &Bootstrap<'_>) -> Result<Self> {
+        let Wiring { nics, contact, reason } = wiring;
+        let (rank, ranks, secret) = (bootstrap.rank(), bootstrap.ranks(), contact.secret);
+        let fabric = contact.fabric.as_ref();
+        let rails = nics.iter().map(|nic| nic.traits()).filter(|it| it.sharing == Sharing::None);
+        let info = Info {
+            rank: rank.0,
+            ranks,
+            backend: config.backend.clone(),
+            provider: fabric.map(|fabric| fabric.provider.clone()),
+            libfabric: fabric.map(|fabric| format!("{}.{}", fabric.version.0, fabric.version.1)),
+            devices: rails.map(|traits| traits.device.clone()).collect(),
+            reason,
+        };
+        let to_self = Route { secret, first_rail: 0, names: vec![nics[0].name().to_vec()] };
+        let identity = Identity { rank, ranks, secret, seed: random_u64()? };
+        let token = Token(random_u64()?);
+        let runtime = Runtime::start(config, identity, nics)?;
+        let publisher = runtime
+            .command(|engine| engine.connect(rank, to_self, token).map(|()| engine.publisher()));
+        Ok(Self { publisher: publisher.and_then(|publisher| publisher)?, runtime, contact, info })
+    }
+
+    fn submit(&self, engine: &mut Engine<dyn Nic>, pending: &mut Pending) {
+        if let Some(resolver) = pending.resolver.take() {
+            let id = engine.submit(resolver, pending.request.options);
+            pending.fetch.set_driver(self.runtime.driver(), id.0);
+        }
+    }
+}
+
+fn read_hellos(hellos: Option<Vec<Vec<u8>>>) -> Result<Job> {
+    let mut job = Job { sites: Vec::new(), wants_fabric: hellos.is_none() };
+    for (rank, hello) in (0..).map(Rank).zip(hellos.unwrap_or_default()) {
+        let read = hello.split_first().and_then(|(flag, site)| Some((*flag, Site::decode(site)?)));
+        let message = "it opened another backend, or another version of batch-transport";
+        let (flag, site) =
+            read.ok_or(Error::new(ErrorKind::Incompatible, message).with_peer(rank))?;
+        job.wants_fabric |= flag != 0;
+        job.sites.push(site);
+    }
+    Ok(job)
+}
+
+/// A fetch on its way to the engine.
+struct Pending {
+    request: Request,
+    fetch: Fetch,
+    resolver: Option<Resolver>,
+}
+
+impl Pending {
+    fn new(mut request: Request) -> Self {
+        let (fetch, resolver) = Fetch::pending(&mut request);
+        Self { request, fetch, resolver: Some(resolver) }
+    }
+
+    /// The fetch, failed if the engine was not there to take it.
+    fn finish(self, submitted: &Result<()>) -> Fetch {
+        if let (Some(resolver), Err(error)) = (self.resolver, submitted) {
+            resolver.resolve(Err(error.clone()));
+        }
+        self.fetch
+    }
+}
+
+impl Transport for BuiltIn {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn address(&self) -> Address {
+        self.contact.encode()
+    }
+
+    fn connect(&self, rank: Rank, address: &Address) -> Result<()> {
+        let connect = || {
+            let theirs = Contact::decode(address)?;
+            if rank.0 == self.info.rank {
+                let message = "that is this rank's own number; give the peer another";
+                return (theirs == self.contact).then_some(()).ok_or(Error::invalid(message));
+            }
+            let (route, token) = (route(&self.contact, &theirs)?, Token(random_u64()?));
+            self.runtime.command(|engine| engine.connect(rank, route, token))?
+        };
+        connect().map_err(|error| error.with_peer(rank))
+    }
+
+    fn disconnect(&self, rank: Rank) {
+        if rank.0 != self.info.rank {
+            // A transport that has closed knows no ranks.
+            let _ = self.runtime.command(|engine| engine.disconnect(rank));
+        }
+    }
+
+    fn allocate(&self, len: usize) -> Result<BatchMut> {
+        BatchMut::allocate(len, self.contact.host.is_some())
+    }
+
+    fn store(&self, key: Key, version: u64, batch: Batch) -> Result<()> {
+        // Registering with a closed NIC would give a less helpful error.
+        self.runtime.command(|_| ())?;
+        let generation = self.publisher.prepare(key, version, batch)?;
+        self.runtime.command(|engine| engine.publish(generation)).map(drop)
+    }
+
+    fn unpublish(&self, key: &Key) -> bool {
+        self.runtime.command(|engine| engine.remove(key)).is_ok_and(|removed| removed.is_some())
+    }
+
+    fn clear(&self) {
+        if let Ok((published, pool)) = self.runtime.command(|it| (it.clear(), it.pool().clone())) {
+            drop(published);
+            pool.clear();
+            crate::os::trim_heap();
+        }
+    }
+
+    fn fetch(&self, request: Request) -> Fetch {
+        let mut pending = Pending::new(request);
+        let submitted = self.runtime.command(|engine| self.submit(engine, &mut pending));
+        pending.finish(&submitted)
+    }
+
+    fn fetch_many(&self, requests: Vec<Request>) -> Vec<Fetch> {
+        let mut fetches = Vec::with_capacity(requests.len());
+        let mut requests = requests.into_iter().map(Pending::new);
+        while requests.len() > 0 {
+            let mut burst: Vec<_> = requests.by_ref().take(BURST).collect();
+            let submitted = self.runtime.command(|engine| {
+                burst.iter_mut().for_each(|pending| self.submit(engine, pending));
+            });
+            fetches.extend(burst.into_iter().map(|pending| pending.finish(&submitted)));
+        }
+        fetches
+    }
+
+    fn stats(&self) -> Stats {
+        self.runtime.stats()
+    }
+
+    fn shutdown(&self) -> Result<()> {
+        self.runtime.shutdown()
+    }
+}
+
+impl Drop for BuiltIn {
+    fn drop(&mut self) {
+        self.runtime.close();
+    }
+}

@@ -1,0 +1,326 @@
+//! Joins the protocol to the NICs: commands and completions go in, sends and reads come out.
+//!
+//! An [`Engine`] has no thread and is told the time, so the simulator runs it as it ships. A
+//! [`Runtime`] gives it a lock, a polling thread and helper threads.
+
+mod helpers;
+mod runtime;
+mod spin;
+mod state;
+
+use std::os::fd::RawFd;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
+
+pub(crate) use self::runtime::Runtime;
+use self::state::State;
+use crate::address::Secret;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::fetch::{Driver, Resolver};
+use crate::key::{Key, Rank};
+use crate::memory::{Deferred, Exposed, Pool, Registrars};
+use crate::nic::{Nic, Refusal, Sharing, Sleep};
+use crate::protocol::wire::Token;
+use crate::protocol::{Barrier, Chore, Context, Done, FetchId, Owner, Rail, Requester, Route};
+use crate::request::Options;
+use crate::stats::{RailStats, Stats};
+use crate::store::{Generation, Published, Publisher, Store};
+
+/// Tells real time, counted from any fixed moment.
+pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
+
+/// Who an engine is, apart from its NICs.
+pub(crate) struct Identity {
+    pub rank: Rank,
+    /// The size of its job, if it is in one.
+    pub ranks: Option<u32>,
+    pub secret: Secret,
+    /// Random. Generations are numbered from it.
+    pub seed: u64,
+}
+
+pub(crate) struct Engine<N: Nic + ?Sized> {
+    // Declared first, so they close before any memory that they may be using is freed.
+    nics: Vec<Box<N>>,
+    state: State,
+    ticked_at: Duration,
+    is_closing: bool,
+    is_finished: bool,
+}
+
+impl<N: Nic + ?Sized> Engine<N> {
+    /// `nics` are the rails, with those of one provider next to each other.
+    pub fn new(
+        config: Config,
+        identity: Identity,
+        nics: Vec<Box<N>>,
+        clock: Clock,
+        driver: Weak<dyn Driver>,
+    ) -> Self {
+        let rail = |nic: &N| {
+            let is_kin = |other: &Box<N>| other.traits().provider == nic.traits().provider;
+            let first = nics.iter().position(is_kin).unwrap_or_default();
+            let group = first..first + nics.iter().filter(|other| is_kin(other)).count();
+            let (traits, name) = (nic.traits().clone(), nic.name().to_vec());
+            Rail { traits, name, group, reads: 0, read_bytes: 0 }
+        };
+        let cx = Context {
+            now: Default::default(),
+            rank: identity.rank,
+            secret: identity.secret,
+            config,
+            rails: nics.iter().map(|nic| rail(nic)).collect(),
+            pool: Pool::new(Registrars(nics.iter().map(|nic| nic.registrar()).collect())),
+            driver,
+            outbox: Default::default(),
+            ledger: Default::default(),
+            chores: Vec::new(),
+        };
+        let owner = Owner::new(Store::new(identity.seed));
+        let (requester, barrier) = (Requester::default(), Barrier::new(identity.ranks));
+        let state = State { clock, cx, owner, requester, barrier };
+        Self { nics, state, ticked_at: Duration::ZERO, is_closing: false, is_finished: false }
+    }
+
+    pub fn publisher(&self) -> Publisher {
+        let reading = self.nics.iter().filter(|nic| nic.registrar().is_some());
+        let inline = reading.map(|nic| nic.traits().inline).min().unwrap_or(usize::MAX);
+        Publisher { registrars: self.pool().registrars().clone(), inline }
+    }
+
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.state.cx.pool
+    }
+
+    /// Reads the clock for a command. What the command sends leaves with the next
+    /// [`flush`](Self::flush) or [`step`](Self::step).
+    fn command(&mut self) -> &mut State {
+        self.state.read_clock();
+        &mut self.state
+    }
+
+    /// Says where `rank` is. `token` must be random.
+    pub fn connect(&mut self, rank: Rank, route: Route, token: Token) -> Result<()> {
+        let State { cx, requester, barrier, .. } = self.command();
+        let was_known = requester.knows(rank);
+        if requester.connect(cx, rank, route, token)? && was_known {
+            barrier.forget(rank);
+        }
+        Ok(())
+    }
+
+    pub fn disconnect(&mut self, rank: Rank) {
+        let State { cx, requester, .. } = self.command();
+        requester.disconnect(cx, rank, "this rank has disconnected from it");
+    }
+
+    /// Returns the generation that was replaced, for the caller to drop.
+    pub fn publish(&mut self, generation: Generation) -> Option<Arc<Generation>> {
+        let State { cx, owner, .. } = self.command();
+        owner.publish(cx, generation)
+    }
+
+    pub fn remove(&mut self, key: &Key) -> Option<Arc<Generation>> {
+        self.state.owner.store.remove(key)
+    }
+
+    pub fn clear(&mut self) -> Published {
+        self.state.owner.store.clear()
+    }
+
+    pub fn submit(&mut self, resolver: Resolver, options: Options) -> FetchId {
+        let State { cx, requester, .. } = self.command();
+        requester.submit(cx, resolver, options)
+    }
+
+    pub fn cancel(&mut self, fetch: FetchId) {
+        let State { cx, requester, .. } = self.command();
+        requester.cancel(cx, fetch);
+    }
+
+    /// Work to run elsewhere, whose results go to [`finish`](Self::finish).
+    pub fn take_chores(&mut self) -> Vec<Chore> {
+        std::mem::take(&mut self.state.cx.chores)
+    }
+
+    pub fn finish(&mut self, done: Done) {
+        let State { cx, owner, requester, .. } = self.command();
+        match done {
+            Done::Prepared { id, landing } => requester.on_prepared(cx, id, landing),
+            Done::Hashed(hashed) => owner.on_hashed(cx, hashed),
+            Done::Delivered(outcome) => outcome.finish(cx),
+            Done::Nothing => {}
+        }
+    }
+
+    /// Polls every rail, runs the timers and flushes. Says whether a rail had anything.
+    pub fn step(&mut self) -> Result<bool> {
+        let mut is_active = false;
+        for rail in 0..self.nics.len() {
+            is_active |= self.poll(rail)?;
+        }
+        let State { cx, requester, .. } = self.command();
+        requester.expire_deadlines(cx);
+        let is_tick = self.state.cx.now.awake >= self.tick_due_at();
+        if is_tick {
+            self.tick();
+        }
+        if self.is_closing && (is_tick || is_active) {
+            self.advance_shutdown();
+        }
+        self.flush()?;
+        Ok(is_active)
+    }
+
+    fn poll(&mut self, rail: usize) -> Result<bool> {
+        self.nics[rail].poll(&mut |event| self.state.on_event(rail, event))
+    }
+
+    fn tick_due_at(&self) -> Duration {
+        self.ticked_at + self.state.tick_interval()
+    }
+
+    fn tick(&mut self) {
+        let State { cx, owner, requester, .. } = &mut self.state;
+        self.ticked_at = cx.now.awake;
+        owner.tick(cx);
+        requester.tick(cx);
+        cx.pool.shrink(cx.now.awake, cx.config.pool_idle);
+        let served: FxHashSet<Rank> = owner.ranks().collect();
+        cx.ledger.sweep(|rank| requester.knows(rank) || served.contains(&rank));
+    }
+
+    /// Hands the NICs every packet and read that is due.
+    pub fn flush(&mut self) -> Result<()> {
+        loop {
+            // Control goes first, so that it does not queue behind the reads.
+            let mut in_process = self.send_packets();
+            self.state.requester.pump(&mut self.state.cx, |read| {
+                self.nics[read.rail].read(read.peer, read.source, read.chunk, read.token)
+            });
+            in_process = self.send_packets().or(in_process);
+            // What a rank sends itself is handled at once, so its own batch is ready on return.
+            match in_process {
+                Some(rail) => _ = self.poll(rail)?,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    /// Returns the in-process rail, if a packet went to it.
+    fn send_packets(&mut self) -> Option<usize> {
+        let (mut refusals, mut in_process) = (Vec::new(), None);
+        let cx = &mut self.state.cx;
+        cx.outbox.flush(cx.now, cx.config.timeout, |to, packet| {
+            let nic = &mut self.nics[to.rail];
+            let handle = to.handle.map_or_else(|| nic.insert(&to.name), Ok);
+            let handle = handle.map_err(|error| Refusal::Failed(error.to_string()));
+            let sent = handle.and_then(|handle| nic.send(*to.handle.insert(handle), packet));
+            match &sent {
+                Ok(()) if nic.traits().sharing == Sharing::All => in_process = Some(to.rail),
+                Ok(()) | Err(Refusal::Busy) => {}
+                Err(refusal) => refusals.push((to.party, to.rail, refusal.clone())),
+            }
+            sent
+        });
+        for (rail, handle) in cx.outbox.closed.drain(..) {
+            self.nics[rail].remove(handle);
+        }
+        for (party, rail, refusal) in refusals {
+            self.state.on_refusal(party, rail, &refusal);
+        }
+        in_process
+    }
+
+    /// The real time by which [`step`](Self::step) must run even if no NIC has anything.
+    pub fn due_at(&self) -> Duration {
+        let State { cx, requester, .. } = &self.state;
+        let awake = [cx.outbox.due_at(), requester.pump_due_at()].into_iter().flatten();
+        let awake = awake.fold(self.tick_due_at(), Duration::min);
+        let real = cx.now.real + awake.saturating_sub(cx.now.awake);
+        requester.next_deadline().map_or(real, |deadline| deadline.min(real))
+    }
+
+    /// Prepares every NIC for the polling thread to sleep.
+    pub fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
+        self.nics.iter_mut().map(|nic| nic.arm(descriptors)).max().unwrap_or(Sleep::UntilReadable)
+    }
+
+    /// Whether this rank is reading, or probably being read from.
+    pub fn is_moving_bytes(&self) -> bool {
+        self.state.requester.has_reads() || self.state.owner.is_being_read()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let State { cx, owner, requester, .. } = &self.state;
+        let rails = cx.rails.iter().filter(|rail| rail.traits.sharing == Sharing::None);
+        let rails = rails.map(|rail| RailStats {
+            device: rail.traits.device.clone(),
+            read_bytes: rail.read_bytes,
+        });
+        let mut stats = Stats {
+            rails: rails.collect(),
+            pooled_bytes: cx.pool.idle_bytes(),
+            ..Stats::default()
+        };
+        owner.report(&mut stats);
+        requester.report(&mut stats);
+        cx.ledger.report(&mut stats);
+        stats
+    }
+
+    /// Fails this rank's fetches and others' waits, and enters the barrier.
+    pub fn begin_shutdown(&mut self) {
+        let State { cx, owner, requester, .. } = self.command();
+        requester.close(cx);
+        owner.stop_waits(cx);
+        self.is_closing = true;
+        self.advance_shutdown();
+    }
+
+    fn advance_shutdown(&mut self) {
+        let State { cx, owner, requester, barrier, .. } = &mut self.state;
+        self.is_finished = barrier.advance(cx, requester) && owner.drain();
+    }
+
+    /// Whether a shutdown has nobody left to serve.
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    /// Fails this rank's fetches, so that its reads can drain before it closes.
+    pub fn stop_fetching(&mut self) {
+        let State { cx, requester, .. } = self.command();
+        requester.close(cx);
+    }
+
+    pub fn has_reads(&self) -> bool {
+        self.state.requester.has_reads()
+    }
+
+    /// Tells every peer that this rank is going, so that none waits for its timeout.
+    pub fn say_goodbye(&mut self) {
+        let State { cx, owner, requester, .. } = self.command();
+        requester.say_goodbye(cx);
+        owner.say_goodbye(cx);
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.state.cx.outbox.is_flowing() || self.nics.iter().any(|nic| nic.is_sending())
+    }
+
+    /// Closes the NICs and frees the store. Returns the memory that peers can read even so,
+    /// which must keep its contents for one more lease, and stay mapped for good.
+    pub fn close(self) -> Vec<Arc<Deferred<Exposed>>> {
+        self.state.owner.readable_after_close(&self.state.cx)
+    }
+
+    /// Fails every fetch after a fault that leaves the engine's state in doubt.
+    pub fn abort(&mut self, error: &Error) {
+        self.state.requester.abort(error);
+        self.state.cx.chores.clear();
+    }
+}

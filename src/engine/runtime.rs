@@ -1,0 +1,366 @@
+//! Runs an engine: one lock, the polling thread, and callers who poll while they wait.
+
+use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, getpid};
+
+use super::helpers::Helpers;
+use super::spin::{Spinner, nap};
+use super::{Engine, Identity};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fetch::{Driver, Slot};
+use crate::key::Rank;
+use crate::memory::deferring;
+use crate::nic::{Nic, Sleep};
+use crate::os::{self, Doorbell};
+use crate::protocol::{Chore, FetchId, Ledger};
+use crate::stats::Stats;
+use crate::{lock, log_later};
+
+/// The polling thread stays away this long after a caller has polled, since the next may follow.
+const STAND_BY: Duration = Duration::from_micros(500);
+/// How long closing waits for reads to end, and then for the last packets to leave.
+const DRAIN: Duration = Duration::from_millis(250);
+
+type DynEngine = Engine<dyn Nic>;
+
+/// Until when the polling thread sleeps on the NICs, if it does.
+type Watch = Option<Duration>;
+
+struct Guarded {
+    /// The error says why the engine is gone.
+    engine: Result<Box<DynEngine>>,
+    watch: Watch,
+}
+
+pub(crate) struct Runtime {
+    this: Weak<Self>,
+    guarded: Mutex<Guarded>,
+    /// Threads that are waiting for the lock, to whom a spinning thread gives way.
+    contenders: AtomicUsize,
+    has_caller: AtomicBool,
+    /// Callers who sleep until someone else resolves their fetch.
+    sleepers: AtomicUsize,
+    /// Until this many nanoseconds of uptime, the polling thread stands by.
+    stand_by_until: AtomicU64,
+    finished: Condvar,
+    doorbell: Doorbell,
+    spinner: Spinner,
+    helpers: Arc<Helpers>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    is_stopping: AtomicBool,
+    /// Apart from the engine's counters, so that a caller never waits for the lock to return.
+    blocked: Mutex<Ledger>,
+    /// What the engine had counted when it closed.
+    last_stats: Mutex<Stats>,
+    process: Pid,
+    lease: Duration,
+}
+
+impl Runtime {
+    pub fn start(config: Config, identity: Identity, nics: Vec<Box<dyn Nic>>) -> Result<Arc<Self>> {
+        let (doorbell, lease) = (Doorbell::new()?, config.lease);
+        let runtime = Arc::new_cyclic(|this: &Weak<Self>| {
+            let engine = Engine::new(config, identity, nics, Box::new(os::uptime), this.clone());
+            Self {
+                this: this.clone(),
+                guarded: Mutex::new(Guarded { engine: Ok(Box::new(engine)), watch: None }),
+                contenders: AtomicUsize::new(0),
+                has_caller: AtomicBool::new(false),
+                sleepers: AtomicUsize::new(0),
+                stand_by_until: AtomicU64::new(0),
+                finished: Condvar::new(),
+                doorbell,
+                spinner: Spinner::default(),
+                helpers: Arc::default(),
+                thread: Mutex::new(None),
+                is_stopping: AtomicBool::new(false),
+                blocked: Mutex::default(),
+                last_stats: Mutex::default(),
+                process: getpid(),
+                lease,
+            }
+        });
+        let polled = runtime.clone();
+        let thread = os::spawn("bt-poll", move || _ = polled.poll_until_stopped());
+        *lock(&runtime.thread) =
+            Some(thread.map_err(|e| Error::os("start the polling thread", e))?);
+        Ok(runtime)
+    }
+
+    pub fn driver(&self) -> Weak<dyn Driver> {
+        self.this.clone()
+    }
+
+    /// A forked child has our sockets but not our threads, and must touch neither.
+    pub fn check_process(&self) -> Result<()> {
+        let message = "the transport belongs to the parent process; open a new one after a fork";
+        (getpid() == self.process).then_some(()).ok_or_else(|| Error::invalid(message))
+    }
+
+    /// Runs a command, and sends what it queued.
+    pub fn command<R>(&self, command: impl FnOnce(&mut DynEngine) -> R) -> Result<R> {
+        self.check_process()?;
+        self.contenders.fetch_add(1, Relaxed);
+        self.locked(true, |engine, watch| {
+            let result = command(engine);
+            engine.flush()?;
+            if watch.take_if(|until| engine.due_at() < *until).is_some() {
+                self.doorbell.ring();
+            }
+            Ok(result)
+        })
+    }
+
+    /// Runs `work` under the lock, and passes what it leaves behind to the helpers. An error or
+    /// a panic is the end of the engine.
+    fn locked<R>(
+        &self,
+        is_contender: bool,
+        work: impl FnOnce(&mut DynEngine, &mut Watch) -> Result<R>,
+    ) -> Result<R> {
+        let ((result, chores), garbage) = deferring(|| {
+            let mut guarded = lock(&self.guarded);
+            if is_contender {
+                self.contenders.fetch_sub(1, Relaxed);
+            }
+            let Guarded { engine: slot, watch } = &mut *guarded;
+            let engine = match slot {
+                Ok(engine) => engine,
+                Err(error) => return (Err(error.clone()), Vec::new()),
+            };
+            let result = catch_unwind(AssertUnwindSafe(|| work(engine, watch)))
+                .unwrap_or_else(|panic| Err(panicked(&*panic)));
+            let chores = engine.take_chores();
+            if engine.is_finished() || result.is_err() {
+                self.finished.notify_all();
+            }
+            (result.map_err(|cause| fail(slot, &cause)), chores)
+        });
+        if !garbage.is_empty() {
+            self.helpers.run(move || drop(garbage));
+        }
+        chores.into_iter().for_each(|chore| self.start_chore(chore));
+        result
+    }
+
+    fn start_chore(&self, chore: Chore) {
+        let runtime = self.this.clone();
+        self.helpers.run(move || {
+            let done = chore.run();
+            // If the engine has gone, dropping `done` fails the fetch that it carries.
+            if let Some(runtime) = runtime.upgrade() {
+                let _ = runtime.command(|engine| engine.finish(done));
+            }
+        });
+    }
+
+    /// One step of the engine. Says whether it is moving bytes, and notes any activity.
+    fn step(&self, active_at: &mut Duration, is_caller: bool) -> Result<bool> {
+        while self.contenders.load(Relaxed) > 0 {
+            thread::yield_now();
+        }
+        self.locked(false, |engine, watch| {
+            // Polling may undo the arming that the polling thread sleeps on.
+            if watch.take().is_some() && is_caller {
+                self.doorbell.ring();
+            }
+            if engine.step()? {
+                *active_at = os::uptime();
+            }
+            Ok(engine.is_moving_bytes())
+        })
+    }
+
+    fn should_stand_by(&self) -> bool {
+        self.has_caller.load(SeqCst)
+            || os::uptime() < Duration::from_nanos(self.stand_by_until.load(SeqCst))
+    }
+
+    fn poll_until_stopped(&self) -> Result<()> {
+        let mut active_at = Duration::ZERO;
+        while !self.is_stopping.load(SeqCst) {
+            if !self.should_stand_by() {
+                let in_transfer = self.step(&mut active_at, false)?;
+                if self.spinner.keeps_spinning(active_at, in_transfer) {
+                    continue;
+                }
+            }
+            if self.sleep(active_at)? {
+                // A tcp owner sees no completion for the reads that it serves, only this.
+                active_at = os::uptime();
+            }
+        }
+        Ok(())
+    }
+
+    /// Sleeps until there may be work, and says whether a NIC ended the sleep.
+    fn sleep(&self, active_at: Duration) -> Result<bool> {
+        let doorbell = self.doorbell.as_raw_fd();
+        let mut descriptors = vec![doorbell];
+        // A caller who polls holds the lock nearly always, and must not be slowed for it.
+        let timeout = if self.should_stand_by() {
+            STAND_BY * 2
+        } else {
+            self.locked(false, |engine, watch| {
+                let now = os::uptime();
+                let until = match engine.arm(&mut descriptors) {
+                    Sleep::UntilReadable => engine.due_at(),
+                    Sleep::Nap => engine.due_at().min(now + nap(now - active_at)),
+                    Sleep::No => now,
+                };
+                *watch = Some(until);
+                Ok(until.saturating_sub(now))
+            })?
+        };
+        let readable = os::wait_readable(&descriptors, timeout);
+        if readable.contains(&doorbell) {
+            self.doorbell.silence();
+        }
+        Ok(readable.iter().any(|&descriptor| descriptor != doorbell))
+    }
+
+    /// Polls on the caller's thread while that pays. Says whether bytes are still moving.
+    fn poll_for(&self, slot: &Slot, until: Option<Instant>) -> bool {
+        let mut active_at = os::uptime();
+        loop {
+            let Ok(in_transfer) = self.step(&mut active_at, true) else { return false };
+            if slot.is_ready()
+                || until.is_some_and(|until| Instant::now() >= until)
+                || !self.spinner.keeps_spinning(active_at, in_transfer)
+            {
+                return in_transfer;
+            }
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let stats = self.command(|engine| engine.stats());
+        let mut stats = stats.unwrap_or_else(|_| lock(&self.last_stats).clone());
+        let mut blocked = lock(&self.blocked);
+        blocked.sweep(|rank| stats.peers.contains_key(&rank));
+        blocked.report(&mut stats);
+        stats
+    }
+
+    /// Serves until the job's other ranks are done, and closes.
+    pub fn shutdown(&self) -> Result<()> {
+        self.check_process()?;
+        // An engine that has already gone is reported below.
+        let _ = self.command(Engine::begin_shutdown);
+        self.hand_over();
+        let is_serving =
+            |guarded: &mut Guarded| guarded.engine.as_ref().is_ok_and(|it| !it.is_finished());
+        let guarded = self.finished.wait_while(lock(&self.guarded), is_serving);
+        let fault = guarded.unwrap_or_else(PoisonError::into_inner).engine.as_ref().err().cloned();
+        self.close();
+        fault.filter(|error| error.kind() != ErrorKind::Closing).map_or(Ok(()), Err)
+    }
+
+    /// Stops at once, in bounded time. Does nothing the second time.
+    pub fn close(&self) {
+        if self.check_process().is_err() {
+            return;
+        }
+        let mut thread = lock(&self.thread);
+        let Some(poller) = thread.take() else { return };
+        self.is_stopping.store(true, SeqCst);
+        self.doorbell.ring();
+        if poller.thread().id() != thread::current().id() {
+            // It catches the engine's panics, and has nothing to report.
+            let _ = poller.join();
+        }
+        let _ = self.drain(Engine::stop_fetching, Engine::has_reads);
+        let _ = self.drain(Engine::say_goodbye, Engine::is_sending);
+        if let Ok(stats) = self.command(|engine| engine.stats()) {
+            *lock(&self.last_stats) = stats.without_gauges();
+        }
+        let closed = Error::new(ErrorKind::Closing, "this rank's transport has been shut down");
+        let engine = {
+            let slot = &mut lock(&self.guarded).engine;
+            slot.is_ok().then(|| std::mem::replace(slot, Err(closed)))
+        };
+        self.finished.notify_all();
+        drop(thread);
+        let readable = engine.and_then(Result::ok).map_or(Vec::new(), |engine| engine.close());
+        if !readable.is_empty() {
+            let lease = self.lease;
+            self.helpers.run(move || {
+                thread::sleep(lease);
+                readable.iter().for_each(|memory| memory.discard());
+                std::mem::forget(readable);
+            });
+        }
+        self.helpers.close();
+    }
+
+    fn drain(&self, begin: fn(&mut DynEngine), is_busy: fn(&DynEngine) -> bool) -> Result<()> {
+        self.command(begin)?;
+        let until = os::uptime() + DRAIN;
+        while self.locked(false, |engine, _| engine.step().map(|_| is_busy(engine)))?
+            && os::uptime() < until
+        {
+            thread::sleep(Duration::from_micros(50));
+        }
+        Ok(())
+    }
+}
+
+fn panicked(panic: &(dyn std::any::Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    Error::new(ErrorKind::Failed, format!("it panicked: {}", text.unwrap_or("no message")))
+}
+
+/// Fails every waiter. The engine is leaked, since a NIC may still be using any of its memory.
+fn fail(slot: &mut Result<Box<DynEngine>>, cause: &Error) -> Error {
+    let error = Error::new(ErrorKind::Failed, format!("the transport has stopped: {cause}"));
+    log_later!(Error, "{error}");
+    if let Ok(mut engine) = std::mem::replace(slot, Err(error.clone())) {
+        engine.abort(&error);
+        std::mem::forget(engine);
+    }
+    error
+}
+
+impl Driver for Runtime {
+    fn wait(&self, slot: &Slot, owner: Rank, until: Option<Instant>) {
+        if let Err(error) = self.check_process() {
+            return slot.set(Err(error));
+        }
+        let began = os::uptime();
+        if !self.has_caller.swap(true, SeqCst) {
+            let in_transfer = self.poll_for(slot, until);
+            let until = (os::uptime() + STAND_BY).as_nanos() as u64;
+            self.stand_by_until.store(until, SeqCst);
+            self.has_caller.store(false, SeqCst);
+            if in_transfer || self.sleepers.load(SeqCst) > 0 {
+                self.hand_over();
+            }
+        }
+        if !slot.is_ready() {
+            self.sleepers.fetch_add(1, SeqCst);
+            self.hand_over();
+            slot.sleep(until);
+            self.sleepers.fetch_sub(1, SeqCst);
+        }
+        lock(&self.blocked).of(owner).blocked += os::uptime() - began;
+    }
+
+    fn hand_over(&self) {
+        if self.stand_by_until.swap(0, SeqCst) != 0 {
+            self.doorbell.ring();
+        }
+    }
+
+    fn cancel(&self, id: u64) {
+        // An engine that has gone has nothing to cancel.
+        let _ = self.command(|engine| engine.cancel(FetchId(id)));
+    }
+}

@@ -1,0 +1,63 @@
+//! When to poll again at once, and when to sleep.
+//!
+//! Waking costs several round trips, so a thread spins for a while after any activity. But on a
+//! core that a computing thread wants, a sleeper is scheduled sooner than a spinner, and costs
+//! that thread nothing; so spinning stops when yielding shows that the core is taken.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use crate::{lock, os};
+
+const SPIN: Duration = Duration::from_micros(250);
+/// Longer than a chunk takes, so that a transfer never sleeps between two.
+const SPIN_IN_TRANSFER: Duration = Duration::from_micros(1500);
+/// Longer than a round trip, so that a small fetch on a core of its own never yields.
+const YIELD_AFTER: Duration = Duration::from_micros(30);
+/// A yield this long let another thread run.
+const SWITCH: Duration = Duration::from_micros(3);
+/// A yield this long let another thread use up a time slice.
+const SLICE: Duration = Duration::from_micros(900);
+const SHORTEST_CALM: Duration = Duration::from_millis(2);
+const LONGEST_CALM: Duration = Duration::from_millis(500);
+
+/// What yielding has shown about the cores.
+#[derive(Clone, Copy, Default)]
+struct Crowding {
+    /// The last yield let another thread run, perhaps the one that we wait for.
+    is_shared: bool,
+    calm_until: Duration,
+    calm: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Spinner(Mutex<Crowding>);
+
+impl Spinner {
+    /// Says whether to poll again, when nothing has happened since `active_at`.
+    pub fn keeps_spinning(&self, active_at: Duration, in_transfer: bool) -> bool {
+        let (now, mut crowding) = (os::uptime(), *lock(&self.0));
+        let idle = now.saturating_sub(active_at);
+        if now < crowding.calm_until || idle > if in_transfer { SPIN_IN_TRANSFER } else { SPIN } {
+            return false;
+        }
+        if idle > YIELD_AFTER || crowding.is_shared {
+            std::thread::yield_now();
+            let took = os::uptime() - now;
+            crowding.is_shared = took > SWITCH;
+            if took > SLICE {
+                let is_lasting = now < crowding.calm_until + crowding.calm.max(took * 4);
+                crowding.calm = if is_lasting { crowding.calm * 4 } else { Duration::ZERO };
+                crowding.calm = crowding.calm.clamp(SHORTEST_CALM, LONGEST_CALM);
+                crowding.calm_until = now + took + crowding.calm;
+            }
+            *lock(&self.0) = crowding;
+        }
+        true
+    }
+}
+
+/// How long to sleep on a NIC that cannot wake us: longer the longer it has been idle.
+pub(super) fn nap(idle: Duration) -> Duration {
+    (idle / 8).clamp(Duration::from_micros(50), Duration::from_millis(10))
+}

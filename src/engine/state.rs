@@ -1,0 +1,92 @@
+//! The protocol's parts, and the routing of each NIC event to one of them.
+
+use std::time::Duration;
+
+use super::Clock;
+use crate::address::Secret;
+use crate::codec::Reader;
+use crate::memory::Batch;
+use crate::nic::{Event, Refusal};
+use crate::protocol::wire::{Answer, Ask, Header};
+use crate::protocol::{Barrier, Context, Owner, Party, Requester};
+
+const LONGEST_TICK: Duration = Duration::from_millis(100);
+
+pub(super) struct State {
+    pub clock: Clock,
+    pub cx: Context,
+    pub owner: Owner,
+    pub requester: Requester,
+    pub barrier: Barrier,
+}
+
+/// Compares in a time that does not depend on where the secrets differ.
+fn is_same(ours: Secret, theirs: Secret) -> bool {
+    u128::from_ne_bytes(ours) ^ u128::from_ne_bytes(theirs) == 0
+}
+
+impl State {
+    pub fn tick_interval(&self) -> Duration {
+        let own = self.cx.config.timeout.min(self.cx.config.lease);
+        let shortest = self.requester.shortest_term.map_or(own, |term| term.min(own));
+        (shortest / 16).clamp(Duration::from_millis(1), LONGEST_TICK)
+    }
+
+    pub fn read_clock(&mut self) {
+        let now = &mut self.cx.now;
+        let real = (self.clock)().max(now.real + Duration::from_nanos(1));
+        // The engine runs at least once a tick, so a longer gap means that we were paused.
+        now.awake += (real - now.real).min(LONGEST_TICK * 2);
+        now.real = real;
+    }
+
+    pub fn on_event(&mut self, rail: usize, event: Event<'_>) {
+        // Leases depend on the time being read after the event happened, never before.
+        self.read_clock();
+        match event {
+            Event::Packet { bytes, shared } => _ = self.on_packet(rail, bytes, shared),
+            Event::Read { token, result } => self.requester.on_read(&mut self.cx, token, result),
+            Event::Broken { peer, cause } => {
+                for party in self.cx.outbox.parties(rail, peer) {
+                    self.on_refusal(party, rail, &Refusal::Failed(cause.clone()));
+                }
+            }
+        }
+    }
+
+    pub fn on_refusal(&mut self, party: Party, rail: usize, refusal: &Refusal) {
+        match party {
+            Party::Owner(token) => self.requester.on_refusal(&mut self.cx, token, rail, refusal),
+            Party::Requester(token) => self.owner.on_refusal(&mut self.cx, token, rail, refusal),
+        }
+    }
+
+    /// Handles messages up to the first malformed one. A stranger's packet leaves no trace.
+    fn on_packet(&mut self, rail: usize, bytes: &[u8], mut shared: Option<Batch>) -> Option<()> {
+        let Self { cx, owner, requester, barrier, .. } = self;
+        let mut reader = Reader(bytes);
+        match Header::decode(&mut reader)? {
+            Header::Ask { token, secret, rank, name } => {
+                if !is_same(cx.secret, secret) || !owner.admit(cx, rail, token, rank, name) {
+                    return None;
+                }
+                loop {
+                    match Ask::decode(&mut reader)? {
+                        Ask::Status(phase) => {
+                            barrier.on_status(cx, rank, phase);
+                            owner.answer(cx, token, &Answer::Status(barrier.phase));
+                        }
+                        ask => owner.on_ask(cx, token, ask),
+                    }
+                }
+            }
+            Header::Answer { token } => loop {
+                let answer = Answer::decode(&mut reader)?;
+                if let Answer::Status(phase) = answer {
+                    barrier.on_status(cx, requester.rank_of(token)?, phase);
+                }
+                requester.on_answer(cx, token, rail, answer, &mut shared);
+            },
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The in-process NIC. Every rank reaches itself through one, and the `local` backend's ranks
+//! reach each other. It shares every batch, so it never reads.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Arc, Mutex};
+
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::memory::{Chunk, Registrar, Remote};
+use crate::nic::{AfterLapse, Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits};
+use crate::os::Doorbell;
+
+static MAILBOXES: Mutex<BTreeMap<u64, Arc<Mailbox>>> = Mutex::new(BTreeMap::new());
+
+struct Mailbox {
+    /// The packets, and whether their receiver may be asleep.
+    state: Mutex<(VecDeque<Packet>, bool)>,
+    doorbell: Doorbell,
+}
+
+pub(crate) struct LocalNic {
+    name: [u8; 8],
+    traits: Traits,
+    mailbox: Arc<Mailbox>,
+}
+
+impl LocalNic {
+    pub fn open() -> Result<Self> {
+        let name = crate::random()?;
+        let mailbox = Arc::new(Mailbox { state: Mutex::default(), doorbell: Doorbell::new()? });
+        lock(&MAILBOXES).insert(u64::from_le_bytes(name), mailbox.clone());
+        let traits = Traits {
+            provider: "local".into(),
+            device: "this process".into(),
+            inline: 0,
+            chunk: 1,
+            max_read: 0,
+            window: 0..=0,
+            max_reads: 0,
+            after_lapse: AfterLapse::Free,
+            sharing: Sharing::All,
+        };
+        Ok(Self { name, traits, mailbox })
+    }
+
+    /// Whether `name` is an open NIC of this process.
+    pub fn exists(name: &[u8]) -> bool {
+        name.try_into().is_ok_and(|name| lock(&MAILBOXES).contains_key(&u64::from_le_bytes(name)))
+    }
+}
+
+impl Nic for LocalNic {
+    fn traits(&self) -> &Traits {
+        &self.traits
+    }
+
+    fn name(&self) -> &[u8] {
+        &self.name
+    }
+
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        None
+    }
+
+    fn insert(&mut self, name: &[u8]) -> Result<Handle> {
+        let name = name.try_into().map_err(|_| Error::invalid("the address is damaged"))?;
+        Ok(Handle(u64::from_le_bytes(name)))
+    }
+
+    fn remove(&mut self, _: Handle) {}
+
+    fn send(&mut self, peer: Handle, packet: &mut Packet) -> Result<(), Refusal> {
+        if peer.0 == u64::from_le_bytes(self.name) {
+            // The engine polls this NIC after sending on it, so there is nobody to wake.
+            lock(&self.mailbox.state).0.push_back(std::mem::take(packet));
+            return Ok(());
+        }
+        let mailbox = lock(&MAILBOXES).get(&peer.0).cloned().ok_or(Refusal::Gone)?;
+        let mut state = lock(&mailbox.state);
+        state.0.push_back(std::mem::take(packet));
+        if std::mem::take(&mut state.1) {
+            mailbox.doorbell.ring();
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, _: Handle, _: Remote, _: Chunk, _: u64) -> Result<(), Refusal> {
+        Err(Refusal::Failed("ranks in one process share their batches, and never read".into()))
+    }
+
+    fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+        let packets = std::mem::take(&mut lock(&self.mailbox.state).0);
+        let is_active = !packets.is_empty();
+        for Packet { bytes, shared } in packets {
+            sink(Event::Packet { bytes: &bytes, shared });
+        }
+        Ok(is_active)
+    }
+
+    fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
+        let mut state = lock(&self.mailbox.state);
+        if !std::mem::replace(&mut state.1, true) {
+            self.mailbox.doorbell.silence();
+        }
+        descriptors.push(self.mailbox.doorbell.as_raw_fd());
+        if state.0.is_empty() { Sleep::UntilReadable } else { Sleep::No }
+    }
+
+    fn is_sending(&self) -> bool {
+        false
+    }
+}
+
+impl Drop for LocalNic {
+    fn drop(&mut self) {
+        lock(&MAILBOXES).remove(&u64::from_le_bytes(self.name));
+    }
+}

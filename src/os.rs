@@ -1,0 +1,84 @@
+//! The system calls behind sleeping, waking, threads and time.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+use std::{io, mem, ptr, thread};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::error::{Error, Result};
+
+/// A descriptor that one thread makes readable to wake another.
+pub(crate) struct Doorbell(OwnedFd);
+
+impl Doorbell {
+    pub fn new() -> Result<Self> {
+        let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        descriptor.map(Self).map_err(|error| Error::os("create an eventfd", error))
+    }
+
+    pub fn ring(&self) {
+        // It fails only if the count is full, and then it is readable already.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    pub fn silence(&self) {
+        // It fails only if nobody has rung.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsRawFd for Doorbell {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// Sleeps until a descriptor is readable or `timeout` has passed, and gives the readable ones.
+pub(crate) fn wait_readable(descriptors: &[RawFd], timeout: Duration) -> Vec<RawFd> {
+    let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+    let mut watched: Vec<_> = descriptors.iter().map(watch).collect();
+    let timeout =
+        libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
+    // SAFETY: the pointers are to live values, and the count is the vector's length.
+    unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &timeout, ptr::null()) };
+    watched.iter().filter(|entry| entry.revents != 0).map(|entry| entry.fd).collect()
+}
+
+/// Starts a thread that takes none of the signals meant for the program.
+pub(crate) fn spawn(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<thread::JoinHandle<()>> {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
+    // SAFETY: the sets are plain data, and the caller's own mask is put back below.
+    let earlier = unsafe {
+        let (mut blocked, mut earlier) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        for own in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP] {
+            libc::sigdelset(&mut blocked, own);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut earlier);
+        earlier
+    };
+    let spawned = thread::Builder::new().name(name.into()).spawn(work);
+    // SAFETY: `earlier` is the mask that the call above filled in.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &earlier, ptr::null_mut()) };
+    spawned
+}
+
+/// Returns the allocator's free pages to the system, which glibc is slow to do by itself.
+pub(crate) fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// The time since boot. Unlike `Instant`, it runs while the host is suspended, as leases do.
+pub(crate) fn uptime() -> Duration {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}

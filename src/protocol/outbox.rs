@@ -1,0 +1,207 @@
+//! Packets waiting to leave: one queue for each peer and rail, so a stuck peer delays no other.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::wire::{Header, MAX_MESSAGE, Message, Token};
+use super::{Backoff, Now, Rail};
+use crate::memory::Batch;
+use crate::nic::{Handle, PACKET_OVERHEAD, Packet, Refusal};
+
+/// Past this many bytes in one queue, messages are dropped as if the network had lost them.
+const MAX_QUEUED: usize = 32 << 20;
+const MAX_SPARES: usize = 32;
+/// How long a message that nobody waits for may wait to share a packet with the next.
+const LINGER: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct LinkId(u64);
+
+/// Who is at the other end of a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Party {
+    Owner(Token),
+    Requester(Token),
+}
+
+/// Where a link goes.
+pub(crate) struct Destination {
+    pub party: Party,
+    pub rail: usize,
+    pub name: Vec<u8>,
+    /// Set by the engine when it first sends.
+    pub handle: Option<Handle>,
+}
+
+struct Link {
+    to: Destination,
+    header: Vec<u8>,
+    max_packet: usize,
+    queue: VecDeque<Packet>,
+    queued_bytes: usize,
+    /// Set while the NIC refuses the first packet.
+    refused: Option<Backoff>,
+    linger_until: Duration,
+    is_pending: bool,
+    is_closing: bool,
+}
+
+impl Link {
+    fn due_at(&self) -> Duration {
+        self.refused.map_or(self.linger_until, |backoff| backoff.retry_at)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Outbox {
+    links: FxHashMap<LinkId, Link>,
+    last_id: u64,
+    /// The links that have packets, or are closing.
+    pending: Vec<LinkId>,
+    spares: Vec<Vec<u8>>,
+    /// What closed links had inserted, for the engine to remove from their rails.
+    pub closed: Vec<(usize, Handle)>,
+}
+
+impl Outbox {
+    pub(super) fn open(
+        &mut self,
+        rails: &[Rail],
+        rail: usize,
+        name: &[u8],
+        header: Header<'_>,
+    ) -> LinkId {
+        let party = match header {
+            Header::Ask { token, .. } => Party::Owner(token),
+            Header::Answer { token } => Party::Requester(token),
+        };
+        let link = Link {
+            to: Destination { party, rail, name: name.to_vec(), handle: None },
+            header: header.encode(),
+            max_packet: rails[rail].traits.inline + PACKET_OVERHEAD,
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            refused: None,
+            linger_until: Duration::ZERO,
+            is_pending: false,
+            is_closing: false,
+        };
+        self.last_id += 1;
+        self.links.insert(LinkId(self.last_id), link);
+        LinkId(self.last_id)
+    }
+
+    /// The link goes after one more try at sending what it has.
+    pub(super) fn close(&mut self, id: LinkId) {
+        let link = self.make_pending(id);
+        (link.is_closing, link.refused, link.linger_until) = (true, None, Duration::ZERO);
+    }
+
+    fn make_pending(&mut self, id: LinkId) -> &mut Link {
+        let link = self.links.get_mut(&id).expect("a link is not used after it is closed");
+        if !std::mem::replace(&mut link.is_pending, true) {
+            self.pending.push(id);
+        }
+        link
+    }
+
+    pub(super) fn send(&mut self, id: LinkId, message: &impl Message) {
+        self.attach(id, message, None);
+    }
+
+    /// Sends `message` in a packet that carries `shared` and no other attachment.
+    pub(super) fn attach(&mut self, id: LinkId, message: &impl Message, shared: Option<Batch>) {
+        let mut spare = self.spares.pop();
+        let link = self.make_pending(id);
+        link.linger_until = Duration::ZERO;
+        if link.queued_bytes < MAX_QUEUED {
+            let fits = |last: &Packet| {
+                last.bytes.len() + message.inline_len() + MAX_MESSAGE <= link.max_packet
+                    && (shared.is_none() || last.shared.is_none())
+            };
+            if !link.queue.back().is_some_and(fits) {
+                let mut bytes = spare.take().unwrap_or_default();
+                bytes.clear();
+                bytes.extend_from_slice(&link.header);
+                link.queued_bytes += bytes.len();
+                link.queue.push_back(Packet { bytes, shared: None });
+            }
+            let packet = link.queue.back_mut().expect("just made sure");
+            let before = packet.bytes.len();
+            message.encode(&mut packet.bytes);
+            link.queued_bytes += packet.bytes.len() - before;
+            packet.shared = packet.shared.take().or(shared);
+        }
+        self.spares.extend(spare);
+    }
+
+    /// Sends a message a moment later, which keeps its system call out of the caller's wait.
+    pub(super) fn send_soon(&mut self, id: LinkId, message: &impl Message, now: Now) {
+        let link = &self.links[&id];
+        let until = if link.queue.is_empty() { now.awake + LINGER } else { link.linger_until };
+        self.send(id, message);
+        self.make_pending(id).linger_until = until;
+    }
+
+    /// Whether earlier packets are still stuck, so that sending them again would be pointless.
+    pub(super) fn is_stuck(&self, id: LinkId) -> bool {
+        self.links[&id].refused.is_some()
+    }
+
+    pub(super) fn handle(&self, id: LinkId) -> Option<Handle> {
+        self.links[&id].to.handle
+    }
+
+    /// Everyone whom `rail` knows as `handle`.
+    pub fn parties(&self, rail: usize, handle: Handle) -> Vec<Party> {
+        let all = self.links.values().map(|link| &link.to);
+        all.filter(|to| (to.rail, to.handle) == (rail, Some(handle))).map(|to| to.party).collect()
+    }
+
+    /// Offers `send` each packet that is due. A queue refused for `patience` is dropped.
+    pub fn flush(
+        &mut self,
+        now: Now,
+        patience: Duration,
+        mut send: impl FnMut(&mut Destination, &mut Packet) -> Result<(), Refusal>,
+    ) {
+        self.pending.retain(|id| {
+            let link = self.links.get_mut(id).expect("pending links exist");
+            if link.due_at() > now.awake {
+                return true;
+            }
+            while let Some(packet) = link.queue.front_mut() {
+                let len = packet.bytes.len();
+                if send(&mut link.to, packet).is_err() {
+                    link.refused = Some(Backoff::after(link.refused, now));
+                    break;
+                }
+                (link.queued_bytes, link.refused) = (link.queued_bytes - len, None);
+                let sent = link.queue.pop_front().filter(|_| self.spares.len() < MAX_SPARES);
+                self.spares.extend(sent.map(|packet| packet.bytes));
+            }
+            if link.is_closing {
+                self.closed.extend(link.to.handle.map(|handle| (link.to.rail, handle)));
+                self.links.remove(id);
+                return false;
+            }
+            if link.refused.is_some_and(|backoff| now.awake - backoff.since > patience) {
+                (link.queue, link.queued_bytes, link.refused) = (VecDeque::new(), 0, None);
+            }
+            link.is_pending = !link.queue.is_empty();
+            link.is_pending
+        });
+    }
+
+    /// Whether a packet is waiting on a link that is not stuck.
+    pub fn is_flowing(&self) -> bool {
+        self.pending.iter().any(|&id| !self.is_stuck(id))
+    }
+
+    /// When, in awake time, [`flush`](Self::flush) next has something to offer.
+    pub fn due_at(&self) -> Option<Duration> {
+        self.pending.iter().map(|id| self.links[id].due_at()).min()
+    }
+}

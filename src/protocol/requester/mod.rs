@@ -1,0 +1,412 @@
+//! The requester's side: takes each fetch from its trigger to its result.
+//!
+//! A fetch has one [`Attempt`] at a time. If the attempt loses its pin or a rail, the fetch starts
+//! over with a new one, and the old one lives on until its reads have ended.
+//!
+//! This file starts and ends attempts; `answers` handles what owners say, `reads` moves the
+//! bytes, and `timers` resends and gives up.
+
+mod answers;
+mod attempt;
+mod peer;
+mod reads;
+mod timers;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use self::attempt::{Attempt, Stage};
+use self::peer::Peer;
+pub(crate) use self::peer::Route;
+use super::Context;
+use super::wire::{Ask, RequestId, Token, Trigger};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fetch::Resolver;
+use crate::key::Rank;
+use crate::limits::{MAX_FETCHES, MAX_PEERS};
+use crate::log_later;
+use crate::memory::{Landed, Landing};
+use crate::nic::Refusal;
+use crate::request::Options;
+use crate::stats::{Counters, Stats};
+
+/// Attempts that are triggered or reading, per owner. Further fetches queue.
+const MAX_ACTIVE: usize = 256;
+const MAX_RESTARTS: u32 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct FetchId(pub u64);
+
+struct Job {
+    token: Token,
+    /// `None` once a hold has been delivered.
+    resolver: Option<Resolver>,
+    options: Options,
+    /// `None` while queued.
+    attempt: Option<RequestId>,
+    queued_at: Duration,
+    deadline: Option<Duration>,
+    restarts: u32,
+    must_copy: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Requester {
+    /// Every rank whose address is known. It costs no more than this until it is contacted.
+    routes: FxHashMap<Rank, (Route, Token)>,
+    peers: FxHashMap<Token, Peer>,
+    jobs: FxHashMap<FetchId, Job>,
+    attempts: FxHashMap<RequestId, Attempt>,
+    reads: FxHashMap<u64, reads::Read>,
+    /// The peers that may have room for a read, or for a queued fetch.
+    ready: VecDeque<Token>,
+    deadlines: BTreeSet<(Duration, FetchId)>,
+    /// The shortest lease that an owner has given us.
+    pub shortest_term: Option<Duration>,
+    last_id: u64,
+    is_closing: bool,
+}
+
+impl Requester {
+    /// Records where `rank` is, and says whether that is news. `token` must be random.
+    pub fn connect(
+        &mut self,
+        cx: &mut Context,
+        rank: Rank,
+        route: Route,
+        token: Token,
+    ) -> Result<bool> {
+        match self.routes.get(&rank) {
+            Some((known, _)) if *known == route => return Ok(false),
+            None if self.routes.len() >= MAX_PEERS as usize => {
+                let message = format!("this rank already knows {MAX_PEERS} peers, the limit");
+                return Err(Error::new(ErrorKind::Limit, message));
+            }
+            _ => self.disconnect(cx, rank, "a new process has taken its place"),
+        }
+        self.routes.insert(rank, (route, token));
+        Ok(true)
+    }
+
+    pub fn disconnect(&mut self, cx: &mut Context, rank: Rank, why: &'static str) {
+        if let Some((_, token)) = self.routes.remove(&rank)
+            && let Some(peer) = self.peers.get(&token)
+        {
+            let was_there = peer.gone.is_none();
+            self.fail_all(cx, |job| job.token == token, &Error::new(ErrorKind::PeerLost, why));
+            if was_there {
+                self.peers[&token].send(cx, &Ask::Bye);
+            }
+            self.lose(cx, token, why);
+        }
+    }
+
+    pub fn knows(&self, rank: Rank) -> bool {
+        self.routes.contains_key(&rank)
+    }
+
+    pub fn can_reach(&self, rank: Rank) -> bool {
+        let is_gone = |token| self.peers.get(token).is_some_and(|peer| peer.gone.is_some());
+        self.routes.get(&rank).is_some_and(|(_, token)| !is_gone(token))
+    }
+
+    pub fn rank_of(&self, token: Token) -> Option<Rank> {
+        self.peers.get(&token).filter(|peer| peer.gone.is_none()).map(|peer| peer.rank)
+    }
+
+    fn contact(&mut self, cx: &mut Context, rank: Rank) -> Option<(Token, &mut Peer)> {
+        let (route, token) = self.routes.get(&rank)?;
+        Some((
+            *token,
+            self.peers.entry(*token).or_insert_with(|| Peer::new(cx, rank, *token, route)),
+        ))
+    }
+
+    /// Sends an ask that belongs to no fetch. `is_repeat` says that the last went unanswered.
+    pub(super) fn tell(&mut self, cx: &mut Context, rank: Rank, ask: &Ask, is_repeat: bool) {
+        if let Some((_, peer)) = self.contact(cx, rank) {
+            if is_repeat {
+                peer.unanswered(cx, cx.probe_interval());
+            }
+            peer.send(cx, ask);
+        }
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn submit(&mut self, cx: &mut Context, resolver: Resolver, options: Options) -> FetchId {
+        let fetch = FetchId(self.next_id());
+        let token = match self.admit(cx, &resolver) {
+            Ok(token) => token,
+            Err(error) => {
+                reject(cx, &resolver, error);
+                return fetch;
+            }
+        };
+        let deadline = options.deadline.and_then(|total| cx.now.real.checked_add(total));
+        self.deadlines.extend(deadline.map(|deadline| (deadline, fetch)));
+        let job = Job {
+            token,
+            resolver: Some(resolver),
+            options,
+            attempt: None,
+            queued_at: cx.now.awake,
+            deadline,
+            restarts: 0,
+            must_copy: false,
+        };
+        self.jobs.insert(fetch, job);
+        self.peer(token).queue.push_back(fetch);
+        self.start_queued(cx, token);
+        fetch
+    }
+
+    fn admit(&mut self, cx: &mut Context, resolver: &Resolver) -> Result<Token> {
+        resolver.key().check()?;
+        if self.is_closing {
+            return Err(closing());
+        }
+        if self.jobs.len() >= MAX_FETCHES {
+            let message = format!("{MAX_FETCHES} fetches are unfinished, which is the limit");
+            return Err(Error::new(ErrorKind::Limit, message));
+        }
+        let Some((token, peer)) = self.contact(cx, resolver.owner()) else {
+            let message = "no such rank is known; check its number, or connect to its address";
+            return Err(Error::new(ErrorKind::UnknownRank, message));
+        };
+        if let Some(why) = peer.gone {
+            return Err(Error::new(ErrorKind::PeerLost, why));
+        }
+        if peer.stuck_bytes > cx.config.max_held {
+            let message = format!(
+                "{} bytes are held for reads from it that have not ended, which is past max_held",
+                peer.stuck_bytes
+            );
+            return Err(Error::new(ErrorKind::Limit, message));
+        }
+        Ok(token)
+    }
+
+    fn peer(&mut self, token: Token) -> &mut Peer {
+        self.peers.get_mut(&token).expect("a peer outlives its fetches and attempts")
+    }
+
+    fn start_queued(&mut self, cx: &mut Context, token: Token) {
+        while self.peer(token).active < MAX_ACTIVE
+            && let Some(fetch) = self.peer(token).queue.pop_front()
+        {
+            let id = RequestId(self.next_id());
+            let Some(job) = self.jobs.get_mut(&fetch) else { continue };
+            job.attempt = Some(id);
+            let attempt = Attempt {
+                token,
+                fetch: Some(fetch),
+                stage: Stage::Triggered,
+                is_active: true,
+                is_stuck: false,
+                progress_at: job.queued_at,
+                asked_at: cx.now,
+                unanswered: 0,
+            };
+            self.attempts.insert(id, attempt);
+            let peer = self.peer(token);
+            (peer.active, peer.attempts) = (peer.active + 1, peer.attempts + 1);
+            self.ask(cx, id);
+        }
+    }
+
+    /// Sends an attempt's trigger or, once it has a pin, a renewal.
+    fn ask(&mut self, cx: &mut Context, id: RequestId) {
+        let attempt = self.attempts.get_mut(&id).expect("the caller has seen it");
+        (attempt.asked_at, attempt.unanswered) = (cx.now, attempt.unanswered.saturating_add(1));
+        let stamp = cx.now.real;
+        let ask = match (attempt.pin(), attempt.fetch.and_then(|fetch| self.jobs.get(&fetch))) {
+            (Some(pin), _) => Ask::Renew { id, pin, stamp },
+            (None, Some(Job { resolver: Some(resolver), options, must_copy, .. })) => {
+                let Options { range, min_version, generation, checksum, hold, .. } = *options;
+                let (key, copy) = (resolver.key().clone(), *must_copy);
+                Ask::Trigger(Trigger {
+                    id,
+                    stamp,
+                    key,
+                    range,
+                    min_version,
+                    generation,
+                    checksum,
+                    hold,
+                    copy,
+                })
+            }
+            (None, _) => return,
+        };
+        self.peers[&attempt.token].send(cx, &ask);
+    }
+
+    fn make_ready(&mut self, token: Token) {
+        if !std::mem::replace(&mut self.peer(token).is_ready, true) {
+            self.ready.push_back(token);
+        }
+    }
+
+    /// Gives an attempt's place to a queued fetch.
+    fn deactivate(&mut self, id: RequestId) {
+        let attempt = self.attempts.get_mut(&id).expect("the caller has seen it");
+        if std::mem::take(&mut attempt.is_active) {
+            let token = attempt.token;
+            self.peer(token).active -= 1;
+            if !self.peer(token).queue.is_empty() {
+                self.make_ready(token);
+            }
+        }
+    }
+
+    /// Removes an attempt that has no read in flight, and releases its pin if it has one.
+    fn retire(&mut self, cx: &mut Context, id: RequestId) -> Option<Landed> {
+        self.deactivate(id);
+        let attempt = self.attempts.remove(&id).expect("the caller has seen it");
+        let peer = self.peer(attempt.token);
+        peer.attempts -= 1;
+        peer.stuck_bytes -= if attempt.is_stuck { attempt.buffer_len() } else { 0 };
+        if attempt.pin().is_some() && peer.gone.is_none() {
+            let release = Ask::Release { id, pin: attempt.pin() };
+            cx.outbox.send_soon(peer.control().id, &release, cx.now);
+        }
+        match attempt.stage {
+            Stage::Reading(_, transfer) => transfer.landing.and_then(Landing::finish),
+            _ => None,
+        }
+    }
+
+    /// Posts nothing more for a job's attempt. The caller's buffer comes back if it is free.
+    fn abandon(&mut self, cx: &mut Context, job: &mut Job) {
+        let Some(id) = job.attempt.take() else { return };
+        self.deactivate(id);
+        let attempt = self.attempts.get_mut(&id).expect("a job's attempt exists");
+        attempt.fetch = None;
+        if attempt.pin().is_none() {
+            self.peers[&job.token].send(cx, &Ask::Release { id, pin: None });
+        }
+        if attempt.in_flight() == 0
+            && let Some(Landed::Caller(target)) = self.retire(cx, id)
+            && let Some(resolver) = &job.resolver
+        {
+            resolver.return_target(target.into_inner());
+        }
+    }
+
+    fn take_job(&mut self, fetch: FetchId) -> Option<Job> {
+        let job = self.jobs.remove(&fetch)?;
+        if let Some(deadline) = job.deadline {
+            self.deadlines.remove(&(deadline, fetch));
+        }
+        Some(job)
+    }
+
+    /// The caller has dropped the fetch, or the result of a hold.
+    pub fn cancel(&mut self, cx: &mut Context, fetch: FetchId) {
+        if let Some(mut job) = self.take_job(fetch) {
+            self.abandon(cx, &mut job);
+        }
+    }
+
+    fn fail(&mut self, cx: &mut Context, fetch: FetchId, error: Error) {
+        let Some(mut job) = self.take_job(fetch) else { return };
+        self.abandon(cx, &mut job);
+        if let Some(resolver) = job.resolver {
+            reject(cx, &resolver, error);
+        }
+    }
+
+    fn fail_all(&mut self, cx: &mut Context, which: impl Fn(&Job) -> bool, error: &Error) {
+        let doomed = self.jobs.iter().filter(|(_, job)| which(job)).map(|(&fetch, _)| fetch);
+        for fetch in doomed.collect::<Vec<_>>() {
+            self.fail(cx, fetch, error.clone());
+        }
+    }
+
+    /// Discards what an attempt has read, and triggers again under a new id.
+    fn restart(&mut self, cx: &mut Context, fetch: FetchId, why: &str) {
+        let Some(mut job) = self.jobs.remove(&fetch) else { return };
+        self.abandon(cx, &mut job);
+        (job.restarts, job.queued_at) = (job.restarts + 1, cx.now.awake);
+        let can_go_on = job.resolver.as_ref().is_some_and(Resolver::can_restart);
+        let (token, restarts) = (job.token, job.restarts);
+        self.jobs.insert(fetch, job);
+        if !can_go_on {
+            let message = format!("{why}, and the buffer cannot be read into again yet");
+            return self.fail(cx, fetch, Error::new(ErrorKind::Timeout, message));
+        }
+        if restarts > MAX_RESTARTS {
+            let message = format!("gave up after {restarts} attempts, the last because {why}");
+            return self.fail(cx, fetch, Error::new(ErrorKind::Timeout, message));
+        }
+        let peer = self.peer(token);
+        log_later!(Info, "a fetch from rank {} starts over: {why}", peer.rank);
+        cx.ledger.of(peer.rank).retries += 1;
+        peer.queue.push_front(fetch);
+        self.make_ready(token);
+    }
+
+    /// Nothing more will come from a peer.
+    fn lose(&mut self, cx: &mut Context, token: Token, why: &'static str) {
+        self.peer(token).gone.get_or_insert(why);
+        self.fail_all(cx, |job| job.token == token, &Error::new(ErrorKind::PeerLost, why));
+    }
+
+    /// A rail refused to send to an owner, or lost its connection.
+    pub fn on_refusal(&mut self, cx: &mut Context, token: Token, rail: usize, refusal: &Refusal) {
+        let Some(peer) = self.peers.get_mut(&token) else { return };
+        let Some(link) = peer.link_on(rail) else { return };
+        let cause = match refusal {
+            Refusal::Busy => return,
+            Refusal::Gone => return self.lose(cx, token, "it has exited"),
+            Refusal::Unconnected => "there is no connection to it",
+            Refusal::Failed(cause) => cause,
+        };
+        if peer.links[link].is_up {
+            peer.broke(cx, link, cause);
+            self.make_ready(token);
+        } else if peer.trouble.is_none() || *refusal != Refusal::Unconnected {
+            peer.trouble = Some(cause.into());
+        }
+    }
+
+    /// Fails every fetch, now and from now on.
+    pub fn close(&mut self, cx: &mut Context) {
+        self.is_closing = true;
+        self.fail_all(cx, |_| true, &closing());
+    }
+
+    /// Fails every fetch without trusting any other state, after a panic.
+    pub fn abort(&mut self, error: &Error) {
+        let resolvers = self.jobs.values_mut().filter_map(|job| job.resolver.take());
+        resolvers.for_each(|resolver| resolver.set(Err(error.clone())));
+    }
+
+    /// Tells every owner that this rank is going.
+    pub fn say_goodbye(&self, cx: &mut Context) {
+        self.peers.values().for_each(|peer| peer.send(cx, &Ask::Bye));
+    }
+
+    pub fn report(&self, stats: &mut Stats) {
+        stats.in_flight = self.jobs.values().filter(|job| job.resolver.is_some()).count() as u64;
+        for attempt in self.attempts.values().filter(|attempt| attempt.fetch.is_none()) {
+            let rank = self.peers[&attempt.token].rank;
+            stats.add(rank, Counters { held_bytes: attempt.buffer_len(), ..Counters::default() });
+        }
+    }
+}
+
+fn closing() -> Error {
+    Error::new(ErrorKind::Closing, "this rank's transport has been shut down")
+}
+
+fn reject(cx: &mut Context, resolver: &Resolver, error: Error) {
+    cx.ledger.of(resolver.owner()).errors += 1;
+    resolver.set(Err(error));
+}

@@ -1,0 +1,211 @@
+//! What a requester knows about one owner, and about each rail to it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::FetchId;
+use crate::address::Secret;
+use crate::key::Rank;
+use crate::log_later;
+use crate::protocol::outbox::LinkId;
+use crate::protocol::wire::{Ask, Header, RequestId, Stamp, Token};
+use crate::protocol::{Backoff, Context};
+
+/// A window covers the round trip at this rate, in bytes a nanosecond.
+const FASTEST_LINK: u128 = 12;
+
+/// How to reach an owner.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub secret: Secret,
+    /// Our rail for the first name. The others follow it.
+    pub first_rail: usize,
+    /// The owner's NIC on each rail.
+    pub names: Vec<Vec<u8>>,
+}
+
+pub(super) struct Link {
+    pub id: LinkId,
+    pub rail: usize,
+    /// The owner has answered on this rail since it last failed, so reads may use it.
+    pub is_up: bool,
+    down_at: Stamp,
+    pinged_at: Option<Duration>,
+    /// When an answer or a read last arrived on it.
+    pub heard_at: Duration,
+    /// When it last went from no reads to one.
+    pub busy_since: Duration,
+    /// When a read last completed on it, and the latest to have done so by order of posting.
+    pub completed_at: Duration,
+    pub newest_read: u64,
+    /// Reads that count against its window.
+    pub reads: u32,
+    round_trip: Option<Duration>,
+}
+
+impl Link {
+    /// How many reads of `chunk` bytes keep the link busy.
+    pub fn window(&self, cx: &Context, chunk: u64) -> u32 {
+        let rail = &cx.rails[self.rail];
+        // The other half of the NIC's queue is for peers that have no read yet.
+        if rail.reads >= rail.traits.max_reads / 2 {
+            return 1;
+        }
+        cx.config.window.unwrap_or_else(|| {
+            let (least, most) = rail.traits.window.clone().into_inner();
+            let in_flight = self.round_trip.unwrap_or_default().as_nanos() * FASTEST_LINK;
+            (in_flight as u64 / chunk).clamp(least.into(), most.into()) as u32
+        })
+    }
+
+    fn set_down(&mut self, cx: &Context) {
+        (self.is_up, self.down_at, self.pinged_at) = (false, cx.now.real, None);
+    }
+}
+
+pub(super) struct Peer {
+    pub rank: Rank,
+    pub links: Vec<Link>,
+    /// The link that carries asks.
+    control: usize,
+    switched_at: Duration,
+    /// When a connection to it last failed. Only a later ask can confirm a pin.
+    pub suspect_at: Stamp,
+    /// The latest ask that it has answered.
+    pub newest_answered: Stamp,
+    /// When any fetch from it last made progress.
+    pub progress_at: Duration,
+    /// What went wrong since then, for the error message.
+    pub trouble: Option<String>,
+    /// Why nothing more can be fetched from it.
+    pub gone: Option<&'static str>,
+    /// Fetches that wait for a place among the active attempts.
+    pub queue: VecDeque<FetchId>,
+    pub active: usize,
+    /// All its attempts, including those that only wait for their reads to end.
+    pub attempts: usize,
+    /// The attempts that have a chunk to read, in turn.
+    pub turns: VecDeque<RequestId>,
+    pub is_ready: bool,
+    pub refused: Option<Backoff>,
+    /// The buffers of abandoned attempts whose reads have made no progress for the timeout.
+    pub stuck_bytes: u64,
+}
+
+impl Peer {
+    pub fn new(cx: &mut Context, rank: Rank, token: Token, route: &Route) -> Self {
+        let link = |(rail, theirs): (usize, &Vec<u8>)| {
+            let name = &cx.rails[rail].name;
+            let header = Header::Ask { token, secret: route.secret, rank: cx.rank, name };
+            Link {
+                id: cx.outbox.open(&cx.rails, rail, theirs, header),
+                rail,
+                is_up: false,
+                down_at: Stamp::ZERO,
+                pinged_at: None,
+                heard_at: Duration::ZERO,
+                busy_since: Duration::ZERO,
+                completed_at: Duration::ZERO,
+                newest_read: 0,
+                reads: 0,
+                round_trip: None,
+            }
+        };
+        Self {
+            rank,
+            links: (route.first_rail..).zip(&route.names).map(link).collect(),
+            control: 0,
+            switched_at: Duration::ZERO,
+            suspect_at: Stamp::ZERO,
+            newest_answered: Stamp::ZERO,
+            progress_at: Duration::ZERO,
+            trouble: None,
+            gone: None,
+            queue: VecDeque::new(),
+            active: 0,
+            attempts: 0,
+            turns: VecDeque::new(),
+            is_ready: false,
+            refused: None,
+            stuck_bytes: 0,
+        }
+    }
+
+    pub fn control(&self) -> &Link {
+        &self.links[self.control]
+    }
+
+    pub fn link_on(&self, rail: usize) -> Option<usize> {
+        rail.checked_sub(self.links[0].rail).filter(|&link| link < self.links.len())
+    }
+
+    pub fn send(&self, cx: &mut Context, ask: &Ask) {
+        if self.gone.is_none() {
+            cx.outbox.send(self.control().id, ask);
+        }
+    }
+
+    pub fn progressed(&mut self, cx: &Context) {
+        (self.progress_at, self.trouble) = (cx.now.awake, None);
+    }
+
+    /// Notes an answer on `link`, and says whether that brought the link up.
+    pub fn heard(&mut self, cx: &Context, link: usize, stamp: Option<Stamp>) -> bool {
+        let link = &mut self.links[link];
+        link.heard_at = cx.now.awake;
+        let Some(stamp) = stamp else { return false };
+        self.newest_answered = self.newest_answered.max(stamp);
+        if link.is_up {
+            // The answer that brings a link up has waited for the connection, so is not a sample.
+            let sample = cx.now.real - stamp;
+            link.round_trip = Some(link.round_trip.map_or(sample, |least| least.min(sample)));
+            return false;
+        }
+        link.is_up = stamp > link.down_at;
+        link.pinged_at = link.pinged_at.filter(|_| !link.is_up);
+        link.is_up
+    }
+
+    /// A connection failed, so whatever it carried is in doubt.
+    pub fn broke(&mut self, cx: &Context, link: usize, cause: &str) {
+        if self.links[link].is_up {
+            let device = &cx.rails[self.links[link].rail].traits.device;
+            log_later!(Info, "the connection to rank {} on {device} failed: {cause}", self.rank);
+        }
+        self.leave_out(cx, link);
+        (self.suspect_at, self.trouble) = (cx.now.real, Some(cause.into()));
+    }
+
+    /// Uses `link` for nothing until it answers a ping.
+    pub fn leave_out(&mut self, cx: &Context, link: usize) {
+        self.links[link].set_down(cx);
+        if link == self.control {
+            let mut others = (1..self.links.len()).map(|step| (link + step) % self.links.len());
+            let next = others.clone().find(|&other| self.links[other].is_up).or(others.next());
+            (self.control, self.switched_at) = (next.unwrap_or(link), cx.now.awake);
+        }
+    }
+
+    /// An ask has gone unanswered for `waited`. If its rail was silent all that time, try another.
+    pub fn unanswered(&mut self, cx: &Context, waited: Duration) {
+        let quiet = cx.since(self.control().heard_at.max(self.switched_at));
+        if self.links.len() > 1 && quiet >= waited {
+            self.leave_out(cx, self.control);
+        }
+    }
+
+    /// Pings each link that is down, or whose round trip would set its window and is unknown.
+    pub fn survey(&mut self, cx: &mut Context) {
+        for link in &mut self.links {
+            let window = &cx.rails[link.rail].traits.window;
+            let needs_sample = link.round_trip.is_none() && window.start() != window.end();
+            if (!link.is_up || needs_sample)
+                && link.pinged_at.is_none_or(|at| cx.since(at) > cx.probe_interval())
+                && !cx.outbox.is_stuck(link.id)
+            {
+                link.pinged_at = Some(cx.now.awake);
+                cx.outbox.send(link.id, &Ask::Ping(cx.now.real));
+            }
+        }
+    }
+}
