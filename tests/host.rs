@@ -35,7 +35,9 @@ fn pair(backend: &str) -> (Puppet, Puppet) {
 
 /// The process's descriptors of shared batches.
 fn memfds(puppet: &Puppet) -> Vec<PathBuf> {
-    let is_memfd = |path: &PathBuf| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().starts_with(MEMFD));
+    let is_memfd = |path: &PathBuf| {
+        fs::read_link(path).is_ok_and(|to| to.to_string_lossy().starts_with(MEMFD))
+    };
     let descriptors = fs::read_dir(format!("/proc/{}/fd", puppet.id())).unwrap();
     descriptors.map(|entry| entry.unwrap().path()).filter(is_memfd).collect()
 }
@@ -105,7 +107,10 @@ fn a_view_outlives_a_replace_a_remove_and_its_owner() {
         let (owner, reader) = pair(backend);
         for seed in 1..=3 {
             owner.run(&format!("publish k {} {seed}", 4 * MIB));
-            assert_eq!(reader.run(&format!("fetch 0 k {seed}")), format!("shared {}", seed * 4 * MIB));
+            assert_eq!(
+                reader.run(&format!("fetch 0 k {seed}")),
+                format!("shared {}", seed * 4 * MIB)
+            );
         }
         owner.run(&format!("remove k; publish other {} 9", 4 * MIB));
         assert_eq!(reader.run("verify"), "3");
@@ -137,7 +142,10 @@ fn killed_ranks_leave_nothing_in_the_file_system() {
     let directory = tempfile::tempdir().unwrap();
     let ranks = [0, 1].map(|rank| {
         let mut command = command("");
-        command.current_dir(&directory).env("TMPDIR", directory.path()).env("HOME", directory.path());
+        command
+            .current_dir(&directory)
+            .env("TMPDIR", directory.path())
+            .env("HOME", directory.path());
         let puppet = Puppet::spawn(&mut command);
         puppet.tell(&format!("directory . {rank} 2; open host; ring; report"));
         puppet
@@ -168,7 +176,14 @@ fn seals_stop_every_way_of_changing_a_published_batch() {
     assert!(rustix::fs::fallocate(&file, punch, 0, 4096).is_err());
     // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
     let mapping = unsafe {
-        libc::mmap(std::ptr::null_mut(), MIB, libc::PROT_WRITE, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        libc::mmap(
+            std::ptr::null_mut(),
+            MIB,
+            libc::PROT_WRITE,
+            libc::MAP_SHARED,
+            file.as_raw_fd(),
+            0,
+        )
     };
     assert_eq!(mapping, libc::MAP_FAILED);
     assert_eq!(reader.run("fetch 0 k 1"), format!("shared {MIB}"));
@@ -179,7 +194,8 @@ fn ranks_with_no_descriptors_left_connect_and_copy() {
     enter();
     for backend in BACKENDS {
         let (owner, reader) = pair(backend);
-        owner.run(&format!("publish before {MIB} 1; limit files 256; hoard; publish after {MIB} 2"));
+        owner
+            .run(&format!("publish before {MIB} 1; limit files 256; hoard; publish after {MIB} 2"));
         assert_eq!(reader.run("limit files 256; hoard; fetch 0 before 1"), format!("copied {MIB}"));
         assert_eq!(reader.run("unhoard; fetch 0 after 2"), format!("copied {}", 2 * MIB));
         assert_eq!(reader.run("fetch 0 before 1"), format!("shared {MIB}, copied {}", 2 * MIB));
@@ -226,9 +242,13 @@ fn one_host_needs_no_libfabric() {
     let directory = tempfile::tempdir().unwrap();
     for backend in BACKENDS {
         let ranks = [0, 1].map(|rank| {
-            let puppet = Puppet::spawn(command("").env("BATCH_TRANSPORT_LIBFABRIC", "/nowhere/libfabric.so"));
+            let puppet = Puppet::spawn(
+                command("").env("BATCH_TRANSPORT_LIBFABRIC", "/nowhere/libfabric.so"),
+            );
             let path = directory.path().display();
-            puppet.tell(&format!("directory {path} {rank} 2; open {backend}; ring; shutdown; report"));
+            puppet.tell(&format!(
+                "directory {path} {rank} 2; open {backend}; ring; shutdown; report"
+            ));
             puppet
         });
         for (puppet, rank) in ranks.iter().zip(0..) {

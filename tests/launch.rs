@@ -20,13 +20,17 @@ const RING: &str = "open fabric; ring; shutdown";
 /// A puppet's command, with the provider under test.
 fn on_fabric(wrapper: &str) -> Command {
     let mut command = command(wrapper);
-    command.env("BATCH_TRANSPORT_PROVIDER", std::env::var("BT_TEST_PROVIDER").unwrap_or("tcp".into()));
+    command
+        .env("BATCH_TRANSPORT_PROVIDER", std::env::var("BT_TEST_PROVIDER").unwrap_or("tcp".into()));
     command
 }
 
 fn member(directory: &Path, rank: u32, ranks: u32, settings: &str) -> Puppet {
     let puppet = Puppet::spawn(&mut on_fabric(""));
-    puppet.tell(&format!("{settings}; directory {} {rank} {ranks}; {RING}; report", directory.display()));
+    puppet.tell(&format!(
+        "{settings}; directory {} {rank} {ranks}; {RING}; report",
+        directory.display()
+    ));
     puppet
 }
 
@@ -58,7 +62,12 @@ fn a_directory_works_after_a_run_was_killed_in_it() {
     let directory = tempdir().unwrap();
     let path = directory.path();
     let killed = [0, 1].map(|rank| member(path, rank, 3, ""));
-    let posted = || fs::read_dir(path).unwrap().filter(|file| !file.as_ref().unwrap().file_name().to_string_lossy().starts_with('.')).count();
+    let posted = || {
+        fs::read_dir(path)
+            .unwrap()
+            .filter(|file| !file.as_ref().unwrap().file_name().to_string_lossy().starts_with('.'))
+            .count()
+    };
     eventually("the call and two answers are posted", || posted() == 3);
     drop(killed);
 
@@ -95,9 +104,11 @@ fn the_variables_of_slurm_and_torchrun_place_two_jobs_in_one_directory() {
     enter();
     let directory = tempdir().unwrap();
     let slurm = "env SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_PROCID=";
-    let torchrun = format!("{slurm}0 TORCHELASTIC_RUN_ID=none MASTER_PORT=29500 WORLD_SIZE=3 RANK=");
+    let torchrun =
+        format!("{slurm}0 TORCHELASTIC_RUN_ID=none MASTER_PORT=29500 WORLD_SIZE=3 RANK=");
     let script = format!("directory {}; {RING}; report", directory.path().display());
-    let start = |prefix, rank| Puppet::spawn(on_fabric(&format!("{prefix}{rank}")).env(SCRIPT, &script));
+    let start =
+        |prefix, rank| Puppet::spawn(on_fabric(&format!("{prefix}{rank}")).env(SCRIPT, &script));
     for job in [slurm, &torchrun].map(|prefix| [0, 1, 2].map(|rank| start(prefix, rank))) {
         assert_eq!(job.each_ref().map(Puppet::answer).to_vec(), three_reports());
     }
@@ -212,7 +223,10 @@ fn ring_across(hosts: &[Puppet; 2], settings: &str) -> [String; 2] {
 
 #[track_caller]
 fn assert_ring_uses_the_wire(hosts: &[Puppet; 2], settings: &str) {
-    assert_eq!(ring_across(hosts, settings), [0, 1].map(|rank| format!("{rank} of 2: fabric {MIB}")));
+    assert_eq!(
+        ring_across(hosts, settings),
+        [0, 1].map(|rank| format!("{rank} of 2: fabric {MIB}"))
+    );
     for host in hosts {
         let rails = host.run("rails");
         assert!(rails.contains(&format!("wire={MIB}")) && !rails.contains("docker0"), "{rails}");
@@ -252,7 +266,8 @@ fn the_host_backend_refuses_another_network_namespace() {
 #[test]
 fn containers_that_share_a_network_but_no_process_ids_share_pages() {
     enter();
-    let (owner, reader) = (Puppet::new(), Puppet::spawn(&mut command("unshare --pid --kill-child")));
+    let (owner, reader) =
+        (Puppet::new(), Puppet::spawn(&mut command("unshare --pid --kill-child")));
     owner.run(&format!("manual 0; open host; publish k {MIB} 1"));
     reader.run("manual 1; open host");
     assert_eq!(reader.connect(&owner), "ok");

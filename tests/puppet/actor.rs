@@ -55,20 +55,26 @@ impl Actor {
             ["directory", path, _, _] => {
                 self.bootstrap = Some(Bootstrap::directory(path, rank(2), rank(3)));
             }
-            ["launcher"] => self.bootstrap = Some(Bootstrap::from_launcher()?.ok_or("no launcher")?),
+            ["launcher"] => {
+                self.bootstrap = Some(Bootstrap::from_launcher()?.ok_or("no launcher")?)
+            }
             ["open", backend] => {
                 let config = Config { backend: backend.into(), ..self.config.clone() };
-                self.transport = Some(batch_transport::open(config, self.bootstrap.take().unwrap())?);
+                self.transport =
+                    Some(batch_transport::open(config, self.bootstrap.take().unwrap())?);
             }
             ["shutdown"] => self.transport().shutdown()?,
             ["address"] => return Ok(self.transport().address().to_string()),
-            ["connect", _, address] => self.transport().connect(rank(1).into(), &address.parse()?)?,
+            ["connect", _, address] => {
+                self.transport().connect(rank(1).into(), &address.parse()?)?
+            }
             ["publish", key, _len, _seed] => self.publish(key, number(2) as usize, number(3))?,
             ["publish-vec", key, _len, _seed] => {
                 self.transport().publish(key, pattern::bytes(number(2) as usize, number(3)))?;
             }
             ["publish-written", key, _len, _seed] => {
-                let (mut writer, bytes) = (self.transport().writer()?, pattern::bytes(number(2) as usize, number(3)));
+                let (mut writer, bytes) =
+                    (self.transport().writer()?, pattern::bytes(number(2) as usize, number(3)));
                 bytes.chunks(100_000).try_for_each(|piece| writer.write_all(piece))?;
                 self.transport().publish(key, writer.finish()?)?;
             }
@@ -139,7 +145,11 @@ impl Actor {
     /// The bytes fetched so far, by each path that has any.
     fn paths(&self) -> String {
         let total = self.transport().stats().total;
-        let paths = [("shared", total.shared_bytes), ("copied", total.copied_bytes), ("fabric", total.fabric_bytes)];
+        let paths = [
+            ("shared", total.shared_bytes),
+            ("copied", total.copied_bytes),
+            ("fabric", total.fabric_bytes),
+        ];
         let used = paths.iter().filter(|(_, bytes)| *bytes > 0);
         used.map(|(path, bytes)| format!("{path} {bytes}")).collect::<Vec<_>>().join(", ")
     }
@@ -149,7 +159,10 @@ impl Actor {
         // SAFETY: these are the two functions' signatures, and `MPI_Init` takes null pointers.
         let status = unsafe {
             match name {
-                "MPI_Init" => library.get::<unsafe extern "C" fn(usize, usize) -> c_int>(name.as_bytes())?(0, 0),
+                "MPI_Init" => library
+                    .get::<unsafe extern "C" fn(usize, usize) -> c_int>(name.as_bytes())?(
+                    0, 0
+                ),
                 _ => library.get::<unsafe extern "C" fn() -> c_int>(name.as_bytes())?(),
             }
         };
