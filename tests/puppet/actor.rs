@@ -21,7 +21,8 @@ struct Actor {
     /// Each batch that was fetched, with its seed.
     kept: Vec<(Batch, u64)>,
     hoard: Vec<File>,
-    mpi: Option<Library>,
+    /// Never unloaded, as in a program that links it.
+    mpi: Option<&'static Library>,
 }
 
 pub fn obey(script: &str) {
@@ -108,7 +109,8 @@ impl Actor {
             ["user", _] => assert_eq!(unsafe { libc::setuid(rank(1)) }, 0, "this test needs root"),
             ["mpi-init", library] => {
                 // SAFETY: an MPI library has no preconditions for loading.
-                self.mpi = Some(unsafe { Library::open(Some(library), RTLD_NOW | RTLD_GLOBAL) }?);
+                let library = unsafe { Library::open(Some(library), RTLD_NOW | RTLD_GLOBAL) }?;
+                self.mpi = Some(Box::leak(Box::new(library)));
                 self.call_mpi("MPI_Init")?;
             }
             ["mpi-finalize"] => self.call_mpi("MPI_Finalize")?,
@@ -155,7 +157,7 @@ impl Actor {
     }
 
     fn call_mpi(&self, name: &str) -> Result<(), libloading::Error> {
-        let library = self.mpi.as_ref().unwrap();
+        let library = self.mpi.unwrap();
         // SAFETY: these are the two functions' signatures, and `MPI_Init` takes null pointers.
         let status = unsafe {
             match name {
@@ -168,12 +170,5 @@ impl Actor {
         };
         assert_eq!(status, 0, "{name}");
         Ok(())
-    }
-}
-
-impl Drop for Actor {
-    fn drop(&mut self) {
-        // Programs link MPI, so it is never unloaded.
-        std::mem::forget(self.mpi.take());
     }
 }
