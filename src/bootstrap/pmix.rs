@@ -134,8 +134,16 @@ impl Client {
             rounds: AtomicU32::new(0),
             stuck: AtomicBool::new(false),
         };
+        let variables = || std::env::vars_os().map(|(name, _)| name);
+        let before: Vec<_> = variables().collect();
         // SAFETY: `me` is writable, and there are no options.
         let status = unsafe { init(&mut client.me, ptr::null_mut(), 0) };
+        // The library passes settings to its own start-up in variables, and leaves them set.
+        let added = variables().filter(|name| !before.contains(name));
+        for name in added.filter(|name| name.as_encoded_bytes().starts_with(b"PMIX_MCA_")) {
+            // SAFETY: removing frees nothing that a reader could hold, unlike the library's adding.
+            unsafe { std::env::remove_var(name) };
+        }
         client.check("reach the launcher", status)?;
         // SAFETY: the handler lives as long as this code does.
         unsafe { libc::atexit(finalize) };

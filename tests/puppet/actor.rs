@@ -57,7 +57,9 @@ impl Actor {
                 self.bootstrap = Some(Bootstrap::directory(path, rank(2), rank(3)));
             }
             ["launcher"] => {
-                self.bootstrap = Some(Bootstrap::from_launcher()?.ok_or("no launcher")?)
+                let before: Vec<_> = std::env::vars_os().collect();
+                self.bootstrap = Some(Bootstrap::from_launcher()?.ok_or("no launcher")?);
+                assert!(std::env::vars_os().eq(before), "the environment changed");
             }
             ["open", backend] => {
                 let config = Config { backend: backend.into(), ..self.config.clone() };
