@@ -11,7 +11,7 @@ use tempfile::tempdir;
 
 const MIB: usize = 1 << 20;
 const NOBODY: u32 = 65534;
-const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --timeout 100 \
+const OPEN_MPI: &str = "mpirun.openmpi --quiet --allow-run-as-root --oversubscribe --timeout 100 \
     --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo -n 3";
 const MPICH: &str = "env MPIEXEC_TIMEOUT=100 UCX_TLS=self,sm mpiexec.mpich -hosts 127.0.0.1 -n 3";
 

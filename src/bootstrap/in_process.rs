@@ -30,7 +30,7 @@ impl Bootstrap<'static> {
     /// The ranks of a job whose members are threads of this process, in order. Each must open on
     /// a thread of its own, since `open` waits for the others. Dropping one fails them.
     ///
-    /// ```no_run
+    /// ```
     /// use batch_transport::{Bootstrap, Config, open};
     ///
     /// let config = || Config { backend: "local".into(), ..Config::default() };
@@ -38,6 +38,8 @@ impl Bootstrap<'static> {
     ///     .into_iter()
     ///     .map(|rank| std::thread::spawn(move || open(config(), Bootstrap::from(rank))))
     ///     .collect();
+    /// let transports: Vec<_> = threads.into_iter().map(|it| it.join().unwrap().unwrap()).collect();
+    /// assert_eq!(transports[1].info().rank, 1);
     /// ```
     pub fn in_process(ranks: u32) -> Vec<ThreadBootstrap> {
         let meeting = Arc::default();

@@ -4,6 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::io::{Errno, Result};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -79,7 +80,10 @@ pub(super) fn connect(socket: &OwnedFd, name: &Name) -> Result<()> {
 
 /// Readies a connected socket, unless its other end is another user's.
 pub(super) fn admit(socket: &OwnedFd) -> Result<()> {
-    if sockopt::socket_peercred(socket)?.uid != rustix::process::geteuid() {
+    // rustix's call is unsound for a peer in another pid namespace, whose pid reads as 0.
+    let peer = getsockopt(socket, PeerCredentials);
+    let peer = peer.map_err(|error| Errno::from_raw_os_error(error as i32))?;
+    if peer.uid() != rustix::process::geteuid().as_raw() {
         return Err(Errno::ACCESS);
     }
     sockopt::set_socket_send_buffer_size(socket, SEND_BUFFER)
