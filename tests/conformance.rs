@@ -135,7 +135,8 @@ mod suite {
         for (fault, case, symptom) in faults {
             let suite = faulty(fault);
             let error = suite.run(case).unwrap_err();
-            assert!(error.peer() == Some(Rank(1)) && error.message().contains(symptom), "{error}");
+            let is_cause = |line: &str| line.starts_with("rank 1: ") && line.contains(symptom);
+            assert!(error.message().lines().any(is_cause), "{error}");
             suite.run("a_missing_batch_differs_from_an_empty_one").unwrap();
         }
     }

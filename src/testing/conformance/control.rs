@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::RANKS;
 use crate::testing::open_ranks;
-use crate::{Batch, Config, Error, ErrorKind, Rank, Request, Result, Transport};
+use crate::{Batch, Config, Error, ErrorKind, Request, Result, Transport};
 
 const GOING: u8 = 0;
 const FAILED: u8 = 1;
@@ -36,7 +36,7 @@ impl Control {
         self.abandoned.store(true, Ordering::Relaxed);
     }
 
-    /// Every rank's bytes, or on every rank the failure of the first one that passed `Err`.
+    /// Every rank's bytes, or on every rank the failures of those that passed `Err`.
     pub fn gather(&self, mine: Result<&[u8], &str>) -> Result<Vec<Vec<u8>>> {
         if self.abandoned.load(Ordering::Relaxed) {
             return Err(Error::new(ErrorKind::Failed, "not run, because an earlier case hung"));
@@ -49,13 +49,15 @@ impl Control {
         let entries = fetches.into_iter().map(|fetch| fetch.wait()).collect::<Result<Vec<_>>>()?;
         // Every rank has entered this round, so none still reads the last.
         self.transport.remove(round - 1);
-        let unpack = |(entry, rank): (Batch, u32)| match entry.split_first() {
-            Some((&GOING, body)) => Ok(body.to_vec()),
-            _ => {
-                let why = String::from_utf8_lossy(entry.get(1..).unwrap_or_default());
-                Err(Error::new(ErrorKind::Failed, why).with_peer(Rank(rank)))
-            }
+        // One rank's failure often fails its readers too, so the first is not always the cause.
+        let failed = entries.iter().enumerate().filter(|(_, entry)| entry[0] == FAILED);
+        let report = |(rank, entry): (usize, &Batch)| {
+            format!("rank {rank}: {}", String::from_utf8_lossy(&entry[1..]))
         };
-        entries.into_iter().zip(0..).map(unpack).collect()
+        let reports: Vec<_> = failed.map(report).collect();
+        if !reports.is_empty() {
+            return Err(Error::new(ErrorKind::Failed, reports.join("\n")));
+        }
+        Ok(entries.iter().map(|entry| entry[1..].to_vec()).collect())
     }
 }

@@ -92,7 +92,7 @@ impl Suite {
         Self { path: Some(path), ..self }
     }
 
-    /// Runs one of the [`cases`](cases()). The error names a rank on which it failed, and why.
+    /// Runs one of the [`cases`](cases()). The error names the ranks on which it failed, and why.
     pub fn run(&self, name: &str) -> Result<()> {
         let case = CASES.iter().find(|case| case.name == name);
         let case = case.ok_or_else(|| Error::invalid(format!("there is no case {name:?}")))?;

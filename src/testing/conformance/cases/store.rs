@@ -20,11 +20,10 @@ fn fetch_each(job: &Job, lens: &[usize]) {
 }
 
 pub fn batches_of_every_size_arrive_intact_and_aligned(job: &mut Job) {
-    let powers =
-        (0..=16).chain([20]).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (1 << bits) + 1]);
-    // A reply's room for bytes may be a power of two less its header.
-    let below_powers = (12..=15).flat_map(|bits| (1..=12).map(move |n| (1 << bits) - n * 16));
-    fetch_each(job, &powers.chain(below_powers).chain([4 * MIB + 1]).collect::<Vec<_>>());
+    // The longest batch that rides in a reply differs between providers.
+    let edges = (0..=16).map(|bits| 1 << bits).chain((3..16).map(|n| n * KIB)).chain([MIB]);
+    let lens = edges.flat_map(|edge| [edge - 1, edge, edge + 1]).chain([4 * MIB + 1]);
+    fetch_each(job, &lens.collect::<Vec<_>>());
 }
 
 pub fn sizes_around_an_odd_chunk_length_arrive_intact(job: &mut Job) {
