@@ -32,6 +32,11 @@ impl Address {
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
+
+    /// The full name of the libfabric provider that the rank listens on, if it does.
+    pub fn provider(&self) -> Option<String> {
+        Some(Contact::decode(self).ok()?.fabric?.provider)
+    }
 }
 
 fn damaged() -> Error {

@@ -1,4 +1,31 @@
-//! Moves large serialized batches between the ranks of a parallel program.
+//! Moves large serialized batches between the ranks of a parallel program, over libfabric.
+//!
+//! An owner publishes batches under keys. Any rank asks for one and gets a future, and the bytes
+//! move while both sides compute.
+//!
+//! ```
+//! use batch_transport::{Bootstrap, Config, open};
+//!
+//! // Two ranks, here in one process. A real job would use `Bootstrap::from_launcher`.
+//! let owner = open(Config::default(), Bootstrap::manual(0))?;
+//! let reader = open(Config::default(), Bootstrap::manual(1))?;
+//! reader.connect(owner.rank(), &owner.address())?;
+//!
+//! let mut batch = owner.allocate(4 << 20)?;
+//! batch.fill(7);
+//! owner.publish("weights", batch)?;
+//!
+//! let fetch = reader.request(0, "weights"); // in flight on return
+//! let bytes = fetch.wait()?; // or `.await`
+//! assert_eq!((bytes.len(), bytes[0]), (4 << 20, 7));
+//! # Ok::<(), batch_transport::Error>(())
+//! ```
+//!
+//! Start with [`open`] and [`Transport`]. [`Request`] has the options of a fetch, and [`Config`]
+//! the settings.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("batch-transport runs on 64-bit Linux only");
 
 mod key;
 pub mod limits;

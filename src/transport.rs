@@ -13,7 +13,7 @@ use crate::stats::{Info, Stats};
 /// Programs mostly use the conveniences on [`dyn Transport`](#impl-dyn+Transport), such as
 /// `publish` and `request`. Dropping a transport stops it at once, and fails the fetches of ranks
 /// that still read from it; [`shutdown`](Self::shutdown) waits for them.
-pub trait Transport: Send + Sync {
+pub trait Transport: Send + Sync + 'static {
     /// This rank's number, and what the transport chose when it opened.
     fn info(&self) -> &Info;
 
@@ -27,7 +27,7 @@ pub trait Transport: Send + Sync {
     /// Forgets `rank`, and fails the fetches from it.
     fn disconnect(&self, rank: Rank);
 
-    /// Zeroed memory to fill and publish.
+    /// Zeroed memory to fill and publish. Its pages may be committed at once.
     fn allocate(&self, len: usize) -> Result<BatchMut>;
 
     /// Publishes `batch` as a new generation of `key`. Readers of an older one finish it.
@@ -53,6 +53,9 @@ pub trait Transport: Send + Sync {
     /// Fails this rank's unfinished fetches, serves until every other rank of the job has called
     /// this too or is lost and no reader is left, then closes. A lost rank is logged, not an error.
     fn shutdown(&self) -> Result<()>;
+
+    /// Stops at once, as dropping the last handle does, and ends a `shutdown` on another thread.
+    fn close(&self);
 }
 
 impl dyn Transport {

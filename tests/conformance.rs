@@ -85,6 +85,10 @@ impl Transport for Wrapper {
     fn shutdown(&self) -> Result<()> {
         self.inner.shutdown()
     }
+
+    fn close(&self) {
+        self.inner.close();
+    }
 }
 
 mod outside {

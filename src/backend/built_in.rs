@@ -205,6 +205,10 @@ impl Transport for BuiltIn {
     fn shutdown(&self) -> Result<()> {
         self.runtime.shutdown()
     }
+
+    fn close(&self) {
+        self.runtime.close();
+    }
 }
 
 impl Drop for BuiltIn {

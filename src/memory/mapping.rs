@@ -57,7 +57,11 @@ impl Mapping {
     /// Zeroed private memory, whose pages appear when first touched.
     pub fn anonymous(len: usize) -> Result<Self> {
         check_len(len)?;
-        let mapping = Self::map(len, READ_WRITE, ANONYMOUS, -1).map_err(|e| no_memory(len, e))?;
+        let mapping = Self::reserve(len).map_err(|error| no_memory(len, error))?;
+        // SAFETY: the range is ours, and nothing refers to it yet.
+        if unsafe { libc::mprotect(mapping.address(), mapping.len, READ_WRITE) } != 0 {
+            return Err(no_memory(len, io::Error::last_os_error()));
+        }
         mapping.advise(0, mapping.len, libc::MADV_HUGEPAGE);
         Ok(mapping)
     }
@@ -69,15 +73,12 @@ impl Mapping {
             true => (READ_WRITE, libc::MAP_SHARED),
             false => (libc::PROT_READ, libc::MAP_PRIVATE),
         };
-        Self::map(len, protection, flags, file.as_raw_fd())
-    }
-
-    fn map(len: usize, protection: i32, flags: i32, file: i32) -> io::Result<Self> {
-        let mapping = Self::reserve(len)?;
-        let flags = flags | libc::MAP_FIXED;
+        // The kernel may unmap the range before it fails, and then it is no longer ours to unmap.
+        let mapping = mem::ManuallyDrop::new(Self::reserve(len)?);
+        let (flags, file) = (flags | libc::MAP_FIXED, file.as_raw_fd());
         // SAFETY: this replaces only the range that `mapping` owns, which nothing refers to yet.
         mapped(unsafe { libc::mmap(mapping.address(), mapping.len, protection, flags, file, 0) })?;
-        Ok(mapping)
+        Ok(mem::ManuallyDrop::into_inner(mapping))
     }
 
     /// Inaccessible address space that starts on a huge page, if it is long enough to hold one.
