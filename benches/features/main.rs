@@ -1,0 +1,123 @@
+//! Measures what `batch-transport bench` does not: streams, many keys, memory and idleness.
+//!
+//! ```sh
+//! BATCH_TRANSPORT_PROVIDER=tcp cargo bench --bench features -- stream
+//! ```
+//!
+//! It starts its own ranks, of which rank 0 owns the batches, and prints one line of JSON.
+
+mod footprint;
+mod speed;
+
+// The ranks start, keep in step and check their bytes as those of `bench` do.
+#[path = "../../src/bin/batch-transport/bench/content.rs"]
+#[expect(dead_code)]
+mod content;
+#[path = "../../src/bin/batch-transport/bench/launch.rs"]
+mod launch;
+#[path = "../../src/bin/batch-transport/process.rs"]
+#[expect(dead_code)]
+mod process;
+#[path = "../../src/bin/batch-transport/bench/team.rs"]
+mod team;
+#[path = "../../src/bin/batch-transport/terminal.rs"]
+#[expect(dead_code)]
+mod terminal;
+
+use std::process::ExitCode;
+
+use batch_transport::Config;
+use clap::{Parser, ValueEnum};
+use serde_json::json;
+
+use crate::content::Content;
+use crate::launch::OwnRank;
+use crate::team::Team;
+use crate::terminal::Result;
+
+const MIB: usize = 1 << 20;
+const GIB: usize = 1 << 30;
+const OWNER: u32 = 0;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Scenario {
+    /// A stream of 4 GiB against a whole fetch, and the stream's peak memory
+    Stream,
+    /// 1,000 keys of 1 KiB in one call, against one after another
+    ManyKeys,
+    /// 1 GiB into an empty pool
+    FirstFetch,
+    /// 64 B fetches beside a running fetch of 1 GiB from the same owner
+    Beside,
+    /// The requester's peak memory for one fetch of 1 GiB
+    OneFetch,
+    /// Peak memory while prefetching 16 batches of 64 MiB under a budget of 256 MiB
+    Prefetch,
+    /// The processor time of connected ranks with nothing to do
+    Idle,
+    /// The memory that four readers of 1 GiB add to their host
+    Readers,
+}
+
+#[derive(Parser)]
+struct Options {
+    scenario: Option<Scenario>,
+    /// `cargo bench` passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> ExitCode {
+    terminal::exit_code(match Options::parse().scenario {
+        Some(scenario) => run(scenario),
+        None => terminal::print("Name a scenario (see --help), or run benches/compare."),
+    })
+}
+
+fn run(scenario: Scenario) -> Result {
+    let ranks = if scenario == Scenario::Readers { 5 } else { 2 };
+    let Some(me) = OwnRank::current()? else { return launch::run_ranks(ranks) };
+    me.bind_to_core(ranks)?;
+    let team = &mut Team::open(Config::from_env()?, me.bootstrap(ranks))?;
+    let mut result = match scenario {
+        Scenario::Stream => with_batches(team, &[4 * GIB], speed::stream),
+        Scenario::ManyKeys => with_batches(team, &[1024; 1000], speed::many_keys),
+        Scenario::FirstFetch => with_batches(team, &[GIB], speed::first_fetch),
+        Scenario::Beside => with_batches(team, &[GIB, 64], speed::beside),
+        Scenario::OneFetch => with_batches(team, &[GIB], footprint::one_fetch),
+        Scenario::Prefetch => with_batches(team, &[64 * MIB; 16], footprint::prefetch),
+        Scenario::Idle => footprint::idle(team),
+        Scenario::Readers => footprint::readers(team),
+    }?;
+    if team.reports() {
+        result["provider"] = json!(team.transport.info().provider);
+        result["libfabric"] = json!(team.transport.info().libfabric);
+        result["fabric_bytes"] = json!(team.transport.stats().total.fabric_bytes);
+        terminal::print(result)?;
+    }
+    Ok(team.transport.shutdown()?)
+}
+
+/// Has the owner publish batches of `sizes` under the keys 0, 1 and so on.
+fn publish(team: &mut Team, sizes: &[usize]) -> Result {
+    for (key, &size) in (0..).zip(sizes).filter(|_| team.rank == OWNER) {
+        team.transport.publish(key, team.filled(size, Content::numbered(key))?)?;
+    }
+    team.barrier()
+}
+
+/// Runs `reader` on the other rank, while the owner idles.
+fn with_batches(
+    team: &mut Team,
+    sizes: &[usize],
+    reader: fn(&Team, &[usize]) -> Result<serde_json::Value>,
+) -> Result<serde_json::Value> {
+    publish(team, sizes)?;
+    let result = if team.rank == OWNER { json!({}) } else { reader(team, sizes)? };
+    team.barrier()?;
+    Ok(result)
+}
+
+fn verify(key: usize, batch: &[u8], sizes: &[usize]) -> Result {
+    Ok(Content::numbered(key as u64).verify(batch, sizes[key])?)
+}

@@ -1,0 +1,115 @@
+//! `get`: streams one batch from `serve` into a file.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use batch_transport::{Address, Bootstrap, Error, ErrorKind, Rank, Request, Span};
+
+use crate::Network;
+use crate::output::{Output, Readers};
+use crate::serve::SERVER;
+use crate::terminal::{self, Result, cannot};
+
+const CLIENT: Rank = Rank(1);
+/// Longer than any address, so that naming a huge file by mistake costs nothing.
+const MAX_ADDRESS_FILE: u64 = 1 << 20;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  batch-transport get --address-file addr weights.bin -o copy.bin
+  batch-transport get --address-file addr weights.bin --range 0..4KiB -o - | xxd
+  batch-transport get --interface eth0 --address-file /shared/addr weights.bin -o copy.bin
+
+To fetch over tcp from another host, both `serve` and `get` need --interface.")]
+pub struct Options {
+    #[command(flatten)]
+    network: Network,
+    /// The file that `serve` wrote its address to
+    #[arg(long, value_name = "PATH")]
+    address_file: PathBuf,
+    /// The name of a served file, without its folder
+    key: OsString,
+    /// The file to write, whole or not at all; - is stdout
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// The time allowed without progress [default: 30]
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
+    timeout: Option<String>,
+    /// Only these bytes. END is exclusive; either may be left out, or have a unit
+    #[arg(long, value_name = "START..END", value_parser = parse_range)]
+    range: Option<Span>,
+}
+
+fn parse_range(text: &str) -> std::result::Result<Span, String> {
+    let malformed = || "write a range as START..END, such as 0..4096 or 1MiB..".to_string();
+    let offset = |text: &str| match text.trim() {
+        "" => Ok(None),
+        // `1...5` must not become 1 to 0.5.
+        text if text.starts_with('.') => Err(malformed()),
+        text => parse_size::parse_size(text).map(Some).map_err(|_| malformed()),
+    };
+    let (start, end) = text.split_once("..").ok_or_else(malformed)?;
+    let span = Span { start: offset(start)?.unwrap_or(0), end: offset(end)? };
+    match span.end {
+        Some(end) if end < span.start => Err("the range ends before it starts".into()),
+        _ => Ok(span),
+    }
+}
+
+pub fn run(options: &Options) -> Result {
+    let mut config = options.network.config()?;
+    if let Some(timeout) = &options.timeout {
+        config.set("timeout", timeout)?;
+    }
+    let (address_file, out) = (&options.address_file, &options.output);
+    let address =
+        read_address(address_file).map_err(cannot("read an address from", address_file))?;
+    let mut output = Output::create(out, Readers::Usual).map_err(cannot("write", out))?;
+    output.discard_on_signal()?;
+
+    let explain = |error| explain(&error, options);
+    let transport = batch_transport::open(config, Bootstrap::manual(CLIENT))?;
+    transport.connect(SERVER, &address).map_err(explain)?;
+    let mut request = Request::new(SERVER, options.key.as_bytes());
+    request.options.range = options.range.unwrap_or_default();
+    let mut stream = transport.stream(request);
+
+    let bar = terminal::byte_bar(options.key.display(), stream.total_len().map_err(explain)?);
+    while let Some(piece) = stream.next_piece().map_err(explain)? {
+        output.file.write_all(&piece).map_err(cannot("write", out))?;
+        bar.inc(piece.len() as u64);
+    }
+    output.commit().map_err(cannot("write", out))?;
+
+    let total = transport.stats().total;
+    log::info!(
+        "fetched {} bytes through the fabric and {} on this host",
+        total.fabric_bytes,
+        total.shared_bytes + total.copied_bytes
+    );
+    // Lets the last release reach the server, which would otherwise wait out a lease.
+    drop(stream);
+    _ = transport.shutdown();
+    Ok(())
+}
+
+fn read_address(path: &Path) -> Result<Address> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_ADDRESS_FILE).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).parse()?)
+}
+
+/// Words the library's error for someone who knows files and options, not ranks and settings.
+fn explain(error: &Error, options: &Options) -> String {
+    let hint = match error.kind() {
+        ErrorKind::NotFound => "; a key is the name of a served file, without its folder",
+        ErrorKind::Timeout | ErrorKind::PeerLost => "; is that `serve` still running?",
+        _ => "",
+    };
+    let (key, server) = (&options.key, options.address_file.display());
+    format!("cannot get {key:?} from the server in {server}: {}{hint}", error.message())
+}

@@ -1,0 +1,82 @@
+//! `info`: what this host offers, and what would be chosen.
+
+use batch_transport::{Config, Survey};
+use indicatif::HumanBytes;
+use serde_json::{Value, json};
+
+use crate::terminal::{self, Result};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  batch-transport info
+  BATCH_TRANSPORT_LIBFABRIC=/opt/amazon/efa/lib/libfabric.so.1 batch-transport info --json")]
+pub struct Options {
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result {
+    let config = Config::from_env()?;
+    let survey = batch_transport::survey(&config);
+    match options.json {
+        true => terminal::print(as_json(&survey, &config)),
+        false => terminal::print(as_text(&survey, &config)),
+    }
+}
+
+fn same_host(config: &Config) -> &'static str {
+    match (config.backend.as_str(), config.provider.as_str()) {
+        ("auto" | "host", "auto") => "under auto, ranks on one host share pages, without libfabric",
+        _ => "as set in the environment; under auto, ranks on one host would share pages",
+    }
+}
+
+fn as_json(survey: &Survey, config: &Config) -> Value {
+    let library = survey.library.as_ref();
+    let providers = survey.providers.iter().map(|provider| {
+        json!({
+            "name": provider.name,
+            "devices": provider.devices,
+            "unavailable": provider.unavailable,
+        })
+    });
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "libfabric": library.ok().map(|library| &library.version),
+        "libfabric_path": library.ok().map(|library| &library.path),
+        "libfabric_error": library.err().map(ToString::to_string),
+        "providers": providers.collect::<Value>(),
+        "choice": survey.choice,
+        "reason": survey.reason,
+        "same_host": same_host(config),
+        "memlock_bytes": survey.memlock,
+    })
+}
+
+fn as_text(survey: &Survey, config: &Config) -> String {
+    let library = match &survey.library {
+        Ok(library) => format!("{} ({})", library.version, library.path),
+        Err(error) => format!("none: {error}"),
+    };
+    let mut rows = vec![
+        ("batch-transport".to_string(), env!("CARGO_PKG_VERSION").to_string()),
+        ("libfabric".into(), library),
+    ];
+    rows.extend(survey.providers.iter().map(|provider| {
+        let state = match &provider.unavailable {
+            Some(cause) => format!("unavailable: {cause}"),
+            None => provider.devices.join(", "),
+        };
+        (format!("  {}", provider.name), state)
+    }));
+    let choice = survey.choice.as_deref().unwrap_or("none");
+    let memlock = survey.memlock.map_or("unlimited".into(), |limit| HumanBytes(limit).to_string());
+    rows.extend([
+        ("choice".into(), format!("{choice}: {}", survey.reason)),
+        ("same host".into(), same_host(config).into()),
+        ("locked memory".into(), format!("{memlock} (ulimit -l; it limits only RDMA devices)")),
+    ]);
+    rows.iter().map(|(name, value)| format!("{name:17}{value}")).collect::<Vec<_>>().join("\n")
+}
