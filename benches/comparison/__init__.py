@@ -1,0 +1,1 @@
+"""Paired measurements of batch-transport and its peers. `benches/compare` runs them."""

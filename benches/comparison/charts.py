@@ -1,0 +1,61 @@
+"""Draws latency and bandwidth by size: `python -m comparison.charts RESULTS.json`."""
+
+import sys
+from pathlib import Path
+from statistics import median
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from .programs import Bench, Floor, Program
+from .report import Results
+from .targets import BEST_MPI, MADNESS_MPI, MEDIUM, SIZES, SMALL, UCX_MPI, Metric, size_name
+
+# Colour-blind safe, and told apart in grey by their dashes and markers.
+LINES: list[tuple[str, Program, str, str]] = [
+    ("batch-transport, libfabric 2.6", Bench("tcp", "2.6"), "#0072b2", "o-"),
+    ("batch-transport, libfabric 1.17", Bench("tcp", "1.17"), "#56b4e9", "o--"),
+    ("Floor: raw libfabric 2.6", Floor("tcp", "2.6"), "#555555", ".:"),
+    ("Best MPI", BEST_MPI, "#e69f00", "s-"),
+    ("MADNESS-style MPI", MADNESS_MPI, "#d55e00", "^-"),
+    ("Best MPI over UCX", UCX_MPI, "#009e73", "d-"),
+]
+
+
+def draw(results: Results, field: str, sizes: list[int], label: str, path: Path) -> None:
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, program, colour, style in LINES:
+        values = {size: results.values(Metric(program, size, field)) for size in sizes}
+        points = {size: median(rounds) for size, rounds in values.items() if rounds}
+        if points:
+            axes.plot(list(points), list(points.values()), style, color=colour, label=name)
+    if not axes.lines:
+        return
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(sizes, [size_name(size) for size in sizes])
+    if field == "gbps":
+        axes.set_ylim(bottom=0)
+    else:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
+    axes.set_title(f"One fetch over loopback tcp, under {results.about['congestion control']}")
+    axes.set(xlabel="Batch size", ylabel=label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False, loc="upper left")
+    # The same results give the same file.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main(path: Path) -> None:
+    results = Results.load(path)
+    latency, bandwidth = path.with_name("latency.svg"), path.with_name("bandwidth.svg")
+    draw(results, "median_us", SMALL + MEDIUM, "Median latency, µs (lower is better)", latency)
+    draw(results, "gbps", SIZES, "Bandwidth, GB/s (higher is better)", bandwidth)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,236 @@
+"""What is compared with what, and the ratio that each comparison should reach."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from .programs import (
+    Bench,
+    BenchOver,
+    Exchange,
+    Feature,
+    Floor,
+    Iperf,
+    Link,
+    Mpi,
+    Program,
+    UcxGet,
+)
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+SMALL, MEDIUM, LARGE = [64, 4 * KIB], [64 * KIB, MIB], [64 * MIB, GIB]
+SIZES = SMALL + MEDIUM + LARGE
+
+MADNESS_STYLE = "buffer=fresh drive=thread"
+MADNESS_MPI, BEST_MPI, UCX_MPI = Mpi("tcp", MADNESS_STYLE), Mpi("tcp"), Mpi("ucx")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A field of one program's record for one size."""
+
+    program: Program
+    size: int | None = None
+    field: str = "median_us"
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    ours: Metric
+    # Of several peers the best one counts. With none, the bound is on our figure itself.
+    peers: tuple[Metric, ...] = ()
+    bound: float | None = None
+    # "lead" is how many times better we are, and "share" is our figure over the peer's.
+    kind: Literal["lead", "share"] = "lead"
+    # Set for a figure that hardly varies, or that takes long to get.
+    max_rounds: int | None = None
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return (self.ours, *self.peers)
+
+
+Targets = Iterator[Target]
+
+
+def size_name(size: int) -> str:
+    units = [(GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"), (1, "B")]
+    return next(f"{size // unit} {name}" for unit, name in units if size % unit == 0)
+
+
+def races(
+    label: str, ours: Program, peer: Program, sizes: list[int], bound: float | None
+) -> Targets:
+    """A target at each size, whose name takes the place of `{}` in the label."""
+    for size in sizes:
+        yield Target(
+            label.format(size_name(size)), Metric(ours, size), (Metric(peer, size),), bound
+        )
+
+
+def limit(label: str, ours: Metric, bound: float, max_rounds: int | None = 3) -> Target:
+    return Target(label, ours, (), bound, "share", max_rounds)
+
+
+def tcp(versions: list[str]) -> Targets:
+    """the basic speeds, against the floor and MADNESS-style MPI"""
+    for version in versions:
+        ours, row = Bench("tcp", version), f"tcp on {version}, {{}}, against"
+        yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, SMALL, 1.3)
+        yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, LARGE, None)
+        yield from races(f"{row} the floor", ours, Floor("tcp", version), LARGE, 0.9)
+
+
+def footprint(versions: list[str]) -> Targets:
+    """memory, and the processor time of an idle rank"""
+    for version in versions:
+        idle = Metric(Feature("idle", "tcp", version), field="core_share")
+        yield limit(f"An idle rank on {version}: share of a core", idle, 0.01)
+        native = "net" if version == "1.17" else "tcp"
+        peak = Metric(Feature("one-fetch", native, version), field="excess_bytes")
+        yield limit(f"1 GiB on native tcp, {version}: peak memory beyond the batch", peak, 64 * MIB)
+        peak = Metric(Feature("prefetch", "tcp", version), field="excess_bytes")
+        yield limit(f"Prefetch on {version}: peak memory beyond the budget", peak, 64 * MIB)
+    added = Metric(Feature("readers", "auto", versions[-1]), field="added_bytes")
+    yield limit("Four readers of 1 GiB on one host: memory added", added, 64 * MIB)
+
+
+def stream(versions: list[str]) -> Targets:
+    """a stream of 4 GiB, and 1,000 keys in one call"""
+    program = Feature("stream", "tcp", versions[-1])
+    streamed, whole = Metric(program, field="stream_us"), Metric(program, field="whole_us")
+    yield Target("A stream of 4 GiB, against a whole fetch", streamed, (whole,), 0.9)
+    peak = Metric(program, field="stream_peak_rss_bytes")
+    yield limit("A stream of 4 GiB: peak memory", peak, 128 * MIB, None)
+    for version in versions:
+        program = Feature("many-keys", "tcp", version)
+        together, in_turn = (
+            Metric(program, None, "together_us"),
+            Metric(program, None, "in_turn_us"),
+        )
+        label = f"1,000 keys of 1 KiB on {version}, against one after another"
+        yield Target(label, together, (in_turn,), 5)
+
+
+def host(versions: list[str]) -> Targets:
+    """1 GiB on one host with every byte read, against MPI"""
+    ours, row = Bench("auto", versions[-1]), "Same host, {} obtained and read, against"
+    best, window = Mpi("vader", "read=yes"), Mpi("vader", program="mpi_window")
+    yield from races(f"{row} best MPI", ours, best, [GIB], 2.3)
+    madness = Mpi("vader", f"read=yes {MADNESS_STYLE}")
+    yield from races(f"{row} MADNESS-style MPI", ours, madness, [GIB], 4)
+    huge = Mpi("vader", "read=yes pages=huge")
+    yield from races(f"{row} best MPI on huge pages", ours, huge, [GIB], None)
+    yield from races(f"{row} MPI_Win_allocate_shared", ours, window, [GIB], None)
+    yield Target(
+        "Same host, 1 GiB published, obtained and read, against MPI_Win_allocate_shared",
+        Metric(ours, GIB, "publish_and_fetch_us"),
+        (Metric(window, GIB, "publish_and_fetch_us"),),
+    )
+
+
+def rails(versions: list[str]) -> Targets:
+    """one and two links of 4 Gbit/s, against iperf3 (needs root)"""
+    one, two = (Metric(BenchOver(Link(count), versions[-1]), 128 * MIB, "gbps") for count in (1, 2))
+    iperf = Metric(Iperf(Link(1), seconds=1), field="gbps")
+    yield Target("One rail of 4 Gbit/s, against iperf3", one, (iperf,), 0.95)
+    yield Target("Two rails of 4 Gbit/s, against one", two, (one,), 1.8)
+
+
+def tuned(versions: list[str]) -> Targets:
+    """tcp at every size, against the floor and best MPI; draws the charts"""
+    for version in versions:
+        ours, row = Bench("tcp", version), f"tcp on {version}, {{}}, against"
+        for sizes, of_floor, of_mpi in [(SMALL, 0.9, 1.4), (MEDIUM, 0.95, 1), (LARGE, 0.97, None)]:
+            yield from races(f"{row} the floor", ours, Floor("tcp", version), sizes, of_floor)
+            yield from races(f"{row} best MPI", ours, BEST_MPI, sizes, of_mpi)
+        yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, MEDIUM, None)
+        ours, mpi = Bench("tcp", version, "--window 16"), Mpi("tcp", "window=16")
+        yield from races(
+            f"tcp on {version}, {{}}, window 16, against best MPI", ours, mpi, [64], 1.5
+        )
+
+
+def corners(versions: list[str]) -> Targets:
+    """a first fetch into an empty pool, and a small fetch beside a large one"""
+    for version in versions:
+        first = Metric(Feature("first-fetch", "tcp", version))
+        fresh = Metric(Floor("tcp", version, "buffer=fresh"), GIB)
+        label = f"tcp on {version}, 1 GiB into an empty pool, against the floor with a fresh buffer"
+        yield Target(label, first, (fresh,), 0.9)
+        program = Feature("beside", "tcp", version)
+        small, large = Metric(program, field="small_p99_us"), Metric(program, field="large_us")
+        label = f"tcp on {version}, 64 B beside 1 GiB: p99 over the large fetch's time"
+        yield Target(label, small, (large,), 0.05, "share")
+
+
+def shm(versions: list[str]) -> Targets:
+    """libfabric's shm provider on 2.6, against MPI and the floor"""
+    if "2.6" in versions:
+        ours, row = Bench("shm", "2.6"), "shm on 2.6, {}, against"
+        yield from races(f"{row} MADNESS-style MPI", ours, Mpi("vader", MADNESS_STYLE), [64], 1.5)
+        yield from races(f"{row} the floor", ours, Floor("shm", "2.6"), MEDIUM + LARGE, 0.9)
+
+
+def auto(versions: list[str]) -> Targets:
+    """`auto` on one host against `tcp`, with the bytes read on both"""
+    ours, over_tcp = Bench("auto", versions[-1]), Bench("tcp", versions[-1], "--read")
+    yield from races(
+        "auto on one host, {} obtained and read, against tcp", ours, over_tcp, SIZES, 1
+    )
+
+
+def scale(versions: list[str]) -> Targets:
+    """incast and all-to-all with 16 ranks against MPI, and 64 ranks"""
+    size = 16 * MIB
+    for pattern in ("incast", "all-to-all"):
+        ours = Bench("tcp", versions[-1], f"--pattern {pattern} --ranks 16")
+        mpi = Mpi("tcp", f"pattern={pattern}", "mpi_patterns", 16)
+        yield from races(f"{pattern}, 16 ranks, {{}}, against best MPI", ours, mpi, [size], 1)
+        if pattern == "incast":
+            slowest, fastest = Metric(ours, size, "slowest_us"), Metric(ours, size, "fastest_us")
+            yield Target(
+                "incast: the slowest reader over the fastest", slowest, (fastest,), 1.5, "share"
+            )
+    native = "net" if versions[-1] == "1.17" else "tcp"
+    crowd = Metric(Bench(native, versions[-1], "--pattern all-to-all --ranks 64 --iters 1"), MIB)
+    # `bench` fails unless every byte was verified, so any figure here is a pass.
+    yield Target("all-to-all, 64 ranks, 1 MiB, verified", crowd, kind="share", max_rounds=1)
+
+
+def exchange(versions: list[str]) -> Targets:
+    """MADNESS's loop with 4 ranks and 256 MiB batches, against MADNESS-style MPI"""
+    ours, size = Exchange(versions[-1]), 256 * MIB
+    # Whether its communication thread should spin or nap depends on the number of cores.
+    peers = [Exchange(versions[-1], f"{MADNESS_STYLE} nap={nap}") for nap in (0, 20)]
+    blocked = Metric(ours, size, "blocked_share")
+    yield limit("exchange: time blocked after the first batch", blocked, 0.02, None)
+    for name, field in [("wall time", "median_us"), ("peak memory", "peak_rss_bytes")]:
+        theirs = tuple(Metric(peer, size, field) for peer in peers)
+        label = f"exchange: {name}, against MADNESS-style MPI"
+        yield Target(label, Metric(ours, size, field), theirs, 1)
+
+
+def ucx(versions: list[str]) -> Targets:
+    """tcp against the MPI peer over UCX, and shm against UCX's bare read (needs root)"""
+    row = f"tcp on {versions[-1]}, {{}}, against best MPI over UCX"
+    yield from races(row, Bench("tcp", versions[-1]), UCX_MPI, SIZES, None)
+    if "2.6" in versions:
+        row = "shm on 2.6, {}, against UCX's bare ucp_get"
+        yield from races(row, Bench("shm", "2.6"), UcxGet(), SIZES, None)
+
+
+def delay(versions: list[str]) -> Targets:
+    """a link with 2 ms of delay each way, against iperf3 (needs root)"""
+    ours = Metric(BenchOver(Link(), versions[-1]), 64 * MIB, "gbps")
+    iperf = Metric(Iperf(Link(), seconds=3), field="gbps")
+    yield Target("A link with 2 ms of delay each way, against iperf3", ours, (iperf,), 0.9)
+
+
+Group = Callable[[list[str]], Targets]
+CORE: list[Group] = [tcp, footprint, stream, host, rails]
+GROUPS: dict[str, Group] = {
+    group.__name__: group
+    for group in [*CORE, tuned, corners, shm, auto, scale, exchange, ucx, delay]
+}
