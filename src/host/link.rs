@@ -181,7 +181,10 @@ impl Link {
             (PACKET, Some(_)) => {
                 let shared = frame.file.and_then(|file| {
                     let view = Batch::view(file.as_fd());
-                    view.inspect_err(|error| log::info!("cannot map a shared batch: {error}")).ok()
+                    view.inspect_err(|error| {
+                        crate::log_later!(Info, "cannot map a shared batch: {error}")
+                    })
+                    .ok()
                 });
                 sink(Event::Packet { bytes: body.0, shared });
             }

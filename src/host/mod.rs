@@ -184,7 +184,7 @@ impl HostNic {
             Ok(socket) => socket,
             Err(Errno::AGAIN | Errno::CONNABORTED) => return Ok(()),
             Err(error) => {
-                log::debug!("a rank on this host must wait to be accepted: {error}");
+                crate::log_later!(Debug, "a rank on this host must wait to be accepted: {error}");
                 return self.listen(false);
             }
         };
@@ -196,7 +196,7 @@ impl HostNic {
                     self.unwatch(self.strangers[0]);
                 }
             }
-            Err(error) => log::debug!("refused a connection on this host: {error}"),
+            Err(error) => crate::log_later!(Debug, "refused a connection on this host: {error}"),
         }
         Ok(())
     }
