@@ -87,6 +87,14 @@ fn allocated_batches_from_one_mebibyte_are_shared_and_the_rest_are_copied() {
 }
 
 #[test]
+fn a_fetch_into_the_callers_buffer_counts_as_copied() {
+    enter();
+    let (owner, reader) = pair("host");
+    owner.run(&format!("publish k {MIB} 1"));
+    assert_eq!(reader.run(&format!("fetch-into 0 k {MIB} 1")), format!("copied {MIB}"));
+}
+
+#[test]
 fn four_readers_of_a_gibibyte_add_under_64_mebibytes() {
     enter();
     let owner = open("auto", 0);

@@ -26,10 +26,11 @@ pub(super) const DATA: u8 = 4;
 /// Ends the oldest unanswered read, whose memory is not registered.
 const REFUSED: u8 = 5;
 
-/// The longest body that the kernel carries in pages alone, with no large allocation.
-const DATA_LEN: u64 = 64 << 10;
+/// Longer frames copy faster, but the kernel needs contiguous memory for all but 64 KiB of one.
+const DATA_LEN: usize = 192 << 10;
+const SHORT_DATA_LEN: usize = 64 << 10;
 /// Frames that one link may send, or receive, before the others have their turn.
-pub(super) const TURN: usize = 8;
+pub(super) const TURN: usize = 4;
 pub(super) const MAX_READS: usize = 256;
 const MAX_QUEUED: usize = 16;
 
@@ -139,8 +140,14 @@ impl Link {
             self.queue.pop_front();
         } else if let Some((source, left)) = self.serving.front_mut() {
             if let Some(rest) = regions.find(*source, *left) {
-                let len = DATA_LEN.min(*left);
-                socket::send(&self.socket, DATA, &rest[..len as usize], None)?;
+                let send = |most: usize| {
+                    let data = &rest[..most.min(rest.len())];
+                    socket::send(&self.socket, DATA, data, None).map(|()| data.len() as u64)
+                };
+                let len = match send(DATA_LEN) {
+                    Err(Errno::NOBUFS | Errno::NOMEM | Errno::MSGSIZE) => send(SHORT_DATA_LEN),
+                    sent => sent,
+                }?;
                 source.address += len;
                 *left -= len;
             } else {

@@ -203,3 +203,16 @@ fn a_file_that_is_not_sealed_is_not_mapped() {
     settle([&mut reader]);
     assert!(matches!(&reader.packets[..], [(_, None)]));
 }
+
+#[test]
+fn a_kernel_that_refuses_long_frames_gets_short_ones() {
+    let (mut reader, mut owner, handle) = pair();
+    reader.send(handle, b"hello", None).unwrap();
+    settle([&mut owner]);
+    let socket = &owner.nic.links.values().next().unwrap().link.socket;
+    rustix::net::sockopt::set_socket_send_buffer_size(socket, 50_000).unwrap();
+    let (source, _exposed) = owner.expose(pattern(MIB));
+    reader.nic.read(handle, source, landing(MIB).chunk(0..MIB, 0), 1).unwrap();
+    settle([&mut reader, &mut owner]);
+    assert_eq!(reader.reads, [(1, true)]);
+}

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use batch_transport::testing::pattern;
-use batch_transport::{Batch, Bootstrap, Config, Transport};
+use batch_transport::{Batch, Bootstrap, Config, Request, Transport};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
@@ -83,6 +83,13 @@ impl Actor {
             }
             ["remove", key] => assert!(self.transport().remove(key)),
             ["fetch", _owner, key, _seed] => return self.fetch(rank(1), key, number(3)),
+            ["fetch-into", _owner, key, _len, _seed] => {
+                let (request, buffer) = (Request::new(rank(1), key), vec![0; number(3) as usize]);
+                let filled =
+                    self.transport().fetch_into(request, buffer).wait().map_err(|it| it.error)?;
+                pattern::verify(&filled.buffer, number(4), 0)?;
+                return Ok(self.paths());
+            }
             ["ring"] => self.ring()?,
             ["verify"] => {
                 self.kept.iter().try_for_each(|(batch, seed)| pattern::verify(batch, *seed, 0))?;
@@ -142,7 +149,7 @@ impl Actor {
         let mut batch = self.transport().allocate(1 << 20)?;
         pattern::fill(&mut batch, info.rank.into(), 0);
         self.transport().publish_version("ring", 1, batch)?;
-        let request = batch_transport::Request::new(next, "ring").min_version(1);
+        let request = Request::new(next, "ring").min_version(1);
         Ok(pattern::verify(&self.transport().fetch(request).wait()?, next.into(), 0)?)
     }
 
