@@ -16,6 +16,8 @@ pub(crate) struct Errno(pub i32);
 impl Errno {
     pub const AGAIN: Self = Self(libc::EAGAIN);
     pub const NO_MEMORY: Self = Self(libc::ENOMEM);
+    /// A name belongs to an endpoint that is known to have closed.
+    pub const GONE: Self = Self(libc::ESHUTDOWN);
     /// The completion queue has an error entry.
     pub const AVAILABLE: Self = Self(libfabric_sys::FI_EAVAIL as i32);
 }

@@ -22,7 +22,7 @@ pub(super) fn socket_address(name: &[u8]) -> Option<SocketAddr> {
 /// Whether an endpoint called `ours` may put `name` in its address vector.
 pub(super) fn is_well_formed(naming: Naming, name: &[u8], ours: &[u8]) -> bool {
     match naming {
-        Naming::Opaque => name.len() == ours.len() && name.iter().any(|&byte| byte != 0),
+        Naming::Opaque => name.len() == ours.len(),
         Naming::Socket => {
             let reachable = |address: SocketAddr| {
                 address.port() != 0

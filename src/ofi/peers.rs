@@ -76,9 +76,14 @@ impl Peers {
         }
         // SAFETY: the name was just checked.
         let address = unsafe { endpoint.av_insert(name) }.map_err(|error| {
+            if error == Errno::GONE {
+                return Error::new(ErrorKind::PeerLost, "the peer has shut down");
+            }
             let (name, count) = (provider.name, self.by_name.len());
-            let kind = if error == Errno::NO_MEMORY { ErrorKind::Limit } else { ErrorKind::Failed };
-            Error::new(kind, format!("{name} has {count} peers, and refused another: {error}"))
+            Error::new(
+                ErrorKind::Limit,
+                format!("{name} has {count} peers, and refused another: {error}"),
+            )
         })?;
         self.handles_made += 1;
         let handle = Handle(self.handles_made);

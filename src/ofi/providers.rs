@@ -116,7 +116,16 @@ impl Provider {
             after_lapse: AfterLapse::Free,
             ..base.clone()
         };
-        let efa = Self { alias: "efa", name: "efa", window: 32..=64, ..rdma.clone() };
+        let efa = Self {
+            alias: "efa",
+            name: "efa",
+            window: 32..=64,
+            // Older releases cannot turn off their use of shm.
+            teardown: Teardown::LeakBuffers,
+            // Removal resets our message numbers for a peer, while the peer keeps counting.
+            removes_peers: false,
+            ..rdma.clone()
+        };
         let verbs = Self {
             alias: "verbs",
             name: "verbs;ofi_rxm",

@@ -30,6 +30,12 @@ pub(super) fn new_name() -> Result<CString> {
     Ok(CString::new(format!("{prefix}{}-{unique:x}", std::process::id())).unwrap_or_default())
 }
 
+/// Removes the file of the endpoint called `name`, so that no new peer finds it.
+pub(super) fn unlink(name: &[u8]) {
+    let name = String::from_utf8_lossy(name);
+    let _ = fs::remove_file(Path::new(DIRECTORY).join(name.trim_end_matches('\0')));
+}
+
 fn sweep(directory: &Path, prefix: &str) {
     let maker = |name: &str| {
         let (pid, _unique) = name.strip_prefix(prefix)?.split_once('-')?;

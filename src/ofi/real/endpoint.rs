@@ -9,6 +9,7 @@ use libfabric_sys as sys;
 
 use super::domain::{Parents, RealDomain};
 use super::info::text;
+use super::siblings::Sibling;
 use super::{Fid, Info, check, failed, version};
 use crate::error::{Error, Result};
 use crate::memory::Remote;
@@ -76,6 +77,7 @@ pub(crate) struct RealEndpoint {
     queue: Queue,
     parents: Arc<Parents>,
     attributes: Attributes,
+    sibling: Option<Sibling>,
 }
 
 impl RealEndpoint {
@@ -108,6 +110,9 @@ impl RealEndpoint {
         sys::as_guest(|| {
             let mut endpoint = Self::create(info, provider, attributes)?;
             endpoint.enable(provider, name)?;
+            if provider.medium == Medium::SharedMemory {
+                endpoint.sibling = Some(Sibling::new(&endpoint.attributes.name));
+            }
             Ok(endpoint)
         })
     }
@@ -129,7 +134,7 @@ impl RealEndpoint {
                 .map_err(failed("fi_av_open"))?;
             let ep = Fid::open(|out| sys::fi_endpoint(domain, info, out, null_mut()))
                 .map_err(failed("fi_endpoint"))?;
-            Ok(Self { ep, av, queue, parents, attributes })
+            Ok(Self { ep, av, queue, parents, attributes, sibling: None })
         }
     }
 
@@ -158,8 +163,8 @@ impl RealEndpoint {
         Ok(())
     }
 
-    /// efa reaches peers on its host through shm, whose faults would become ours. A library that
-    /// lacks these options gets the cautious treatment: no sleeping, and memory held after a lapse.
+    /// efa reaches peers on its host through shm, whose faults would become ours. If the library
+    /// lacks either option, we assume that software may be serving reads.
     fn prepare_efa(&mut self) {
         let (ep, off, mut emulated, mut len) = (self.ep.get(), 0u8, 1u8, 1);
         // SAFETY: the endpoint is open, and both options are one-byte booleans.
@@ -170,7 +175,6 @@ impl RealEndpoint {
             sys::fi_setopt(ep, ENDPOINT_LEVEL, option, (&raw const off).cast(), 1) == 0
         };
         self.attributes.emulated_reads = emulated != 0 || !shm_is_off;
-        self.attributes.wait_fd = self.attributes.wait_fd.filter(|_| shm_is_off);
     }
 
     fn not_enabled(&self, provider: &Provider, errno: Errno) -> Error {
@@ -211,14 +215,15 @@ impl Endpoint for RealEndpoint {
     }
 
     unsafe fn av_insert(&mut self, name: &[u8]) -> Call<u64> {
+        self.sibling.iter().try_for_each(|sibling| sibling.meet(name))?;
         let (mut padded, mut address) = (Name([0; _]), sys::FI_ADDR_UNSPEC);
         padded.0[..name.len()].copy_from_slice(name);
         let name = padded.0.as_ptr().cast();
         // SAFETY: the caller checked the name.
         let code =
             unsafe { sys::fi_av_insert(self.av.get(), name, 1, &mut address, 0, null_mut()) };
-        // A full vector inserts nothing, and gives no error.
-        (check(code)? == 1).then_some(address).ok_or(Errno::NO_MEMORY)
+        // A full vector inserts nothing, and gives no error. So does a name that is not valid.
+        (check(code)? == 1).then_some(address).ok_or(Errno(libc::EADDRNOTAVAIL))
     }
 
     unsafe fn av_remove(&mut self, mut address: u64) -> Call {
@@ -293,7 +298,11 @@ impl Endpoint for RealEndpoint {
         }
     }
 
-    fn close(self) -> Call {
+    fn close(mut self) -> Call {
+        if let Some(sibling) = self.sibling.take() {
+            sibling.close(Box::new(self));
+            return Ok(());
+        }
         let Self { ep, av, queue, parents, .. } = self;
         let result = {
             let _alone = parents.exclude();

@@ -4,6 +4,7 @@ mod domain;
 mod endpoint;
 mod info;
 mod library;
+mod siblings;
 
 pub(super) use endpoint::RealEndpoint;
 pub(super) use info::Info;

@@ -1,15 +1,18 @@
-//! Two NICs in one process, on the real provider that `BT_TEST_PROVIDER` names.
+//! NICs in one process, on the real provider that `BT_TEST_PROVIDER` names.
+
+mod opening;
+mod traffic;
 
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::providers::{Medium, Naming, Provider};
+use super::providers::Provider;
 use super::{Fabric, open};
 use crate::config::Config;
-use crate::error::{ErrorKind, Result};
-use crate::memory::{Batch, Exposed, Landed, Landing, Pool, Registrars, Remote};
-use crate::nic::{Event, Handle, Nic, PACKET_OVERHEAD, Packet, Refusal, Sleep};
+use crate::error::Result;
+use crate::memory::{Batch, Exposed, Landing, Pool, Registrars, Remote};
+use crate::nic::{Event, Handle, Nic, Packet, Refusal, Sleep};
 
 const MIB: usize = 1 << 20;
 
@@ -140,36 +143,4 @@ impl Pair {
                 .is_ok()
         });
     }
-}
-
-fn landed(landing: Landing) -> Batch {
-    match landing.finish() {
-        Some(Landed::Batch(batch)) => batch,
-        _ => panic!("a read still holds the buffer"),
-    }
-}
-
-#[test]
-fn packets_of_every_length_arrive_whole() {
-    let mut pair = Pair::new();
-    let longest = pair.requester.nic.traits().inline + PACKET_OVERHEAD;
-    for len in [1, 64, 65, 128, 129, 192, 193, longest - 1, longest] {
-        pair.deliver(&pattern(len));
-    }
-    let refusal = pair.requester.send(pair.peer, &pattern(longest + 1));
-    assert!(matches!(refusal, Err(Refusal::Failed(_))), "{refusal:?}");
-}
-
-#[test]
-fn reads_at_offsets_bring_the_owners_bytes() {
-    let mut pair = Pair::new();
-    let len = 3 * MIB + 17;
-    let ((_exposed, remote), landing) = (pair.expose(len), pair.requester.landing(len));
-    for start in (0..len).step_by(MIB) {
-        pair.post(&landing, remote, start..len.min(start + MIB));
-    }
-    pair.run_until(|pair| pair.requester.reads.len() == 4);
-    pair.requester.reads.sort();
-    assert_eq!(pair.requester.reads, [0, 1, 2, 3].map(|n| (n * MIB as u64, Ok(()))));
-    assert!(landed(landing)[..] == pattern(len));
 }

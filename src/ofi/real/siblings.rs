@@ -1,0 +1,60 @@
+//! shm endpoints that share a process.
+//!
+//! The provider lets such an endpoint use another's own mapping, and never forgets its address.
+//! Closing either would leave the other a dangling pointer. So endpoints that have met close
+//! together, after the last of them, and the name of one that has closed is refused.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use crate::lock;
+use crate::ofi::calls::{Call, Errno};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Alone,
+    Met,
+    Closed,
+}
+
+struct Siblings {
+    by_name: BTreeMap<Vec<u8>, State>,
+    /// Endpoints that are no longer polled, and wait to be closed.
+    parked: Vec<Box<dyn Send>>,
+}
+
+static SIBLINGS: Mutex<Siblings> =
+    Mutex::new(Siblings { by_name: BTreeMap::new(), parked: Vec::new() });
+
+/// One open shm endpoint's place in the table.
+pub(super) struct Sibling(Vec<u8>);
+
+impl Sibling {
+    pub fn new(name: &[u8]) -> Self {
+        lock(&SIBLINGS).by_name.insert(name.into(), State::Alone);
+        Self(name.into())
+    }
+
+    /// Called before `name`, of any process, goes into this endpoint's address vector.
+    pub fn meet(&self, name: &[u8]) -> Call {
+        let by_name = &mut lock(&SIBLINGS).by_name;
+        match by_name.get(name) {
+            None => {}
+            Some(State::Closed) => return Err(Errno::GONE),
+            Some(_) => by_name.extend([name, &self.0].map(|name| (name.into(), State::Met))),
+        }
+        Ok(())
+    }
+
+    /// Drops `endpoint`, now or when no sibling can reach its memory.
+    pub fn close(self, endpoint: Box<dyn Send>) {
+        crate::ofi::shm::unlink(&self.0);
+        let mut siblings = lock(&SIBLINGS);
+        if siblings.by_name.insert(self.0, State::Closed) == Some(State::Met) {
+            siblings.parked.push(endpoint);
+        }
+        if !siblings.by_name.values().any(|&state| state == State::Met) {
+            siblings.parked.clear();
+        }
+    }
+}
