@@ -171,7 +171,7 @@ impl<E: Endpoint> FabricNic<E> {
         sink: &mut dyn FnMut(Event<'_>),
     ) {
         match self.lent.operations.finish(context) {
-            None => log::debug!("ignoring a completion of no operation: {result:?}"),
+            None => crate::log_later!(Debug, "ignoring a completion of no operation: {result:?}"),
             Some(Operation::Receive { index }) => {
                 self.unposted.push(index);
                 match result {
@@ -180,7 +180,7 @@ impl<E: Endpoint> FabricNic<E> {
                         let bytes = unsafe { self.lent.inbox.buffer(index, len).memory.as_ref() };
                         sink(Event::Packet { bytes, shared: None });
                     }
-                    _ => log::debug!("a packet was lost: {result:?}"),
+                    _ => crate::log_later!(Debug, "a packet was lost: {result:?}"),
                 }
             }
             Some(Operation::Send { peer, outgoing }) => {
@@ -363,7 +363,10 @@ impl<E: Endpoint> Drop for FabricNic<E> {
             unsafe { ManuallyDrop::drop(&mut self.lent) };
         } else {
             let (provider, reads) = (&self.traits.provider, self.reads.used);
-            log::warn!("{provider} cannot stop what is in flight; leaking {reads} reads' buffers");
+            crate::log_later!(
+                Warn,
+                "{provider} cannot stop what is in flight; leaking {reads} reads' buffers"
+            );
         }
     }
 }

@@ -107,7 +107,7 @@ impl Peers {
         if peer.insertions == 0 && peer.is_idle() && provider.removes_peers {
             // SAFETY: the address is in the vector, and the peer is idle.
             if let Err(error) = unsafe { endpoint.av_remove(peer.address) } {
-                log::debug!("fi_av_remove failed: {error}");
+                crate::log_later!(Debug, "fi_av_remove failed: {error}");
             }
             self.by_name.remove(&peer.name);
             self.by_handle.remove(&handle);

@@ -27,22 +27,39 @@ pub fn as_guest<R>(work: impl FnOnce() -> R) -> R {
         return work();
     }
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-    let _restore = Restore(SIGNALS.map(disposition));
+    let _restore = Restore { mask: block_interrupts(), dispositions: SIGNALS.map(disposition) };
     INSIDE.set(true);
     work()
 }
 
-struct Restore([libc::sigaction; SIGNALS.len()]);
+struct Restore {
+    mask: libc::sigset_t,
+    dispositions: [libc::sigaction; SIGNALS.len()],
+}
 
 impl Drop for Restore {
     fn drop(&mut self) {
         INSIDE.set(false);
-        for (signal, saved) in SIGNALS.into_iter().zip(&self.0) {
+        for (signal, saved) in SIGNALS.into_iter().zip(&self.dispositions) {
             if disposition(signal).sa_sigaction != saved.sa_sigaction {
                 // SAFETY: this is the disposition that the program had a moment ago.
                 unsafe { libc::sigaction(signal, saved, ptr::null_mut()) };
             }
         }
+        // SAFETY: this is the mask that the thread had.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.mask, ptr::null_mut()) };
+    }
+}
+
+/// Makes this thread's SIGINT and SIGTERM wait for the program's handlers. Returns the old mask.
+fn block_interrupts() -> libc::sigset_t {
+    // SAFETY: all zeros is the empty set, and both pointers are to locals.
+    unsafe {
+        let (mut interrupts, mut old) = mem::zeroed();
+        libc::sigaddset(&mut interrupts, libc::SIGINT);
+        libc::sigaddset(&mut interrupts, libc::SIGTERM);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &interrupts, &mut old);
+        old
     }
 }
 

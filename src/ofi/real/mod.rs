@@ -70,7 +70,11 @@ impl<T> Fid<T> {
 impl<T> Drop for Fid<T> {
     fn drop(&mut self) {
         if let Err(error) = Self(self.0).close() {
-            log::debug!("fi_close of a {} failed: {error}", std::any::type_name::<T>());
+            crate::log_later!(
+                Debug,
+                "fi_close of a {} failed: {error}",
+                std::any::type_name::<T>()
+            );
         }
     }
 }
