@@ -1,1 +1,63 @@
-//! Bindings.
+//! `batch_transport._native`: the hot paths and the memory of the Python package.
+//!
+//! Two rules keep interpreter exit clean:
+//!
+//! - The library's threads never enter the interpreter. They write to a descriptor that a Python
+//!   thread or an event loop watches: see [`courier`] and [`bell`].
+//! - Nothing here calls the user's functions or iterates over their generators. Python ends a
+//!   daemon thread by unwinding it, which must not happen through Rust frames.
+//!
+//! `package/batch_transport/_native.pyi` has the types of everything that is exported.
+
+mod errors;
+mod process;
+
+mod bell;
+mod courier;
+mod waiting;
+
+mod arguments;
+mod source;
+
+mod batch;
+mod draft;
+mod fetch;
+mod placement;
+mod stream;
+
+mod opening;
+mod report;
+mod transport;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex whose contents stay valid through a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        batch::Batch,
+        bell::Bell,
+        courier::{lost_logs, set_courier},
+        draft::{Draft, Writer},
+        fetch::{Fetch, Prefetch},
+        opening::Opening,
+        placement::Placement,
+        process::{after_fork_in_child, before_fork, close_at_exit},
+        stream::Stream,
+        transport::Transport,
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::courier::install_logger();
+        crate::errors::import(module.py())?;
+        module.add("VERSION", env!("CARGO_PKG_VERSION"))
+    }
+}

@@ -1,0 +1,62 @@
+"""How the ranks of a job find each other."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, runtime_checkable
+
+
+@runtime_checkable
+class Communicator(Protocol):
+    """What is needed of an mpi4py communicator."""
+
+    def Get_rank(self) -> int: ...
+    def Get_size(self) -> int: ...
+    def allgather(self, sendobj: Any, /) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """This rank's place in its job, and the way to reach the others. A class method makes one."""
+
+    _kind: str
+    _rank: int | None = None
+    _ranks: int | None = None
+    _path: str | None = None
+    _gather: Callable[[bytes], Iterable[bytes]] | None = None
+
+    @classmethod
+    def launcher(cls) -> Self:
+        """Joins the job of Open MPI's `mpirun` or of `srun --mpi=pmix`, and fails without one."""
+        return cls("launcher")
+
+    @classmethod
+    def directory(
+        cls, path: str | os.PathLike[str], rank: int | None = None, ranks: int | None = None
+    ) -> Self:
+        """Meets in a directory that all ranks can write.
+
+        Without `rank` and `ranks`, they come from torchrun, Open MPI, MPICH or Slurm.
+        """
+        return cls("directory", rank, ranks, os.fspath(path))
+
+    @classmethod
+    def all_gather(cls, rank: int, ranks: int, gather: Callable[[bytes], Iterable[bytes]]) -> Self:
+        """Uses a function that takes this rank's bytes, and returns every rank's in order.
+
+        It is called more than once, on the thread that calls `open`, which raises what it raises.
+        """
+        return cls("all_gather", rank, ranks, _gather=gather)
+
+    @classmethod
+    def mpi(cls, comm: Communicator) -> Self:
+        """Makes a job of the ranks of an mpi4py communicator, which only `open` uses."""
+        return cls.all_gather(comm.Get_rank(), comm.Get_size(), comm.allgather)
+
+    @classmethod
+    def manual(cls, rank: int, ranks: int | None = None) -> Self:
+        """Exchanges nothing: pass `Transport.address` to a peer's `Transport.connect` yourself.
+
+        With `ranks`, this is a member of a job, whose shutdown waits for the members it knows.
+        """
+        return cls("manual", rank, ranks)

@@ -1,0 +1,90 @@
+"""A thread that does in Python what the library's own threads must not, and the process's hooks.
+
+It passes their log records to `logging`. Each of its calls into the native module also releases
+the `bytes` objects that they have finished with.
+"""
+
+import atexit
+import logging
+import os
+import socket
+import threading
+
+from . import _native
+
+_logger = logging.getLogger("batch_transport")
+_LONGEST_RECORD = 1 << 16
+
+
+class _Courier:
+    def __init__(self) -> None:
+        self._inbox, outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        # Whatever `socket.setdefaulttimeout` says.
+        self._inbox.setblocking(True)
+        # Keeps records in order. A handler may itself open or close a transport.
+        self._delivering = threading.RLock()
+        self._is_stopped = False
+        _native.set_courier(outbox.detach())
+        threading.Thread(target=self._run, name="batch-transport-courier", daemon=True).start()
+
+    def _run(self) -> None:
+        while not self._is_stopped:
+            self._inbox.recv(1, socket.MSG_PEEK)
+            self.deliver()
+
+    def deliver(self) -> None:
+        with self._delivering:
+            while not self._is_stopped:
+                try:
+                    record = self._inbox.recv(_LONGEST_RECORD, socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    return
+                if record:
+                    level, _, message = record.decode(errors="replace").partition(" ")
+                    _logger.log(int(level), "%s", message)
+                if lost := _native.lost_logs():
+                    _logger.warning("%d log records came too fast, and were dropped", lost)
+
+    def stop(self) -> None:
+        """Afterwards the thread holds no lock of a handler or stream that finalisation needs."""
+        with self._delivering:
+            self.deliver()
+            self._is_stopped = True
+
+    def abandon(self) -> None:
+        _native.set_courier(-1)
+        self._inbox.close()
+
+
+_courier: _Courier | None = None
+_starting = threading.Lock()
+
+
+def start() -> None:
+    global _courier
+    with _starting:
+        _courier = _courier or _Courier()
+
+
+def flush() -> None:
+    """Logs on this thread the records that are waiting."""
+    if _courier:
+        _courier.deliver()
+
+
+def _at_exit() -> None:
+    _native.close_at_exit()
+    if _courier:
+        _courier.stop()
+
+
+def _in_child() -> None:
+    global _courier, _starting
+    _native.after_fork_in_child()
+    if _courier:
+        _courier.abandon()
+    _courier, _starting = None, threading.Lock()
+
+
+atexit.register(_at_exit)
+os.register_at_fork(before=_native.before_fork, after_in_child=_in_child)

@@ -1,0 +1,62 @@
+//! Wakes an event loop from the library's threads, through a descriptor that the loop watches.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::{Arc, Mutex};
+use std::task::Wake;
+
+use pyo3::prelude::*;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::lock;
+
+struct Shared {
+    descriptor: OwnedFd,
+    rung: Mutex<Vec<usize>>,
+}
+
+/// Becomes readable when something that was polled with it may be ready.
+#[pyclass(frozen, module = "batch_transport._native")]
+pub struct Bell(Arc<Shared>);
+
+#[pymethods]
+impl Bell {
+    #[new]
+    fn new() -> std::io::Result<Self> {
+        let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self(Arc::new(Shared { descriptor, rung: Mutex::default() })))
+    }
+
+    fn fileno(&self) -> RawFd {
+        self.0.descriptor.as_raw_fd()
+    }
+
+    /// Silences the bell, and gives the tokens that it rang for.
+    fn take(&self) -> Vec<usize> {
+        // It fails only if nobody has rung.
+        let _ = rustix::io::read(&self.0.descriptor, &mut [0; 8]);
+        std::mem::take(&mut lock(&self.0.rung))
+    }
+}
+
+/// One waker for every loop that awaits the same thing, since a fetch keeps only its last waker.
+#[derive(Default)]
+pub struct Listeners(Mutex<Vec<(Arc<Shared>, usize)>>);
+
+impl Listeners {
+    pub fn add(&self, bell: &Bell, token: usize) {
+        let mut listeners = lock(&self.0);
+        listeners.retain(|(other, known)| !(Arc::ptr_eq(other, &bell.0) && *known == token));
+        listeners.push((bell.0.clone(), token));
+    }
+}
+
+impl Wake for Listeners {
+    fn wake(self: Arc<Self>) {
+        let listeners = std::mem::take(&mut *lock(&self.0));
+        for (bell, token) in listeners {
+            lock(&bell.rung).push(token);
+            // It fails only if the count is full, and then it is readable already.
+            let _ = rustix::io::write(&bell.descriptor, &1_u64.to_ne_bytes());
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Sends log records to the thread of `package/batch_transport/_courier.py`, from any thread.
+//!
+//! A datagram socket is the queue: it is bounded, and has no lock for a fork to catch.
+
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+use pyo3::prelude::*;
+use rustix::net::SendFlags;
+
+static SOCKET: AtomicI32 = AtomicI32::new(-1);
+static LOST: AtomicU64 = AtomicU64::new(0);
+
+/// Takes over a socket, which must stay open for good. With -1, nothing is sent.
+#[pyfunction]
+pub fn set_courier(socket: RawFd) {
+    SOCKET.store(socket, Relaxed);
+}
+
+/// How many records have not fitted the socket since the last call.
+#[pyfunction]
+pub fn lost_logs() -> u64 {
+    LOST.swap(0, Relaxed)
+}
+
+fn send(datagram: &[u8]) -> bool {
+    let socket @ 0.. = SOCKET.load(Relaxed) else { return false };
+    // SAFETY: `set_courier`'s caller never closes the socket.
+    let socket = unsafe { BorrowedFd::borrow_raw(socket) };
+    rustix::net::send(socket, datagram, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).is_ok()
+}
+
+/// Has the courier call into this module, at which PyO3 releases the Python objects that other
+/// threads have dropped. If the socket is full, the courier is about to do so anyway.
+pub fn wake() {
+    send(&[]);
+}
+
+struct Logger;
+
+impl Log for Logger {
+    fn enabled(&self, _: &Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        let level = match record.level() {
+            Level::Error => 40,
+            Level::Warn => 30,
+            Level::Info => 20,
+            Level::Debug | Level::Trace => 10,
+        };
+        if !send(format!("{level} {}", record.args()).as_bytes()) {
+            LOST.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+/// Passes on every level but trace, so that `logging` may change its own at any time. A healthy
+/// fetch logs nothing.
+pub fn install_logger() {
+    if log::set_logger(&Logger).is_ok() {
+        log::set_max_level(LevelFilter::Debug);
+    }
+}

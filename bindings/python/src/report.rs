@@ -1,0 +1,37 @@
+//! The library's reports, as the arguments of the classes in `package/batch_transport/_reports.py`.
+
+use std::collections::BTreeMap;
+
+use batch_transport::{Counters, Info, Stats};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+/// A dictionary of the named fields of a struct.
+macro_rules! fields {
+    ($py:expr, $of:expr, $($field:ident)+) => {{
+        let fields = PyDict::new($py);
+        $(fields.set_item(stringify!($field), &$of.$field)?;)+
+        fields
+    }};
+}
+
+pub fn info<'py>(py: Python<'py>, info: &Info) -> PyResult<Bound<'py, PyDict>> {
+    Ok(fields!(py, info, rank ranks backend provider libfabric devices reason))
+}
+
+fn counters<'py>(py: Python<'py>, of: &Counters) -> PyResult<Bound<'py, PyDict>> {
+    let fields = fields!(py, of, fetches errors retries reads fabric_bytes shared_bytes copied_bytes
+        served_bytes pins pinned_bytes held_bytes);
+    fields.set_item("blocked", of.blocked.as_secs_f64())?;
+    Ok(fields)
+}
+
+pub fn stats<'py>(py: Python<'py>, stats: &Stats) -> PyResult<Bound<'py, PyDict>> {
+    let fields = fields!(py, stats, in_flight batches stored_bytes pooled_bytes);
+    let peers = stats.peers.iter().map(|(rank, of)| Ok((rank.0, counters(py, of)?)));
+    let rails = stats.rails.iter().map(|rail| (&rail.device, rail.read_bytes));
+    fields.set_item("total", counters(py, &stats.total)?)?;
+    fields.set_item("peers", peers.collect::<PyResult<BTreeMap<_, _>>>()?)?;
+    fields.set_item("rails", Vec::from_iter(rails))?;
+    Ok(fields)
+}

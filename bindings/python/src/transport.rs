@@ -1,0 +1,168 @@
+//! The base class of `batch_transport.Transport`.
+
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::sync::Arc;
+
+use batch_transport::Address;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arguments::{self, Spelled, whole};
+use crate::draft::{Draft, Writer};
+use crate::errors::{OrRaise, invalid};
+use crate::fetch::{Fetch, Prefetch, Progress};
+use crate::opening::{Opening, in_background};
+use crate::process::{self, Local};
+use crate::source::detach_if_long;
+use crate::stream::Stream;
+use crate::waiting::Shared;
+use crate::{batch, lock, report};
+
+type Any<'py> = Bound<'py, PyAny>;
+type Dict<'py> = Bound<'py, PyDict>;
+
+#[pyclass(frozen, subclass, module = "batch_transport._native")]
+pub struct Transport(Local<Arc<dyn batch_transport::Transport>>);
+
+#[pymethods]
+impl Transport {
+    #[new]
+    fn new(py: Python<'_>, opening: &Opening) -> PyResult<Self> {
+        let transport = lock(&opening.opened).take();
+        let transport = transport.ok_or_else(|| invalid(py, "use `batch_transport.open`"))?;
+        process::remember(py, &transport);
+        Ok(Self(Local::new(transport)))
+    }
+
+    /// This rank's number.
+    #[getter]
+    fn rank(&self) -> u32 {
+        self.0.even_if_inherited().info().rank
+    }
+
+    /// The number of ranks in the job, or `None` outside one.
+    #[getter]
+    fn ranks(&self) -> Option<u32> {
+        self.0.even_if_inherited().info().ranks
+    }
+
+    /// What a peer passes to `connect`. It contains this rank's secret.
+    fn address(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(self.0.get(py)?.address().to_string())
+    }
+
+    /// Says where `rank` is, without contacting it. A new address for a known rank fails the
+    /// fetches from the old one.
+    fn connect(&self, py: Python<'_>, rank: &Any<'_>, address: &str) -> PyResult<()> {
+        let (transport, rank) = (self.0.get(py)?, arguments::rank(rank)?);
+        address.parse().and_then(|address: Address| transport.connect(rank, &address)).or_raise(py)
+    }
+
+    /// Forgets `rank`, and fails the fetches from it.
+    fn disconnect(&self, py: Python<'_>, rank: &Any<'_>) -> PyResult<()> {
+        self.0.get(py)?.disconnect(arguments::rank(rank)?);
+        Ok(())
+    }
+
+    /// Publishes the bytes that the buffer `data` has now, in C order, in place of any under `key`.
+    /// They are copied, unless `data` is `bytes` or a `Batch`.
+    #[pyo3(signature = (key, data, *, version=None))]
+    fn publish(&self, key: &Any<'_>, data: &Any<'_>, version: Option<&Any<'_>>) -> PyResult<()> {
+        let py = key.py();
+        let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
+        let version = version.map_or(Ok(0), |version| whole("version", version))?;
+        let batch = batch::snapshot(&**transport, data)?;
+        detach_if_long(py, batch.len(), || transport.store(key, version, batch)).or_raise(py)
+    }
+
+    /// Zeroed memory for a batch of `size` bytes, to fill in place.
+    fn allocate(&self, py: Python<'_>, size: &Any<'_>) -> PyResult<Draft> {
+        let (transport, size) = (self.0.get(py)?, whole("size", size)?);
+        detach_if_long(py, size, || transport.allocate(size)).map(Draft::new).or_raise(py)
+    }
+
+    /// Unpublishes `key`, and says whether it was there. Its readers finish.
+    fn remove(&self, py: Python<'_>, key: &Any<'_>) -> PyResult<bool> {
+        let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
+        Ok(py.detach(|| transport.unpublish(&key)))
+    }
+
+    /// Unpublishes every key, and returns pooled memory to the system.
+    fn clear(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.get(py).map(|transport| py.detach(|| transport.clear()))
+    }
+
+    /// Starts fetching the batch that `owner` has under `key`. See `Options`.
+    #[pyo3(signature = (owner, key, **options))]
+    fn request(
+        &self,
+        owner: &Any<'_>,
+        key: &Any<'_>,
+        options: Option<&Dict<'_>>,
+    ) -> PyResult<Fetch> {
+        // It never blocks, so it keeps the GIL.
+        let request = arguments::request(owner, key, options)?;
+        Ok(Progress::One(self.0.get(owner.py())?.fetch(request)).into())
+    }
+
+    fn _request_many(&self, py: Python<'_>, requests: Vec<Spelled<'_>>) -> PyResult<Vec<Fetch>> {
+        let (transport, requests) = (self.0.get(py)?, arguments::requests(&requests)?);
+        let fetches = py.detach(|| transport.fetch_many(requests));
+        Ok(fetches.into_iter().map(|fetch| Progress::One(fetch).into()).collect())
+    }
+
+    fn _request_ranges(
+        &self,
+        py: Python<'_>,
+        request: Spelled<'_>,
+        ranges: Vec<(Any<'_>, Option<Any<'_>>)>,
+    ) -> PyResult<Fetch> {
+        let request = arguments::request(&request.0, &request.1, Some(&request.2))?;
+        let ranges = ranges.iter().map(|(start, end)| {
+            let end = end.as_ref().map(|end| whole("a range's end", end)).transpose()?;
+            Ok((Included(whole("a range's start", start)?), end.map_or(Unbounded, Excluded)))
+        });
+        let ranges = ranges.collect::<PyResult<Vec<(_, std::ops::Bound<u64>)>>>()?;
+        Ok(Progress::Ranges(self.0.get(py)?.fetch_ranges(request, ranges)).into())
+    }
+
+    fn _prefetch(&self, requests: Vec<Spelled<'_>>, budget: &Any<'_>) -> PyResult<Prefetch> {
+        let (transport, requests) = (self.0.get(budget.py())?, arguments::requests(&requests)?);
+        Ok(Prefetch(Shared::new(transport.prefetch(requests, whole("budget", budget)?))))
+    }
+
+    fn _stream(&self, request: Spelled<'_>, piece_len: Option<&Any<'_>>) -> PyResult<Stream> {
+        let transport = self.0.get(request.0.py())?;
+        let request = arguments::request(&request.0, &request.1, Some(&request.2))?;
+        Ok(match piece_len {
+            Some(len) => transport.stream_with(request, whole("piece_len", len)?).into(),
+            None => transport.stream(request).into(),
+        })
+    }
+
+    fn _writer(&self, py: Python<'_>) -> PyResult<Writer> {
+        self.0.get(py)?.writer().map(Writer::from).or_raise(py)
+    }
+
+    fn _info<'py>(&self, py: Python<'py>) -> PyResult<Dict<'py>> {
+        report::info(py, self.0.even_if_inherited().info())
+    }
+
+    fn _stats<'py>(&self, py: Python<'py>) -> PyResult<Dict<'py>> {
+        report::stats(py, &self.0.get(py)?.stats())
+    }
+
+    /// If this fails, the barrier goes on until `_close`.
+    fn _shutdown(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        let timeout = arguments::seconds(py, "timeout", timeout)?;
+        let Ok(transport) = self.0.get(py).cloned() else { return Ok(()) };
+        let done = in_background("bt-shutdown", move |done| _ = done.send(transport.shutdown()))?;
+        done.next(py, timeout)?.or_raise(py)
+    }
+
+    fn _close(&self, py: Python<'_>) {
+        if let Ok(transport) = self.0.get(py) {
+            py.detach(|| transport.close());
+        }
+    }
+}
