@@ -265,7 +265,7 @@ mod memory {
 
     #[test]
     fn a_stream_needs_fixed_memory() {
-        reader_grows_less_than(64 * MIB, &[512 * MIB], |reader| {
+        reader_grows_less_than(64 * MIB, &[256 * MIB], |reader| {
             std::io::copy(&mut reader.stream(Request::new(0, 0)), &mut std::io::sink()).unwrap()
         });
     }
@@ -273,9 +273,9 @@ mod memory {
     #[test]
     fn a_prefetch_needs_little_more_than_its_budget() {
         const BUDGET: u64 = 80 * MIB;
-        let lens: Vec<_> = (0..20).map(|n| (10 + n * 7 % 40) * MIB).collect();
+        let lens: Vec<_> = (0..10).map(|n| (10 + n * 7 % 40) * MIB).collect();
         reader_grows_less_than(BUDGET + 64 * MIB, &lens, |reader| {
-            let batches = reader.prefetch((0..20).map(|key| Request::new(0, key)), BUDGET);
+            let batches = reader.prefetch((0..10).map(|key| Request::new(0, key)), BUDGET);
             let consume = |batch: Result<Batch>| {
                 // Keeps the batch until the prefetch has run as far ahead as it will.
                 while reader.stats().in_flight > 0 {

@@ -112,6 +112,7 @@ macro_rules! conformance_cases {
             peers::losing_the_owner_fails_fetches_and_streams: Tight,
             peers::shutdown_fails_waits_and_serves_until_every_rank_has_finished: Own,
             peers::a_transport_that_has_shut_down_refuses_work: Own,
+            peers::close_ends_fetches_and_a_shutdown_that_waits_for_other_ranks: Own,
         }
     };
 }

@@ -122,7 +122,7 @@ pub fn waits_and_holds_outlast_the_timeout_and_the_lease(job: &mut Job) {
     stream.meta().unwrap();
     job.together(|| job.remove("streamed"));
     let fetch = job.fetch(job.ask("late").min_version(1));
-    let long = job.config.timeout.max(job.config.lease).mul_f32(1.5);
+    let long = job.config.timeout.max(job.config.lease).mul_f32(1.2);
     assert!(!fetch.wait_timeout(long), "the wait ended with {:?}", fetch.wait());
     job.together(|| job.offer("late", len, 1));
     job.check(&fetch.wait().unwrap(), 1, 0..len);

@@ -147,3 +147,20 @@ pub fn a_transport_that_has_shut_down_refuses_work(job: &mut Job) {
     assert_eq!(job.stats().in_flight, 0);
     job.shutdown().unwrap();
 }
+
+pub fn close_ends_fetches_and_a_shutdown_that_waits_for_other_ranks(job: &mut Job) {
+    let waiting = job.fetch(Request::new(job.me, "never").min_version(0));
+    job.barrier();
+    if job.me == Rank(0) {
+        let transport = Arc::clone(job);
+        let shutdown = thread::spawn(move || transport.shutdown());
+        assert!(waiting.wait_timeout(PATIENCE));
+        thread::sleep(MOMENT);
+        assert!(!shutdown.is_finished(), "shutdown did not wait for the other ranks");
+        job.close();
+        shutdown.join().unwrap().unwrap();
+    }
+    job.together(|| job.close());
+    fails(waiting.wait(), ErrorKind::Closing);
+    fails(job.get(job.ask("batch")), ErrorKind::Closing);
+}
