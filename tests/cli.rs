@@ -116,9 +116,12 @@ mod files {
     fn auto_reaches_any_server_and_needs_no_libfabric_on_one_host() {
         let (folder, data) = Folder::with_data(LEN);
         let get = || folder.command("get --address-file addr data -o -");
-        let server = folder.serve(&["data"]);
-        assert!(fetches(&mut get(), LEN as u64) == data);
-        drop(server);
+        // `auto` never takes the second for itself where there is a native tcp provider.
+        for provider in [&provider(), "tcp;ofi_rxm"] {
+            let serve = format!("serve --provider {provider} --address-file addr data");
+            let _server = folder.await_server(&mut folder.command(&serve));
+            assert!(fetches(&mut get(), LEN as u64) == data);
+        }
 
         let missing = ("BATCH_TRANSPORT_LIBFABRIC", "/nonexistent/libfabric.so.1");
         let _server =
@@ -182,12 +185,10 @@ mod files {
         let here = folder.path("").canonicalize().unwrap();
         for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
             let mut get = Running::start(&mut folder.get("data -o out --timeout 300"));
-            eventually("get has opened its output and the transport", || {
+            eventually("get has opened its output", || {
                 let open = fs::read_dir(format!("/proc/{}/fd", get.0.id())).unwrap();
-                let open: Vec<_> = open.flatten().flat_map(|fd| fs::read_link(fd.path())).collect();
-                let has_output = open.iter().any(|file| file.starts_with(&here));
-                let polls = open.iter().any(|file| file.ends_with("anon_inode:[eventfd]"));
-                (has_output && polls).then_some(())
+                let mut open = open.flatten().flat_map(|fd| fs::read_link(fd.path()));
+                open.find(|file| file.starts_with(&here) && !file.ends_with("addr"))
             });
             get.signal(signal);
             assert_eq!(get.wait().signal(), Some(signal.as_raw()));

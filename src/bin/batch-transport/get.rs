@@ -5,8 +5,11 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use batch_transport::{Address, Bootstrap, Error, ErrorKind, Rank, Request, Span};
+use batch_transport::{
+    Address, Bootstrap, Config, Error, ErrorKind, Rank, Request, Span, Transport,
+};
 
 use crate::Network;
 use crate::output::{Output, Readers};
@@ -68,12 +71,12 @@ pub fn run(options: &Options) -> Result {
     let (address_file, out) = (&options.address_file, &options.output);
     let address =
         read_address(address_file).map_err(cannot("read an address from", address_file))?;
+    let explain = |error| explain(&error, options);
+    let transport = connect(config, &address).map_err(explain)?;
+    // Only now, since libfabric has signal handlers of its own while it loads.
     let mut output = Output::create(out, Readers::Usual).map_err(cannot("write", out))?;
     output.discard_on_signal()?;
 
-    let explain = |error| explain(&error, options);
-    let transport = batch_transport::open(config, Bootstrap::manual(CLIENT))?;
-    transport.connect(SERVER, &address).map_err(explain)?;
     let mut request = Request::new(SERVER, options.key.as_bytes());
     request.options.range = options.range.unwrap_or_default();
     let mut stream = transport.stream(request);
@@ -95,6 +98,22 @@ pub fn run(options: &Options) -> Result {
     drop(stream);
     _ = transport.shutdown();
     Ok(())
+}
+
+/// Under `auto`, a server that this host's own choice cannot reach is met on its provider.
+fn connect(config: Config, server: &Address) -> batch_transport::Result<Arc<dyn Transport>> {
+    let attempt = |config| -> batch_transport::Result<_> {
+        let transport = batch_transport::open(config, Bootstrap::manual(CLIENT))?;
+        transport.connect(SERVER, server).map(|()| transport)
+    };
+    match (attempt(config.clone()), server.provider()) {
+        (Err(error), Some(provider))
+            if error.kind() == ErrorKind::Incompatible && config.provider == "auto" =>
+        {
+            attempt(Config { provider, ..config })
+        }
+        (outcome, _) => outcome,
+    }
 }
 
 fn read_address(path: &Path) -> Result<Address> {
