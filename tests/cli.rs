@@ -180,7 +180,7 @@ mod files {
         untouched();
 
         server.signal(Signal::STOP);
-        fails(&mut folder.get("data -o out --timeout 0.3"), &["\"data\"", "still running"]);
+        fails(&mut folder.get("data -o out --timeout 0.3"), &["\"data\"", "no progress"]);
         untouched();
         let here = folder.path("").canonicalize().unwrap();
         for signal in [Signal::INT, Signal::TERM, Signal::KILL] {

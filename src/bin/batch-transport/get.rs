@@ -126,7 +126,7 @@ fn read_address(path: &Path) -> Result<Address> {
 fn explain(error: &Error, options: &Options) -> String {
     let hint = match error.kind() {
         ErrorKind::NotFound => "; a key is the name of a served file, without its folder",
-        ErrorKind::Timeout | ErrorKind::PeerLost => "; is that `serve` still running?",
+        ErrorKind::PeerLost => "; is that `serve` still running?",
         _ => "",
     };
     let (key, server) = (&options.key, options.address_file.display());

@@ -54,7 +54,7 @@ pub fn calibrate(team: &mut Team, plan: &Plan, generations: &mut Generations) ->
     // The first round pays for connections and fresh buffers.
     for _ in 0..2 {
         generations.publish(team, plan.pattern, plan.size)?;
-        let round = team.max(transport.stats().total.fetches)?;
+        team.barrier()?;
 
         let start = cpu_time();
         let fetch = transport.request(owners[0], KEY);
@@ -62,6 +62,7 @@ pub fn calibrate(team: &mut Team, plan: &Plan, generations: &mut Generations) ->
         let work_per_second = during_transfer / (cpu_time() - start);
 
         // Keeps up the load until the slowest rank has its batch.
+        let round = generations.number();
         transport.publish_version("arrived", round, Vec::new())?;
         for &owner in &owners {
             let arrived = transport.fetch(Request::new(owner, "arrived").min_version(round));

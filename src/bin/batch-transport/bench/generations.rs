@@ -27,6 +27,10 @@ impl Generations {
         self.0 += 1;
     }
 
+    pub fn number(&self) -> u64 {
+        self.0
+    }
+
     pub fn content(&self, owner: u32) -> Content {
         Content::numbered(self.0.wrapping_mul(1_000_003).wrapping_add(owner.into()))
     }

@@ -64,6 +64,7 @@ fn take_samples(team: &Team, plan: &Plan, content: Content, bar: &ProgressBar) -
         // sample proves nothing, and an empty pool is sure to break the rhythm.
         pool_is_cold = unspoiled;
         if unspoiled {
+            log::debug!("discarding a sample whose buffer already held its contents");
             transport.clear();
             last_key_in_buffer.clear();
         } else if counts {
