@@ -1,0 +1,115 @@
+//! The library leaves the process as the program had it.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::ffi::{OsString, c_int};
+
+use batch_transport::{Bootstrap, ErrorKind};
+use rustix::process::{Pid, WaitOptions, waitpid};
+
+use crate::on_both_paths;
+use crate::support::*;
+
+on_both_paths!(
+    case_11_a_fork_mid_fetch_leaves_the_parents_bytes_right,
+    case_11_a_spawned_child_holds_none_of_our_descriptors,
+    case_12_signal_handlers_and_the_environment_stay_as_they_were,
+);
+
+fn case_11_a_fork_mid_fetch_leaves_the_parents_bytes_right(path: Path) {
+    fn fork_and_drop_everything(rank: &mut Local) {
+        // SAFETY: the child only uses the library, which must notice the fork, and exits.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let is_refused = rank.size_of(0, 1).is_err_and(|e| e.kind() == ErrorKind::InvalidInput);
+            drop(std::mem::take(rank));
+            std::process::exit(i32::from(!is_refused));
+        }
+        let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0), "{status:?}");
+    }
+    let [owner, reader, newcomer] = path.job("");
+    owner.put(1, BIG, 10);
+    path.stall_mid_read(&owner, &reader, 1);
+    reader.run(fork_and_drop_everything);
+    reader.stop();
+    owner.resume();
+    owner.run(fork_and_drop_everything);
+    reader.resume();
+    reader.finish_fetch(BIG, 10);
+    reader.expect(&owner, 1, BIG, 10);
+    newcomer.expect(&owner, 1, BIG, 10);
+}
+
+fn case_11_a_spawned_child_holds_none_of_our_descriptors(path: Path) {
+    fn inherited(_: &mut Local) -> String {
+        os::run("ls /proc/self/fd")
+    }
+    let without_library = Launch::new().start().run(inherited);
+    let [owner, reader] = path.job("");
+    owner.put(1, BIG, 10);
+    owner.run(|owner| owner.publish(2, owner.allocate(BIG as usize).unwrap()).unwrap());
+    reader.run(|reader| reader.keep(reader.request(0, 2).wait().unwrap()));
+    path.stall_mid_read(&owner, &reader, 1);
+    assert_eq!(reader.run(inherited), without_library);
+    owner.resume();
+    assert_eq!(owner.run(inherited), without_library);
+    reader.finish_fetch(BIG, 10);
+}
+
+#[derive(Debug, PartialEq)]
+struct Surroundings {
+    /// Each signal's handler and flags.
+    actions: Vec<(usize, c_int)>,
+    blocked: String,
+    environment: BTreeSet<(OsString, OsString)>,
+}
+
+impl Surroundings {
+    fn now() -> Self {
+        let action = |signal| {
+            // SAFETY: zeros are a valid `sigaction`, and the call only fills it in.
+            let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+            // SAFETY: as above.
+            unsafe { libc::sigaction(signal, std::ptr::null(), &mut action) };
+            // The C library adds a flag of its own to whatever is installed.
+            let flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK | libc::SA_RESETHAND;
+            (action.sa_sigaction, action.sa_flags & flags)
+        };
+        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+        Self {
+            actions: (1..32).map(action).collect(),
+            blocked: status.lines().filter(|line| line.starts_with("SigBlk")).collect(),
+            environment: std::env::vars_os().collect(),
+        }
+    }
+
+    fn assert_unchanged(rank: &mut Local) {
+        let before: Self = rank.take();
+        assert_eq!(Self::now(), before);
+        rank.keep(before);
+    }
+}
+
+fn case_12_signal_handlers_and_the_environment_stay_as_they_were(path: Path) {
+    extern "C" fn handler(_: c_int) {}
+    let owner = path.rank(0, "");
+    owner.put(1, MIB, 10);
+    let program = Launch::new().start();
+    program.run_with(path.settings(""), |program, settings| {
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGBUS, libc::SIGUSR1] {
+            // SAFETY: the handler does nothing.
+            unsafe { libc::signal(signal, handler as extern "C" fn(c_int) as usize) };
+        }
+        program.keep(Surroundings::now());
+        program.open(&settings, Bootstrap::manual(1)).unwrap();
+    });
+    program.run(Surroundings::assert_unchanged);
+    program.signal(rustix::process::Signal::INT);
+    program.connect(&owner);
+    program.expect(&owner, 1, MIB, 10);
+    program.run(Surroundings::assert_unchanged);
+    program.run(|program| program.shutdown().unwrap());
+    program.run(Surroundings::assert_unchanged);
+}

@@ -1,0 +1,21 @@
+//! The library's promises, between real processes that are stopped, killed and restarted.
+//!
+//! `BT_TEST_PROVIDER` names the provider. Parts of a test's name say where it applies:
+//!
+//! | Part | Meaning |
+//! |---|---|
+//! | `::host` | uses no provider, so one run is enough |
+//! | `sockets::` | needs `tcp` or `tcp;ofi_rxm` |
+//! | `footprint::` | measures memory or processor time, which a sanitizer changes |
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod abandoned;
+mod footprint;
+mod guest;
+mod owner_faults;
+mod reader_faults;
+mod refusals;
+mod serving;
+mod sockets;

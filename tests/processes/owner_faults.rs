@@ -1,0 +1,168 @@
+//! An owner is killed, stopped or restarted.
+
+use std::time::{Duration, Instant};
+
+use batch_transport::ErrorKind::{PeerLost, Timeout};
+
+use crate::on_both_paths;
+use crate::support::*;
+
+on_both_paths!(
+    case_01_an_owner_killed_before_its_reply_gives_an_error,
+    case_01_an_owner_killed_while_idle_gives_an_error,
+    case_01_an_owner_killed_mid_read_gives_an_error,
+    case_02_an_owner_stopped_before_its_reply_times_out_and_serves_again,
+    case_02_an_owner_stopped_mid_read_times_out_and_serves_again,
+    case_03_a_rank_restarted_on_its_port_is_reached_only_by_its_new_address,
+    one_stuck_owner_starves_nobody,
+);
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// What a loaded machine may add to it.
+const SLACK: Duration = Duration::from_secs(5);
+
+/// An owner that will fail, a healthy one and a reader. Key 1 is [`BIG`] on both owners.
+fn two_owners(path: Path, settings: &str) -> [Process; 3] {
+    let [victim, healthy, reader] = path.job(&format!("timeout={TIMEOUT:?} {settings}"));
+    victim.put(1, BIG, 10);
+    healthy.put(1, BIG, 11);
+    reader.meet(&healthy);
+    [victim, healthy, reader]
+}
+
+/// The reader's fetch from rank 0 ends in time, and the healthy owner serves before and after.
+/// `may_finish` allows the right bytes in place of an error.
+fn only_the_victim_is_lost(healthy: &Process, reader: &Process, may_finish: bool) {
+    reader.expect(healthy, 1, BIG, 11);
+    reader.run_with(may_finish, |reader, may_finish| {
+        let began = Instant::now();
+        match reader.finish() {
+            Ok(batch) if may_finish => reader.check(&batch, BIG, 10),
+            result => assert_error(&result.unwrap_err(), &[Timeout, PeerLost], 0, 1),
+        }
+        assert!(began.elapsed() < TIMEOUT + SLACK);
+    });
+    reader.expect(healthy, 1, BIG, 11);
+}
+
+fn case_01_an_owner_killed_before_its_reply_gives_an_error(path: Path) {
+    let [victim, healthy, reader] = two_owners(path, "");
+    victim.stop();
+    reader.start_fetch(&victim, 1);
+    victim.kill();
+    only_the_victim_is_lost(&healthy, &reader, false);
+}
+
+fn case_01_an_owner_killed_while_idle_gives_an_error(path: Path) {
+    let [victim, healthy, reader] = two_owners(path, "");
+    reader.meet(&victim);
+    reader.expect(&victim, 1, BIG, 10);
+    victim.kill();
+    reader.run(|reader| reader.fetches = vec![reader.request(0, 1)]);
+    only_the_victim_is_lost(&healthy, &reader, false);
+}
+
+fn case_01_an_owner_killed_mid_read_gives_an_error(path: Path) {
+    let [victim, healthy, reader] = two_owners(path, "");
+    path.stall_mid_read(&victim, &reader, 1);
+    victim.kill();
+    only_the_victim_is_lost(&healthy, &reader, !path.owner_serves_reads());
+    reader.until_clean();
+}
+
+/// The owner wakes to old requests while the reader's pool serves new ones.
+fn late_answers_harm_nothing(owner: &Process, healthy: &Process, reader: &Process) {
+    reader.run(|reader| reader.keep(reader.request(1, 1).wait().unwrap()));
+    owner.resume();
+    owner.put(2, BIG, 12);
+    reader.meet(owner);
+    reader.expect(owner, 2, BIG, 12);
+    reader.expect(healthy, 1, BIG, 11);
+    reader.until_clean();
+    owner.until_clean();
+    reader.run(|reader| {
+        let kept = reader.take();
+        reader.check(&kept, BIG, 11);
+    });
+}
+
+fn case_02_an_owner_stopped_before_its_reply_times_out_and_serves_again(path: Path) {
+    let [owner, healthy, reader] = two_owners(path, "");
+    reader.meet(&owner);
+    owner.stop();
+    reader.run(|reader| {
+        let began = Instant::now();
+        assert_error(&reader.request(0, 1).wait().unwrap_err(), &[Timeout], 0, 1);
+        assert!((TIMEOUT..TIMEOUT + SLACK).contains(&began.elapsed()));
+    });
+    late_answers_harm_nothing(&owner, &healthy, &reader);
+}
+
+fn case_02_an_owner_stopped_mid_read_times_out_and_serves_again(path: Path) {
+    let [owner, healthy, reader] = two_owners(path, "chunk=1GiB");
+    path.stall_mid_read(&owner, &reader, 1);
+    if path.owner_serves_reads() {
+        reader.run(|reader| {
+            assert_error(&reader.finish().unwrap_err(), &[Timeout], 0, 1);
+            assert_eq!(reader.stats().total.held_bytes, BIG);
+        });
+    } else {
+        reader.finish_fetch(BIG, 10);
+    }
+    late_answers_harm_nothing(&owner, &healthy, &reader);
+}
+
+fn case_03_a_rank_restarted_on_its_port_is_reached_only_by_its_new_address(path: Path) {
+    let settings = format!("timeout={TIMEOUT:?}");
+    let [a, b, c, old] = path.job(&settings);
+    let others = [a, b, c];
+    old.put(1, MIB, 30);
+    for other in &others {
+        other.put(1, MIB, other.rank.into());
+        other.meet(&old);
+        other.expect(&old, 1, MIB, 30);
+        old.expect(other, 1, MIB, other.rank.into());
+    }
+    let port = old.port();
+    old.kill();
+
+    let settings = path.settings(&format!("{settings} port={}", port.unwrap_or(0)));
+    let new = Launch::new().start().opened(3, Some(4), &settings);
+    assert_eq!(new.port(), port);
+    new.put(1, MIB, 31);
+    others.iter().for_each(|other| other.start_fetch(&new, 1));
+    for other in &others {
+        other.run(|other| assert_error(&other.finish().unwrap_err(), &[Timeout, PeerLost], 3, 1));
+    }
+    assert_eq!(new.stats(|stats| stats.total.served_bytes), 0);
+
+    for other in &others {
+        other.connect(&new);
+        new.connect(other);
+        other.expect(&new, 1, MIB, 31);
+        new.expect(other, 1, MIB, other.rank.into());
+    }
+    shut_down(others.iter().chain([&new]));
+}
+
+fn one_stuck_owner_starves_nobody(path: Path) {
+    // Without limits per peer, these reads and triggers would fill any provider's queue.
+    const STUCK: usize = 5000;
+    let [stuck, healthy, reader] = two_owners(path, "timeout=600 chunk=16KiB window=256");
+    stuck.put(2, 100, 12);
+    path.stall_mid_read(&stuck, &reader, 1);
+    reader.run(|reader| {
+        let fetches: Vec<_> = (0..STUCK).map(|_| reader.request(0, 2)).collect();
+        reader.keep(fetches);
+    });
+    (0..3).for_each(|_| reader.expect(&healthy, 1, BIG, 11));
+    assert!(reader.stats(|stats| stats.in_flight) >= STUCK as u64);
+
+    stuck.resume();
+    reader.finish_fetch(BIG, 10);
+    reader.run(|reader| {
+        for fetch in reader.take::<Vec<batch_transport::Fetch>>() {
+            reader.check(&fetch.wait().unwrap(), 100, 12);
+        }
+    });
+}

@@ -1,0 +1,88 @@
+//! What a closure has to work with inside a child.
+
+use std::any::Any;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use batch_transport::testing::pattern;
+use batch_transport::{Batch, Bootstrap, Config, Error, ErrorKind, Fetch, Rank, Result, Transport};
+
+/// A child's transport, and what one call leaves for the next.
+#[derive(Default)]
+pub struct Local {
+    pub transport: Option<Arc<dyn Transport>>,
+    pub fetches: Vec<Fetch>,
+    kept: Vec<Box<dyn Any>>,
+}
+
+impl Deref for Local {
+    type Target = Arc<dyn Transport>;
+
+    fn deref(&self) -> &Self::Target {
+        self.transport.as_ref().expect("the rank is open")
+    }
+}
+
+impl Local {
+    /// `settings` are `name=value`, separated by spaces.
+    pub fn open(&mut self, settings: &str, bootstrap: Bootstrap<'_>) -> Result<()> {
+        let mut config = Config::from_env()?;
+        for setting in settings.split_whitespace() {
+            let (name, value) = setting.split_once('=').unwrap();
+            config.set(name, value)?;
+        }
+        self.transport = Some(batch_transport::open(config, bootstrap)?);
+        Ok(())
+    }
+
+    /// Publishes the pattern of `seed`, with `seed` as its version. The memory is private, so the
+    /// host backend too moves it by reads under a pin.
+    pub fn put(&self, key: u64, len: u64, seed: u64) {
+        let mut batch = batch_transport::BatchMut::zeroed(len as usize).unwrap();
+        pattern::fill(&mut batch, seed, 0);
+        self.publish_version(key, seed, batch).unwrap();
+    }
+
+    /// Fetches a batch, and [checks](Self::check) it.
+    #[track_caller]
+    pub fn expect(&self, owner: u32, key: u64, len: u64, seed: u64) {
+        self.check(&self.request(owner, key).wait().unwrap(), len, seed);
+    }
+
+    /// Asserts that `batch` is the whole pattern of `seed`, and came the way that was asked for.
+    #[track_caller]
+    pub fn check(&self, batch: &Batch, len: u64, seed: u64) {
+        assert_eq!((batch.len() as u64, batch.meta().version), (len, seed));
+        pattern::verify(batch, seed, 0).unwrap();
+        self.check_path(len);
+    }
+
+    /// Asserts that at least `len` bytes have come, and all of them the way that was asked for.
+    #[track_caller]
+    pub fn check_path(&self, len: u64) {
+        let total = self.stats().total;
+        let by_fabric = if self.info().backend == "fabric" { total.fetched_bytes() } else { 0 };
+        assert!(total.fetched_bytes() >= len && total.fabric_bytes == by_fabric, "{total:?}");
+    }
+
+    /// Waits for the latest of `fetches`.
+    pub fn finish(&mut self) -> Result<Batch> {
+        self.fetches.pop().expect("a fetch was started").wait()
+    }
+
+    pub fn keep(&mut self, value: impl Any) {
+        self.kept.push(Box::new(value));
+    }
+
+    /// The value that was last kept.
+    pub fn take<T: Any>(&mut self) -> T {
+        *self.kept.pop().unwrap().downcast().unwrap()
+    }
+}
+
+/// Asserts that `error` is of one of `kinds`, and names the owner and the key.
+#[track_caller]
+pub fn assert_error(error: &Error, kinds: &[ErrorKind], owner: u32, key: u64) {
+    assert!(kinds.contains(&error.kind()), "{error:?}");
+    assert_eq!((error.peer(), error.key()), (Some(Rank(owner)), Some(&key.into())), "{error:?}");
+}

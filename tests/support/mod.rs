@@ -1,0 +1,173 @@
+//! Ranks as real processes, which a test scripts, stops and kills.
+//!
+//! A [`Process`] is this test binary started again. The test sends it closures to run on its
+//! [`Local`] state, and a panic in one fails the test.
+
+// Each test binary uses its own part of this module.
+#![allow(dead_code, unused_imports)]
+
+mod local;
+pub mod os;
+mod process;
+mod remote;
+
+use std::time::{Duration, Instant};
+
+pub use local::{Local, assert_error};
+pub use process::{Launch, Process, Running};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+
+/// More than a connection's socket buffers hold, so that a read of it can be left half done.
+pub const BIG: u64 = 24 * MIB;
+
+/// Anything that takes this long has hung, however loaded the machine is.
+pub const HUNG: Duration = Duration::from_secs(45);
+
+/// The provider under test.
+pub fn provider() -> String {
+    std::env::var("BT_TEST_PROVIDER").unwrap_or_else(|_| "tcp".into())
+}
+
+/// How the ranks of a test reach each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// Through the provider under test.
+    Fabric,
+    /// Through the host backend.
+    Host,
+}
+
+impl Path {
+    /// `more`, after the settings that choose this path.
+    pub fn settings(self, more: &str) -> String {
+        match self {
+            Self::Fabric => format!("backend=fabric provider={} {more}", provider()),
+            Self::Host => format!("backend=host {more}"),
+        }
+    }
+
+    /// Starts a rank that knows no other. `settings` are `name=value`, separated by spaces.
+    pub fn rank(self, rank: u32, settings: &str) -> Process {
+        Launch::new().start().opened(rank, None, &self.settings(settings))
+    }
+
+    /// Starts a job whose ranks have each other's addresses, and have not yet used them.
+    pub fn job<const N: usize>(self, settings: &str) -> [Process; N] {
+        let ranks: [_; N] = std::array::from_fn(|_| Launch::new().start());
+        let settings = self.settings(settings);
+        let mut numbers = 0..;
+        let ranks = ranks.map(|it| it.opened(numbers.next().unwrap(), Some(N as u32), &settings));
+        for from in &ranks {
+            ranks.iter().for_each(|to| from.connect(to));
+        }
+        ranks
+    }
+
+    /// Whether a read moves only while its owner runs.
+    pub fn owner_serves_reads(self) -> bool {
+        self == Self::Host || provider().starts_with("tcp")
+    }
+
+    /// Starts `reader`'s fetch of `key`, a batch of at least [`BIG`] bytes. Returns with the
+    /// reader running, the owner stopped, and the first bytes landed.
+    ///
+    /// The two take turns to run, so the outcome does not depend on the scheduler. Where reads
+    /// are one-sided, nothing keeps the fetch from finishing afterwards.
+    pub fn stall_mid_read(self, owner: &Process, reader: &Process, key: u64) {
+        let reads = reader.stats(|stats| stats.total.reads);
+        pause_after_reply(owner, reader, key);
+        let readers_turn = || {
+            owner.stop();
+            reader.resume();
+        };
+        let owners_turn = || {
+            reader.stop();
+            owner.resume();
+            owner.until_asleep();
+        };
+        readers_turn();
+        // If the turns took longer than the lease, the reader first needs a renewal.
+        let has_posted = eventually(|| {
+            let has_posted = reader.run_with(reads, |reader, reads| {
+                within(Duration::from_millis(500), || reader.stats().total.reads > reads)
+            });
+            if !has_posted {
+                owners_turn();
+                readers_turn();
+            }
+            has_posted
+        });
+        assert!(has_posted, "the reader posts no read");
+        if self.owner_serves_reads() {
+            owners_turn();
+            readers_turn();
+            reader.until_asleep();
+        }
+    }
+
+    /// Like [`stall_mid_read`](Self::stall_mid_read), but with the reader stopped and the owner
+    /// running. With shm, whose reads finish as they are posted, none has been posted yet.
+    pub fn pause_mid_read(self, owner: &Process, reader: &Process, key: u64) {
+        if self == Self::Fabric && provider() == "shm" {
+            return pause_after_reply(owner, reader, key);
+        }
+        self.stall_mid_read(owner, reader, key);
+        reader.stop();
+        owner.resume();
+    }
+}
+
+/// Starts `reader`'s fetch of `key`. Returns with the reader stopped before it has seen the reply,
+/// and the owner running.
+pub fn pause_after_reply(owner: &Process, reader: &Process, key: u64) {
+    reader.meet(owner);
+    let pins = owner.stats(|stats| stats.total.pins);
+    owner.stop();
+    reader.start_fetch(owner, key);
+    reader.stop();
+    owner.resume();
+    owner.until(pins, |stats, pins| stats.total.pins > pins);
+}
+
+/// Has `ranks` call `shutdown` together.
+pub fn shut_down<'a>(ranks: impl IntoIterator<Item = &'a Process>) {
+    let closing = ranks.into_iter().map(|rank| rank.spawn((), |rank, ()| rank.shutdown().unwrap()));
+    closing.collect::<Vec<_>>().into_iter().for_each(Running::finish);
+}
+
+/// Waits until `holds`, and says whether that happened before it counted as a hang.
+pub fn eventually(holds: impl FnMut() -> bool) -> bool {
+    within(HUNG, holds)
+}
+
+fn within(time: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    let began = Instant::now();
+    while !holds() {
+        if began.elapsed() > time {
+            return false;
+        }
+        std::thread::sleep((began.elapsed() / 8).min(Duration::from_millis(20)));
+    }
+    true
+}
+
+/// Makes two tests, `NAME::fabric` and `NAME::host`, of each function that takes a [`Path`].
+#[macro_export]
+macro_rules! on_both_paths {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn fabric() {
+                super::$name(super::Path::Fabric);
+            }
+
+            #[test]
+            fn host() {
+                super::$name(super::Path::Host);
+            }
+        }
+    )*};
+}
