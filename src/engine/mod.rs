@@ -324,3 +324,18 @@ impl<N: Nic + ?Sized> Engine<N> {
         self.state.cx.chores.clear();
     }
 }
+
+/// What the simulator needs beyond the commands.
+#[cfg(feature = "testing")]
+impl<N: Nic + ?Sized> Engine<N> {
+    /// The size of every table that must empty again.
+    pub fn census(&self) -> Vec<(&'static str, usize)> {
+        let State { cx, owner, requester, .. } = &self.state;
+        [&owner.census()[..], &requester.census(), &cx.outbox.census()].concat()
+    }
+
+    /// Breaks the protocol, to show that the simulator notices.
+    pub fn drop_pins(&mut self) {
+        self.state.owner.drop_pins();
+    }
+}

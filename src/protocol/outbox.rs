@@ -205,3 +205,10 @@ impl Outbox {
         self.pending.iter().map(|id| self.links[id].due_at()).min()
     }
 }
+
+#[cfg(feature = "testing")]
+impl Outbox {
+    pub fn census(&self) -> [(&'static str, usize); 1] {
+        [("links", self.links.len())]
+    }
+}

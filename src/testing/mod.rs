@@ -3,5 +3,7 @@
 pub mod conformance;
 pub mod pattern;
 mod ranks;
+pub mod sim;
+pub mod wire;
 
 pub use ranks::open_ranks;

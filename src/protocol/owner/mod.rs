@@ -271,3 +271,18 @@ impl Owner {
         self.clients.values().for_each(|client| stats.add(client.rank, client.usage()));
     }
 }
+
+#[cfg(feature = "testing")]
+impl Owner {
+    pub fn census(&self) -> [(&'static str, usize); 3] {
+        [
+            ("clients", self.clients.len()),
+            ("entries", self.clients.values().map(|client| client.entries.len()).sum()),
+            ("waiters", self.waiters.values().map(Vec::len).sum()),
+        ]
+    }
+
+    pub fn drop_pins(&mut self) {
+        self.clients.values_mut().for_each(|client| client.entries.clear());
+    }
+}

@@ -402,6 +402,23 @@ impl Requester {
     }
 }
 
+#[cfg(feature = "testing")]
+impl Requester {
+    pub fn census(&self) -> [(&'static str, usize); 8] {
+        let sum = |count: fn(&Peer) -> usize| self.peers.values().map(count).sum();
+        [
+            ("peers", self.peers.len()),
+            ("fetches", self.jobs.len() + self.deadlines.len()),
+            ("attempts", self.attempts.len() + sum(|peer| peer.attempts + peer.active)),
+            ("reads", self.reads.len() + sum(|peer| peer.links.iter().map(|it| it.reads as usize).sum())),
+            ("ready peers", self.ready.len()),
+            ("queued fetches", sum(|peer| peer.queue.len())),
+            ("turns", sum(|peer| peer.turns.len())),
+            ("stuck bytes", sum(|peer| peer.stuck_bytes as usize)),
+        ]
+    }
+}
+
 fn closing() -> Error {
     Error::new(ErrorKind::Closing, "this rank's transport has been shut down")
 }

@@ -1,0 +1,142 @@
+//! A [`Transport`] over a simulated process, so that the layers run as they ship.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::process::Pid;
+use super::world::world;
+use crate::address::Address;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fetch::{Driver, Fetch, Slot};
+use crate::key::{Key, Rank};
+use crate::memory::{Batch, BatchMut};
+use crate::nic::Nic;
+use crate::protocol::FetchId;
+use crate::request::Request;
+use crate::stats::{Info, Stats};
+use crate::transport::Transport;
+
+pub(super) struct SimTransport {
+    this: Weak<Self>,
+    process: Pid,
+    info: Info,
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closing, "the simulated process has ended")
+}
+
+impl SimTransport {
+    pub fn new(process: Pid, rank: u32) -> Arc<Self> {
+        let info = Info { rank, ..Info::default() };
+        Arc::new_cyclic(|this| Self { this: this.clone(), process, info })
+    }
+
+    pub fn driver(&self) -> Weak<dyn Driver> {
+        self.this.clone()
+    }
+
+    fn command<R>(&self, command: impl FnOnce(&mut Engine<dyn Nic>) -> R) -> Option<R> {
+        world().process(self.process).command(command)
+    }
+
+    /// Runs a command that changes the store. The oracle takes its result before any peer can.
+    fn change<R>(&self, key: Option<&Key>, command: impl FnOnce(&mut Engine<dyn Nic>) -> R) {
+        let world = world();
+        let older = self.command(|engine| {
+            let older = command(engine);
+            world.oracle.borrow_mut().on_unpublished(&world, self.process, key);
+            if !world.setup.keeps_pins {
+                engine.drop_pins();
+            }
+            older
+        });
+        drop(older);
+    }
+}
+
+impl Driver for SimTransport {
+    fn wait(&self, _: &Slot, _: Rank, _: Option<Instant>) {
+        unreachable!("a simulated caller awaits, and never blocks");
+    }
+
+    fn hand_over(&self) {}
+
+    fn cancel(&self, id: u64) {
+        if !std::thread::panicking() {
+            self.command(|engine| engine.cancel(FetchId(id)));
+        }
+    }
+}
+
+impl Transport for SimTransport {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn address(&self) -> Address {
+        Address::from_bytes(self.process.to_le_bytes())
+    }
+
+    fn connect(&self, _: Rank, address: &Address) -> Result<()> {
+        let peer = address.as_bytes().try_into().map_err(|_| Error::invalid("not simulated"))?;
+        world().process(self.process).connect(&world().process(Pid::from_le_bytes(peer)));
+        Ok(())
+    }
+
+    fn disconnect(&self, rank: Rank) {
+        self.command(|engine| engine.disconnect(rank));
+    }
+
+    fn allocate(&self, len: usize) -> Result<BatchMut> {
+        BatchMut::zeroed(len)
+    }
+
+    fn store(&self, key: Key, version: u64, batch: Batch) -> Result<()> {
+        let publisher = self.command(|engine| engine.publisher()).ok_or_else(closed)?;
+        let generation = publisher.prepare(key.clone(), version, batch)?;
+        self.change(Some(&key), |engine| engine.publish(generation));
+        Ok(())
+    }
+
+    fn unpublish(&self, key: &Key) -> bool {
+        let mut was_there = false;
+        self.change(Some(key), |engine| engine.remove(key).inspect(|_| was_there = true));
+        was_there
+    }
+
+    fn clear(&self) {
+        self.change(None, |engine| (engine.clear(), engine.pool().clear()));
+    }
+
+    fn fetch(&self, request: Request) -> Fetch {
+        self.fetch_many(vec![request]).remove(0)
+    }
+
+    fn fetch_many(&self, requests: Vec<Request>) -> Vec<Fetch> {
+        let submit = |engine: Option<&mut Engine<dyn Nic>>, mut request| {
+            let (mut fetch, resolver) = Fetch::pending(&mut request);
+            match engine {
+                Some(it) => fetch.set_driver(self.driver(), it.submit(resolver, request.options).0),
+                None => resolver.resolve(Err(closed())),
+            }
+            fetch
+        };
+        let mut requests = requests.into_iter();
+        self.command(|engine| requests.by_ref().map(|it| submit(Some(engine), it)).collect())
+            .unwrap_or_else(|| requests.map(|request| submit(None, request)).collect())
+    }
+
+    fn stats(&self) -> Stats {
+        self.command(|engine| engine.stats()).unwrap_or_default()
+    }
+
+    fn close(&self) {
+        world().process(self.process).crash();
+    }
+
+    fn shutdown(&self) -> Result<()> {
+        Err(Error::invalid("a simulated caller cannot block; await `Process::shut_down`"))
+    }
+}
