@@ -10,6 +10,7 @@ use crate::nic::{Event, Refusal};
 use crate::protocol::wire::{Answer, Ask, Header};
 use crate::protocol::{Barrier, Context, Owner, Party, Requester};
 
+const SHORTEST_TICK: Duration = Duration::from_millis(1);
 const LONGEST_TICK: Duration = Duration::from_millis(100);
 
 pub(super) struct State {
@@ -29,14 +30,18 @@ impl State {
     pub fn tick_interval(&self) -> Duration {
         let own = self.cx.config.timeout.min(self.cx.config.lease);
         let shortest = self.requester.shortest_term.map_or(own, |term| term.min(own));
-        (shortest / 16).clamp(Duration::from_millis(1), LONGEST_TICK)
+        (shortest / 16).clamp(SHORTEST_TICK, LONGEST_TICK)
     }
 
     pub fn read_clock(&mut self) {
-        let now = &mut self.cx.now;
+        let Context { now, config, .. } = &mut self.cx;
         let real = (self.clock)().max(now.real + Duration::from_nanos(1));
         // The engine runs at least once a tick, so a longer gap means that we were paused.
-        now.awake += (real - now.real).min(LONGEST_TICK * 2);
+        let gap = real - now.real;
+        now.awake += match gap < SHORTEST_TICK {
+            true => gap,
+            false => gap.min(LONGEST_TICK * 2).min(config.timeout.min(config.lease) / 4),
+        };
         now.real = real;
     }
 

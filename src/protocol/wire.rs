@@ -72,7 +72,10 @@ pub(crate) enum Ask {
     },
     Ping(Stamp),
     Status(Phase),
-    Bye,
+    /// The requester is going. Unless it `is_reading`, that releases all it has.
+    Bye {
+        is_reading: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -163,6 +166,10 @@ fn pin(reader: &mut Reader<'_>) -> Option<PinId> {
     reader.u64().map(PinId)
 }
 
+fn flag(reader: &mut Reader<'_>) -> Option<bool> {
+    [false, true].get(usize::from(reader.u8()?)).copied()
+}
+
 fn phase(reader: &mut Reader<'_>) -> Option<Phase> {
     [Phase::Running, Phase::Finished, Phase::Released].get(usize::from(reader.u8()?)).copied()
 }
@@ -240,7 +247,7 @@ impl Message for Ask {
             Self::Release { id, pin: None } => out.u8(4).u64(id.0),
             Self::Ping(stamp) => out.u8(5).u64(nanos(*stamp)),
             Self::Status(phase) => out.u8(6).u8(*phase as u8),
-            Self::Bye => out.u8(7),
+            Self::Bye { is_reading } => out.u8(7).u8((*is_reading).into()),
         };
     }
 }
@@ -254,7 +261,7 @@ impl Ask {
             4 => Self::Release { id: id(r)?, pin: None },
             5 => Self::Ping(time(r)?),
             6 => Self::Status(phase(r)?),
-            7 => Self::Bye,
+            7 => Self::Bye { is_reading: flag(r)? },
             _ => return None,
         })
     }
@@ -281,7 +288,7 @@ impl<'a> Reply<'a> {
     fn decode(r: &mut Reader<'a>) -> Option<Self> {
         let (id, stamp) = (id(r)?, time(r)?);
         let meta = Meta { size: r.u64()?, version: r.u64()?, generation: r.u64()? };
-        let has_checksum = r.u8().filter(|&flag| flag <= 1)? == 1;
+        let has_checksum = flag(r)?;
         let checksum = optional(r, has_checksum)?;
         let body = match r.u8()? {
             1 => Body::Inline(r.u32().and_then(|len| r.bytes(len as usize))?),

@@ -153,9 +153,10 @@ impl Client {
     }
 
     /// The requester has closed, so nothing that it still reads will be delivered.
-    pub fn leave(&mut self, cx: &Context) {
+    pub fn leave(&mut self, cx: &Context, is_reading: bool) {
         self.has_left = true;
         self.lapse(cx, |_| true);
+        self.lapsed.retain(|_| is_reading);
     }
 
     fn lapse(&mut self, cx: &Context, is_over: impl Fn(&Entry) -> bool) {

@@ -79,7 +79,7 @@ impl Owner {
             }
             Ask::Release { id, pin } => client.release(id, pin),
             Ask::Ping(stamp) => self.answer(cx, token, &Answer::Pong(stamp)),
-            Ask::Bye => client.leave(cx),
+            Ask::Bye { is_reading } => client.leave(cx, is_reading),
             Ask::Status(_) => {}
         }
     }
@@ -218,7 +218,7 @@ impl Owner {
         if let Some(client) = self.clients.get_mut(&token) {
             match refusal {
                 Refusal::Unconnected => client.disconnected(cx.now, rail),
-                Refusal::Gone => client.leave(cx),
+                Refusal::Gone => client.leave(cx, false),
                 Refusal::Busy | Refusal::Failed(_) => {}
             }
         }

@@ -44,6 +44,8 @@ pub(super) struct Transfer {
     pub landed_at: Duration,
     /// Failed reads since the last good one.
     pub errors: u32,
+    /// Why its fetch must start over, as soon as the caller's buffer is free again.
+    pub void: Option<&'static str>,
     pub has_turn: bool,
     pub turn_used: u32,
 }
@@ -51,7 +53,13 @@ pub(super) struct Transfer {
 impl Transfer {
     pub fn next_chunk(&self) -> Option<Range<usize>> {
         let fresh = self.posted..self.len.min(self.posted + self.chunk);
-        self.failed.last().cloned().or((!fresh.is_empty()).then_some(fresh))
+        let next = self.failed.last().cloned().or((!fresh.is_empty()).then_some(fresh));
+        next.filter(|_| self.void.is_none())
+    }
+
+    /// Whether a chore or a read has its buffer.
+    pub fn is_busy(&self) -> bool {
+        self.landing.is_none() || self.in_flight > 0
     }
 
     /// [`next_chunk`](Self::next_chunk) is now in flight.

@@ -60,6 +60,8 @@ pub(crate) struct Requester {
     jobs: FxHashMap<FetchId, Job>,
     attempts: FxHashMap<RequestId, Attempt>,
     reads: FxHashMap<u64, reads::Read>,
+    /// Failed fetches whose error waits for the caller's buffer to come back from its chore.
+    failing: FxHashMap<RequestId, (Resolver, Error)>,
     /// The peers that may have room for a read, or for a queued fetch.
     ready: VecDeque<Token>,
     deadlines: BTreeSet<(Duration, FetchId)>,
@@ -90,16 +92,12 @@ impl Requester {
         Ok(true)
     }
 
+    /// Fails the fetches from `rank`. Its peer stays until their reads have ended, to release them.
     pub fn disconnect(&mut self, cx: &mut Context, rank: Rank, why: &'static str) {
         if let Some((_, token)) = self.routes.remove(&rank)
-            && let Some(peer) = self.peers.get(&token)
+            && self.peers.contains_key(&token)
         {
-            let was_there = peer.gone.is_none();
             self.fail_all(cx, |job| job.token == token, &Error::new(ErrorKind::PeerLost, why));
-            if was_there {
-                self.peers[&token].send(cx, &Ask::Bye);
-            }
-            self.lose(cx, token, why);
         }
     }
 
@@ -113,7 +111,8 @@ impl Requester {
     }
 
     pub fn rank_of(&self, token: Token) -> Option<Rank> {
-        self.peers.get(&token).filter(|peer| peer.gone.is_none()).map(|peer| peer.rank)
+        let rank = self.peers.get(&token).filter(|peer| peer.gone.is_none())?.rank;
+        self.routes.get(&rank).is_some_and(|(_, current)| *current == token).then_some(rank)
     }
 
     fn contact(&mut self, cx: &mut Context, rank: Rank) -> Option<(Token, &mut Peer)> {
@@ -316,9 +315,16 @@ impl Requester {
 
     fn fail(&mut self, cx: &mut Context, fetch: FetchId, error: Error) {
         let Some(mut job) = self.take_job(fetch) else { return };
+        let preparing = job.attempt.filter(|id| {
+            self.attempts[id].transfer().is_some_and(|transfer| transfer.landing.is_none())
+        });
         self.abandon(cx, &mut job);
-        if let Some(resolver) = job.resolver {
-            reject(cx, &resolver, error);
+        match (job.resolver, preparing) {
+            (Some(resolver), Some(id)) if !resolver.can_restart() && !self.is_closing => {
+                self.failing.insert(id, (resolver, error));
+            }
+            (Some(resolver), _) => reject(cx, &resolver, error),
+            (None, _) => {}
         }
     }
 
@@ -330,17 +336,22 @@ impl Requester {
     }
 
     /// Discards what an attempt has read, and triggers again under a new id.
-    fn restart(&mut self, cx: &mut Context, fetch: FetchId, why: &str) {
-        let Some(mut job) = self.jobs.remove(&fetch) else { return };
+    fn restart(&mut self, cx: &mut Context, fetch: FetchId, why: &'static str) {
+        let Some(job) = self.jobs.get(&fetch) else { return };
+        // No other buffer can take the place of the caller's, so its fetch waits for it.
+        if job.resolver.as_ref().is_some_and(|resolver| !resolver.can_restart())
+            && let Some(attempt) = job.attempt.and_then(|id| self.attempts.get_mut(&id))
+            && let Stage::Reading(_, transfer) = &mut attempt.stage
+            && transfer.is_busy()
+        {
+            transfer.void = Some(why);
+            return;
+        }
+        let mut job = self.jobs.remove(&fetch).expect("just seen");
         self.abandon(cx, &mut job);
         (job.restarts, job.queued_at) = (job.restarts + 1, cx.now.awake);
-        let can_go_on = job.resolver.as_ref().is_some_and(Resolver::can_restart);
         let (token, restarts) = (job.token, job.restarts);
         self.jobs.insert(fetch, job);
-        if !can_go_on {
-            let message = format!("{why}, and the buffer cannot be read into again yet");
-            return self.fail(cx, fetch, Error::new(ErrorKind::Timeout, message));
-        }
         if restarts > MAX_RESTARTS {
             let message = format!("gave up after {restarts} attempts, the last because {why}");
             return self.fail(cx, fetch, Error::new(ErrorKind::Timeout, message));
@@ -380,17 +391,19 @@ impl Requester {
     pub fn close(&mut self, cx: &mut Context) {
         self.is_closing = true;
         self.fail_all(cx, |_| true, &closing());
+        self.failing.drain().for_each(|(_, (resolver, error))| reject(cx, &resolver, error));
     }
 
     /// Fails every fetch without trusting any other state, after a panic.
     pub fn abort(&mut self, error: &Error) {
         let resolvers = self.jobs.values_mut().filter_map(|job| job.resolver.take());
+        let resolvers = resolvers.chain(self.failing.drain().map(|(_, (resolver, _))| resolver));
         resolvers.for_each(|resolver| resolver.set(Err(error.clone())));
     }
 
     /// Tells every owner that this rank is going.
     pub fn say_goodbye(&self, cx: &mut Context) {
-        self.peers.values().for_each(|peer| peer.send(cx, &Ask::Bye));
+        self.peers.values().for_each(|peer| peer.say_goodbye(cx));
     }
 
     pub fn report(&self, stats: &mut Stats) {
@@ -408,7 +421,7 @@ impl Requester {
         let sum = |count: fn(&Peer) -> usize| self.peers.values().map(count).sum();
         [
             ("peers", self.peers.len()),
-            ("fetches", self.jobs.len() + self.deadlines.len()),
+            ("fetches", self.jobs.len() + self.deadlines.len() + self.failing.len()),
             ("attempts", self.attempts.len() + sum(|peer| peer.attempts + peer.active)),
             ("reads", self.reads.len() + sum(|peer| peer.links.iter().map(|it| it.reads as usize).sum())),
             ("ready peers", self.ready.len()),

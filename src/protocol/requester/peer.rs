@@ -145,6 +145,10 @@ impl Peer {
         }
     }
 
+    pub fn say_goodbye(&self, cx: &mut Context) {
+        self.send(cx, &Ask::Bye { is_reading: self.attempts > 0 });
+    }
+
     pub fn progressed(&mut self, cx: &Context) {
         (self.progress_at, self.trouble) = (cx.now.awake, None);
     }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::Requester;
+use super::{Requester, reject};
 use super::answers::path_of;
 use super::attempt::Stage;
 use crate::error::Error;
-use crate::memory::{Chunk, Deferred, Landing, Remote, Target};
+use crate::memory::{Chunk, Deferred, Landed, Landing, Remote, Target};
 use crate::nic::{Handle, Refusal};
 use crate::protocol::chore::Delivery;
 use crate::protocol::wire::{RequestId, Token};
@@ -40,6 +40,14 @@ impl Requester {
         id: RequestId,
         landing: Result<Landing, (Error, Option<Deferred<Target>>)>,
     ) {
+        if let Some((resolver, error)) = self.failing.remove(&id) {
+            let target = match landing.map(Landing::finish) {
+                Ok(Some(Landed::Caller(target))) | Err((_, Some(target))) => Some(target),
+                _ => None,
+            };
+            target.into_iter().for_each(|target| resolver.return_target(target.into_inner()));
+            return reject(cx, &resolver, error);
+        }
         let Some(attempt) = self.attempts.get_mut(&id) else { return };
         let (Some(fetch), Stage::Reading(_, transfer)) = (attempt.fetch, &mut attempt.stage) else {
             return;
@@ -72,6 +80,9 @@ impl Requester {
         let has_more = transfer.next_chunk().is_some();
         if transfer.landing.is_none() || !has_more && transfer.in_flight > 0 {
             return;
+        }
+        if let Some(why) = transfer.void {
+            return self.restart(cx, fetch, why);
         }
         let needed_at = if has_more { cx.now.real } else { transfer.landed_at };
         if !lease.covers(needed_at, peer.suspect_at) {

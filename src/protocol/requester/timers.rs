@@ -78,12 +78,18 @@ impl Requester {
             self.expire_queue(cx, token);
         }
         self.peers.retain(|token, peer| {
-            if !peer.turns.is_empty() && peer.gone.is_none() {
+            // A fetch that ends leaves its places behind, and a stalled line never gets to them.
+            peer.turns.retain(|id| self.attempts.get(id).is_some_and(|it| it.fetch.is_some()));
+            if peer.queue.len() > 2 * self.jobs.len() {
+                peer.queue.retain(|fetch| self.jobs.contains_key(fetch));
+            }
+            if !peer.turns.is_empty() {
                 peer.survey(cx);
             }
             let is_known = self.routes.get(&peer.rank).is_some_and(|(_, known)| known == token);
             let is_over = !is_known && peer.attempts == 0;
             if is_over {
+                peer.say_goodbye(cx);
                 peer.links.iter().for_each(|link| cx.outbox.close(link.id));
             }
             !is_over

@@ -370,6 +370,7 @@ impl Network {
         for port in self.ports.iter_mut().filter(|port| port.process == process) {
             port.is_open = false;
             port.unmatched.clear();
+            port.receives.clear();
             let fail = |&context| Entry { context, result: Err(libc::ECANCELED), mourns: None };
             port.queue = port.operations.keys().map(fail).collect();
         }
