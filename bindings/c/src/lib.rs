@@ -1,1 +1,31 @@
-//! Bindings.
+//! The C interface of `batch-transport`. cbindgen makes `include/batch_transport.h` from it, so
+//! the documentation of public items is written for C.
+//!
+//! Handles and results cross as `Option<&T>`, `Option<&mut T>` and `Option<Box<T>>`, which are
+//! nullable pointers in C. The caller's side of every `unsafe` function is the header's preamble,
+//! in `cbindgen.toml`, which the safety comments here call "the contract".
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+// The header lists functions in this order.
+mod status;
+
+mod args;
+mod callback;
+
+mod open;
+mod transport;
+
+mod request;
+
+mod publish;
+
+mod batch;
+mod future;
+
+mod layers;
+mod report;
+
+pub use self::{
+    args::*, batch::*, callback::*, future::*, layers::*, open::*, publish::*, report::*,
+    request::*, status::*, transport::*,
+};

@@ -1,0 +1,195 @@
+// What a transport hands out. Include batch_transport.hpp instead of this.
+#ifndef BATCH_TRANSPORT_HANDLES_HPP
+#define BATCH_TRANSPORT_HANDLES_HPP
+
+#include <optional>
+#include <streambuf>
+#include <variant>
+
+#include "values.hpp"
+
+namespace batch_transport {
+
+class Transport;
+
+// Zeroed, 64-byte aligned memory to fill in place and then publish.
+class Buffer {
+public:
+    unsigned char *data() noexcept {
+        return static_cast<unsigned char *>(bt_buffer_data(handle_.get()));
+    }
+    std::size_t size() const noexcept { return bt_buffer_len(handle_.get()); }
+    unsigned char *begin() noexcept { return data(); }
+    unsigned char *end() noexcept { return data() + size(); }
+    // The memory may move.
+    void resize(std::size_t len) { detail::check(bt_buffer_resize(handle_.get(), len)); }
+
+private:
+    friend Transport;
+    explicit Buffer(bt_buffer *handle) : handle_(handle) {}
+
+    detail::Handle<bt_buffer, bt_buffer_free> handle_;
+};
+
+// A batch that grows as it is written, directly or through std::ostream(&writer).
+class Writer : public std::streambuf {
+public:
+    void write(const void *data, std::size_t len) {
+        if (const bt_status status = bt_writer_write(handle_.get(), data, len); status != BT_OK)
+            throw failure_.emplace(status, bt_last_error());
+    }
+
+protected:
+    std::streamsize xsputn(const char *data, std::streamsize len) override {
+        write(data, static_cast<std::size_t>(len));
+        return len;
+    }
+    int_type overflow(int_type next) override {
+        if (const char byte = traits_type::to_char_type(next); next != traits_type::eof())
+            write(&byte, 1);
+        return traits_type::not_eof(next);
+    }
+
+private:
+    friend Transport;
+    explicit Writer(bt_writer *handle) : handle_(handle) {}
+
+    detail::Handle<bt_writer, bt_writer_free> handle_;
+    // An ostream swallows exceptions, and a batch with bytes missing must not be published.
+    std::optional<Error> failure_;
+};
+
+// How a fetch ended.
+class Result {
+public:
+    Result(Batch batch) : value_(std::move(batch)) {}
+    Result(Error error) : value_(std::move(error)) {}
+
+    // Null if the fetch succeeded.
+    const Error *error() const noexcept { return std::get_if<Error>(&value_); }
+    // The batch, or else throws the error.
+    Batch get() const { return error() ? throw *error() : std::get<Batch>(value_); }
+
+private:
+    std::variant<Batch, Error> value_;
+};
+
+// A fetch in flight. Destroying it cancels the fetch, and does not block.
+class [[nodiscard]] Future {
+public:
+    Future() = default;
+
+    // False for an empty future: one that is default-constructed, moved from, or given to `then`.
+    bool valid() const noexcept { return handle_ != nullptr; }
+    bool ready() const { return detail::call<bool>(bt_future_test, handle_.get()); }
+
+    // Says whether the fetch has ended. If not, it goes on.
+    bool wait_for(Seconds timeout) {
+        bt_batch *batch = nullptr;
+        bt_future_wait(handle_.get(), timeout.count(), &batch);
+        bt_batch_free(batch);
+        return ready();
+    }
+
+    // Blocks for the batch, or throws the fetch's error. It may be called again.
+    Batch get() {
+        return Batch(detail::call<bt_batch *>(bt_future_wait, handle_.get(), BT_FOREVER));
+    }
+
+    // Calls `done(Result)` once, under the rules of bt_done_fn. If that throws, the program ends.
+    template <class Done>
+    void then(Done done) && {
+        auto owned = std::make_unique<Done>(std::move(done));
+        const auto run = [](void *context, bt_status status, bt_batch *batch) noexcept {
+            const std::unique_ptr<Done> callback(static_cast<Done *>(context));
+            (*callback)(batch ? Result(Batch(batch)) : Result(Error(status, bt_last_error())));
+        };
+        detail::check(bt_future_then(handle_.release(), run, owned.get()));
+        static_cast<void>(owned.release());
+    }
+
+private:
+    friend Transport;
+    explicit Future(bt_future *handle) : handle_(handle) {}
+
+    detail::Handle<bt_future, bt_future_free> handle_;
+};
+
+// One generation of a batch in fixed memory, as pieces or through std::istream(&stream). An
+// istream shows a failed fetch as badbit, or rethrows the Error if its exceptions() has badbit.
+class [[nodiscard]] Stream : public std::streambuf {
+public:
+    // Blocks until the first piece has arrived.
+    bt_meta meta() { return detail::call<bt_meta>(bt_stream_meta, handle_.get()); }
+
+    // Blocks for the bytes that follow those already read, with no copy. Nothing at the end.
+    std::optional<Batch> next() {
+        if (underflow() == traits_type::eof())
+            return std::nullopt;
+        Batch rest = piece_.slice(static_cast<std::uint64_t>(gptr() - eback()));
+        show(Batch());
+        return rest;
+    }
+
+protected:
+    int_type underflow() override {
+        if (gptr() == egptr()) {
+            show(Batch());
+            show(Batch(detail::call<bt_batch *>(bt_stream_next, handle_.get(), BT_FOREVER)));
+        }
+        return gptr() == egptr() ? traits_type::eof() : traits_type::to_int_type(*gptr());
+    }
+
+private:
+    friend Transport;
+    explicit Stream(bt_stream *handle) : handle_(handle) {}
+
+    void show(Batch piece) {
+        piece_ = std::move(piece);
+        // A streambuf writes to its get area only in pbackfail, which this one lacks.
+        char *start = const_cast<char *>(piece_.view().data());
+        setg(start, start, start + piece_.size());
+    }
+
+    detail::Handle<bt_stream, bt_stream_free> handle_;
+    Batch piece_;
+};
+
+// Many batches in order. The budget counts a batch until its last copy is destroyed.
+class [[nodiscard]] Prefetch {
+public:
+    // Blocks for the next batch. Nothing at the end. A failed request throws, and the rest go on.
+    std::optional<Batch> next() {
+        bt_batch *batch = detail::call<bt_batch *>(bt_prefetch_next, handle_.get(), BT_FOREVER);
+        return batch ? std::optional(Batch(batch)) : std::nullopt;
+    }
+
+private:
+    friend Transport;
+    explicit Prefetch(bt_prefetch *handle) : handle_(handle) {}
+
+    detail::Handle<bt_prefetch, bt_prefetch_free> handle_;
+};
+
+// Finds a key's owner: from a table, else from a stable hash. Threads may share one.
+class Placement {
+public:
+    explicit Placement(std::uint32_t ranks)
+        : handle_(detail::call<bt_placement *>(bt_placement_new, ranks)) {}
+
+    void assign(const Key &key, std::uint32_t rank) {
+        detail::check(bt_placement_assign(handle_.get(), key.c_key(), rank));
+    }
+    void clear() { detail::check(bt_placement_clear(handle_.get())); }
+    std::uint32_t owner(const Key &key) const {
+        return detail::call<std::uint32_t>(bt_placement_owner, handle_.get(), key.c_key());
+    }
+    Request request(const Key &key) const { return {owner(key), key}; }
+
+private:
+    detail::Handle<bt_placement, bt_placement_free> handle_;
+};
+
+} // namespace batch_transport
+
+#endif

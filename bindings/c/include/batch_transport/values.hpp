@@ -1,0 +1,158 @@
+// Errors, keys, requests and batches. Include batch_transport.hpp instead of this.
+#ifndef BATCH_TRANSPORT_VALUES_HPP
+#define BATCH_TRANSPORT_VALUES_HPP
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "../batch_transport.h"
+
+namespace batch_transport {
+
+// Any std::chrono duration converts to this.
+using Seconds = std::chrono::duration<double>;
+
+// What every function here throws when the library reports an error.
+class Error : public std::runtime_error {
+public:
+    Error(bt_status code, const char *message) : std::runtime_error(message), code_(code) {}
+    bt_status code() const noexcept { return code_; }
+
+private:
+    bt_status code_;
+};
+
+namespace detail {
+
+inline bt_status check(bt_status status) {
+    if (status < BT_OK)
+        throw Error(status, bt_last_error());
+    return status;
+}
+
+// Calls a C function whose last argument is its result.
+template <class Result, class Function, class... Args>
+Result call(Function function, Args... args) {
+    Result result{};
+    check(function(args..., &result));
+    return result;
+}
+
+template <auto Free>
+struct Deleter {
+    template <class T>
+    void operator()(T *handle) const noexcept {
+        Free(handle);
+    }
+};
+
+template <class T, auto Free>
+using Handle = std::unique_ptr<T, Deleter<Free>>;
+
+} // namespace detail
+
+// An integer of any type, or a name of up to 255 bytes. 7 and "7" are different keys.
+class Key {
+public:
+    template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
+    Key(Integer number) : number_(static_cast<std::uint64_t>(number)) {}
+    Key(std::string name) : name_(std::move(name)), is_name_(true) {}
+    Key(std::string_view name) : Key(std::string(name)) {}
+    Key(const char *name)
+        : Key(std::string(name ? name : throw Error(BT_INVALID_INPUT, "the key's name is NULL"))) {}
+
+    // Valid as long as this key is.
+    bt_key c_key() const noexcept {
+        return is_name_ ? bt_key{name_.data(), name_.size(), 0} : bt_key_int(number_);
+    }
+
+private:
+    std::string name_;
+    std::uint64_t number_ = 0;
+    bool is_name_ = false;
+};
+
+// An owner, a key and options. batch_transport.h describes each option, as BT_RANGE and so on.
+class Request {
+public:
+    Request(std::uint32_t owner, Key key) : key_(std::move(key)) { fields_.owner = owner; }
+
+    Request &range(std::uint64_t start, std::uint64_t end = BT_TO_END) {
+        fields_.range = {start, end};
+        return with(BT_RANGE);
+    }
+    Request &min_version(std::uint64_t version) {
+        fields_.min_version = version;
+        return with(BT_MIN_VERSION);
+    }
+    Request &generation(std::uint64_t number) {
+        fields_.generation = number;
+        return with(BT_GENERATION);
+    }
+    Request &max_len(std::uint64_t len) {
+        fields_.max_len = len;
+        return with(BT_MAX_LEN);
+    }
+    Request &deadline(Seconds total) {
+        fields_.deadline = total.count();
+        return with(BT_DEADLINE);
+    }
+    Request &checksum() { return with(BT_CHECKSUM); }
+    Request &meta_only() { return with(BT_META_ONLY); }
+    Request &hold() { return with(BT_HOLD); }
+
+    // Valid as long as this request is.
+    bt_request c_request() const noexcept {
+        bt_request request = fields_;
+        request.key = key_.c_key();
+        return request;
+    }
+
+private:
+    Request &with(std::uint32_t option) {
+        fields_.options |= option;
+        return *this;
+    }
+
+    Key key_;
+    bt_request fields_{};
+};
+
+// Immutable bytes. Copies and slices share them, and may outlive the transport.
+class Batch {
+public:
+    Batch() = default;
+    // Takes the handle.
+    explicit Batch(bt_batch *handle) : handle_(handle, bt_batch_free) {}
+
+    const unsigned char *data() const noexcept {
+        return handle_ ? static_cast<const unsigned char *>(bt_batch_data(c_handle())) : nullptr;
+    }
+    std::size_t size() const noexcept { return handle_ ? bt_batch_len(c_handle()) : 0; }
+    bool empty() const noexcept { return size() == 0; }
+    const unsigned char *begin() const noexcept { return data(); }
+    const unsigned char *end() const noexcept { return data() + size(); }
+    std::string_view view() const noexcept {
+        return {reinterpret_cast<const char *>(data()), size()};
+    }
+    bt_meta meta() const noexcept { return handle_ ? bt_batch_meta(c_handle()) : bt_meta{}; }
+
+    Batch slice(std::uint64_t from, std::uint64_t to = BT_TO_END) const {
+        return Batch(detail::call<bt_batch *>(bt_batch_slice, c_handle(), bt_range{from, to}));
+    }
+
+    const bt_batch *c_handle() const noexcept { return handle_.get(); }
+
+private:
+    std::shared_ptr<bt_batch> handle_;
+};
+
+} // namespace batch_transport
+
+#endif

@@ -1,0 +1,225 @@
+//! Ranges, streams, prefetch and placement.
+
+use std::ffi::c_void;
+use std::io::Read;
+use std::ops::Bound;
+use std::sync::{PoisonError, RwLock};
+
+use batch_transport::{Placement, Prefetch, Span, Stream};
+
+use crate::args::{array, duration, handles, required, slice};
+use crate::batch::{bt_batch, bt_meta};
+use crate::request::{bt_key, bt_range, bt_request, read, read_all};
+use crate::status::bt_status::{BT_END, BT_OK, BT_PENDING};
+use crate::status::{bt_status, free, from_io, give, give_or, guard, invalid, put};
+use crate::transport::{bt_transport, inner};
+
+/// One generation of a batch, in order and in fixed memory. After an error, every call repeats it.
+pub struct bt_stream(Stream);
+
+/// Many batches in order, with the next ones in flight under a budget of bytes.
+pub struct bt_prefetch(Prefetch);
+
+/// Finds a key's owner: from a table, else from a hash that is the same on every platform and in
+/// every release. Each rank builds its own, with the same entries.
+pub struct bt_placement {
+    table: RwLock<Placement>,
+    ranks: u32,
+}
+
+/// Fetches `count` ranges, all from one generation, in place of the request's own range. It
+/// blocks, and fills the array `out`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bt_get_ranges(
+    transport: Option<&bt_transport>,
+    request: Option<&bt_request>,
+    ranges: *const bt_range,
+    count: usize,
+    out: *mut *mut bt_batch,
+) -> bt_status {
+    guard(|| {
+        // SAFETY: the contract covers the request and both arrays.
+        let (out, request, ranges) =
+            unsafe { (handles(out, count)?, read(request)?, slice(ranges, count, "ranges")?) };
+        let ranges = ranges.iter().map(|&range| {
+            let Span { start, end } = range.into();
+            (Bound::Included(start), end.map_or(Bound::Unbounded, Bound::Excluded))
+        });
+        let parts = inner(transport)?.fetch_ranges(request, ranges).wait()?;
+        for (out, part) in out.iter_mut().zip(parts) {
+            *out = Box::into_raw(Box::new(bt_batch(part)));
+        }
+        Ok(())
+    })
+}
+
+/// Starts streaming a batch, or the request's range of it. It keeps four pieces of `piece_len`
+/// bytes ahead of the consumer; 0 means 4 MiB.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bt_stream_new(
+    transport: Option<&bt_transport>,
+    request: Option<&bt_request>,
+    piece_len: usize,
+    out: Option<&mut *mut bt_stream>,
+) -> bt_status {
+    give(out, || {
+        // SAFETY: the contract covers `request`.
+        let (transport, request) = (inner(transport)?, unsafe { read(request) }?);
+        Ok(bt_stream(match piece_len {
+            0 => transport.stream(request),
+            _ => transport.stream_with(request, piece_len),
+        }))
+    })
+}
+
+/// Gives what the owner says about the batch. It blocks until the first piece has arrived.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_stream_meta(
+    stream: Option<&mut bt_stream>,
+    out: Option<&mut bt_meta>,
+) -> bt_status {
+    put(out, || required(stream, "stream")?.0.meta().map(bt_meta::from))
+}
+
+/// Blocks for at most `timeout`. Gives the next piece with no copy, BT_PENDING, BT_END or an error.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_stream_next(
+    stream: Option<&mut bt_stream>,
+    timeout: f64,
+    out: Option<&mut *mut bt_batch>,
+) -> bt_status {
+    give_or(out, || {
+        let stream = &mut required(stream, "stream")?.0;
+        if !stream.wait_timeout(duration(timeout, "timeout")?) {
+            return Ok(Err(BT_PENDING));
+        }
+        Ok(stream.next_piece()?.map(bt_batch).ok_or(BT_END))
+    })
+}
+
+/// Blocks until it has copied the next `capacity` bytes to `data`, or all that are left. `len` is
+/// told how many, even on an error. It returns BT_END if there were none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bt_stream_read(
+    stream: Option<&mut bt_stream>,
+    data: *mut c_void,
+    capacity: usize,
+    len: Option<&mut usize>,
+) -> bt_status {
+    guard(|| {
+        let len = required(len, "len")?;
+        *len = 0;
+        let stream = &mut required(stream, "stream")?.0;
+        // SAFETY: the contract covers `data`.
+        let room = unsafe { array(data.cast::<u8>(), capacity, "data")?.as_mut() };
+        while *len < capacity {
+            match stream.read(&mut room[*len..]).map_err(from_io)? {
+                0 if *len == 0 => return Ok(BT_END),
+                0 => break,
+                more => *len += more,
+            }
+        }
+        Ok(BT_OK)
+    })
+}
+
+/// Frees the stream, and cancels the rest.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_stream_free(stream: Option<Box<bt_stream>>) {
+    free(stream);
+}
+
+/// Starts fetching `count` requests in order, as far ahead as `budget` bytes allow. The budget
+/// counts a batch until its handle is freed. A batch larger than the budget goes alone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bt_prefetch_new(
+    transport: Option<&bt_transport>,
+    requests: *const bt_request,
+    count: usize,
+    budget: u64,
+    out: Option<&mut *mut bt_prefetch>,
+) -> bt_status {
+    give(out, || {
+        // SAFETY: the contract covers `requests`.
+        Ok(bt_prefetch(inner(transport)?.prefetch(unsafe { read_all(requests, count) }?, budget)))
+    })
+}
+
+/// Blocks for at most `timeout`. Gives the next batch, BT_PENDING or BT_END. A request that
+/// failed gives its error in its place, and the rest go on.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_prefetch_next(
+    prefetch: Option<&mut bt_prefetch>,
+    timeout: f64,
+    out: Option<&mut *mut bt_batch>,
+) -> bt_status {
+    give_or(out, || {
+        let prefetch = &mut required(prefetch, "prefetch")?.0;
+        if !prefetch.wait_timeout(duration(timeout, "timeout")?) {
+            return Ok(Err(BT_PENDING));
+        }
+        Ok(prefetch.next().transpose()?.map(bt_batch).ok_or(BT_END))
+    })
+}
+
+/// Frees the prefetch, and cancels the rest.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_prefetch_free(prefetch: Option<Box<bt_prefetch>>) {
+    free(prefetch);
+}
+
+/// Gives a placement that hashes every key over `ranks` ranks.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_placement_new(ranks: u32, out: Option<&mut *mut bt_placement>) -> bt_status {
+    give(out, || Ok(bt_placement { table: Placement::new(ranks)?.into(), ranks }))
+}
+
+/// Enters `owner` in the table for `key`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bt_placement_assign(
+    placement: Option<&bt_placement>,
+    key: bt_key,
+    owner: u32,
+) -> bt_status {
+    guard(|| {
+        let bt_placement { table, ranks } = required(placement, "placement")?;
+        // SAFETY: the contract covers `key`.
+        let key = unsafe { key.read() }?;
+        if owner >= *ranks {
+            let message = format!("its owner, {owner}, is not in a job of {ranks} ranks");
+            return Err(invalid(message).with_key(key));
+        }
+        table.write().unwrap_or_else(PoisonError::into_inner).assign(key, owner);
+        Ok(())
+    })
+}
+
+/// Gives the rank that publishes `key`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bt_placement_owner(
+    placement: Option<&bt_placement>,
+    key: bt_key,
+    out: Option<&mut u32>,
+) -> bt_status {
+    put(out, || {
+        let table = required(placement, "placement")?.table.read();
+        // SAFETY: the contract covers `key`.
+        Ok(table.unwrap_or_else(PoisonError::into_inner).owner(unsafe { key.read() }?).0)
+    })
+}
+
+/// Empties the table, so that every key is hashed again.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_placement_clear(placement: Option<&bt_placement>) -> bt_status {
+    guard(|| {
+        let table = required(placement, "placement")?.table.write();
+        table.unwrap_or_else(PoisonError::into_inner).clear();
+        Ok(())
+    })
+}
+
+/// Frees the placement.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_placement_free(placement: Option<Box<bt_placement>>) {
+    free(placement);
+}

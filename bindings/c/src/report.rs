@@ -1,0 +1,234 @@
+//! Info, stats and the log.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::io::Write;
+use std::sync::{Mutex, OnceLock};
+
+use batch_transport::{Counters, Error, ErrorKind, Info, Rank};
+use log::{LevelFilter, Log, Metadata, Record};
+
+use crate::args::{c_string, required};
+use crate::callback::{Context, lock};
+use crate::status::{bt_status, guard, invalid, put};
+use crate::transport::{bt_transport, inner};
+
+/// The most NICs that one transport drives.
+pub const BT_MAX_RAILS: usize = 32;
+const _: () = assert!(BT_MAX_RAILS == batch_transport::limits::MAX_RAILS);
+
+/// Log level: nothing, which is the default.
+pub const BT_LOG_OFF: c_int = 0;
+/// Log level: a transport has stopped working.
+pub const BT_LOG_ERROR: c_int = 1;
+/// Log level: trouble that no call reports, such as a lost peer.
+pub const BT_LOG_WARN: c_int = 2;
+/// Log level: choices, such as that of the provider.
+pub const BT_LOG_INFO: c_int = 3;
+/// Log level: details for finding faults.
+pub const BT_LOG_DEBUG: c_int = 4;
+/// Log level: everything.
+pub const BT_LOG_TRACE: c_int = 5;
+
+/// What a transport chose when it opened. The strings are valid until bt_close, and never NULL.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct bt_info {
+    /// This rank's number.
+    pub rank: u32,
+    /// The number of ranks in the job, or 0 outside one.
+    pub ranks: u32,
+    /// The backend's name.
+    pub backend: *const c_char,
+    /// The libfabric provider's full name, or "" if none is open.
+    pub provider: *const c_char,
+    /// libfabric's version, such as "2.6", or "" if no provider is open.
+    pub libfabric: *const c_char,
+    /// The provider's interfaces or devices, one for each rail, separated by commas.
+    pub devices: *const c_char,
+    /// Why this backend and provider are in use.
+    pub reason: *const c_char,
+}
+
+/// Counts for one peer, or for all. Bytes are those of batches, without headers.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct bt_counters {
+    /// Fetches that gave bytes.
+    pub fetches: u64,
+    /// Fetches that gave an error.
+    pub errors: u64,
+    /// Triggers sent again, reads that failed, and fetches started over.
+    pub retries: u64,
+    /// One-sided reads posted.
+    pub reads: u64,
+    /// Bytes fetched through the libfabric provider.
+    pub fabric_bytes: u64,
+    /// Bytes fetched with no copy, from this rank or one on this host.
+    pub shared_bytes: u64,
+    /// Bytes fetched from this host by copying.
+    pub copied_bytes: u64,
+    /// Bytes that this rank offered in its replies.
+    pub served_bytes: u64,
+    /// Seconds that callers spent blocked on fetches.
+    pub blocked: f64,
+    /// Pins that readers have on this rank's batches now.
+    pub pins: u64,
+    /// The size of the batches behind those pins.
+    pub pinned_bytes: u64,
+    /// Memory that cannot be freed yet, because a read or a send may still use it.
+    pub held_bytes: u64,
+}
+
+/// A snapshot of a transport's work and memory.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct bt_stats {
+    /// The sum over all peers, those that have left included.
+    pub total: bt_counters,
+    /// Fetches that have not finished.
+    pub in_flight: u64,
+    /// Batches in the store.
+    pub batches: u64,
+    /// Their size.
+    pub stored_bytes: u64,
+    /// Receive buffers waiting in the pool.
+    pub pooled_bytes: u64,
+    /// The number of rails.
+    pub rails: usize,
+    /// Bytes that each rail's reads have brought, in the order of bt_info's devices.
+    pub rail_bytes: [u64; BT_MAX_RAILS],
+}
+
+/// Receives one line of the log, without a newline. It runs on any thread, one call at a time,
+/// and must not call the library.
+pub type bt_log_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, level: c_int, message: *const c_char)>;
+
+/// Owns the strings of a [`bt_info`], in its order.
+pub(crate) struct InfoText([CString; 5]);
+
+impl InfoText {
+    pub fn new(info: &Info) -> Self {
+        let [provider, libfabric] =
+            [&info.provider, &info.libfabric].map(|text| text.as_deref().unwrap_or_default());
+        Self(
+            [&info.backend, provider, libfabric, &info.devices.join(","), &info.reason]
+                .map(c_string),
+        )
+    }
+}
+
+impl From<Counters> for bt_counters {
+    fn from(counters: Counters) -> Self {
+        Self {
+            fetches: counters.fetches,
+            errors: counters.errors,
+            retries: counters.retries,
+            reads: counters.reads,
+            fabric_bytes: counters.fabric_bytes,
+            shared_bytes: counters.shared_bytes,
+            copied_bytes: counters.copied_bytes,
+            served_bytes: counters.served_bytes,
+            blocked: counters.blocked.as_secs_f64(),
+            pins: counters.pins,
+            pinned_bytes: counters.pinned_bytes,
+            held_bytes: counters.held_bytes,
+        }
+    }
+}
+
+/// Gives this rank's number, and what the transport chose when it opened.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_transport_info(
+    transport: Option<&bt_transport>,
+    out: Option<&mut bt_info>,
+) -> bt_status {
+    put(out, || {
+        let transport = required(transport, "transport")?;
+        let [backend, provider, libfabric, devices, reason] =
+            transport.info.0.each_ref().map(|text| text.as_ptr());
+        let Info { rank, ranks, .. } = *transport.inner.info();
+        let ranks = ranks.unwrap_or(0);
+        Ok(bt_info { rank, ranks, backend, provider, libfabric, devices, reason })
+    })
+}
+
+/// Gives the work done so far, and the memory in use now.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_transport_stats(
+    transport: Option<&bt_transport>,
+    out: Option<&mut bt_stats>,
+) -> bt_status {
+    put(out, || {
+        let stats = inner(transport)?.stats();
+        let rail_bytes = |rail: usize| stats.rails.get(rail).map_or(0, |rail| rail.read_bytes);
+        Ok(bt_stats {
+            total: stats.total.into(),
+            in_flight: stats.in_flight,
+            batches: stats.batches,
+            stored_bytes: stats.stored_bytes,
+            pooled_bytes: stats.pooled_bytes,
+            rails: stats.rails.len(),
+            rail_bytes: std::array::from_fn(rail_bytes),
+        })
+    })
+}
+
+/// Gives the counts for `rank`, which are 0 for one that this rank has not dealt with.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_peer_stats(
+    transport: Option<&bt_transport>,
+    rank: u32,
+    out: Option<&mut bt_counters>,
+) -> bt_status {
+    put(out, || Ok(inner(transport)?.stats().peers.remove(&Rank(rank)).unwrap_or_default().into()))
+}
+
+/// Sends the whole process's log, up to `level`, to `log`; or to stderr, if that is NULL. When
+/// this returns, an earlier function is no longer in use.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bt_set_log(
+    level: c_int,
+    log: bt_log_fn,
+    context: *mut c_void,
+) -> bt_status {
+    static LOGGER: Logger = Logger(Mutex::new((None, Context(std::ptr::null_mut()))));
+    static INSTALLED: OnceLock<bool> = OnceLock::new();
+    guard(|| {
+        let filter = LevelFilter::iter().zip(BT_LOG_OFF..=BT_LOG_TRACE).find(|it| it.1 == level);
+        let (filter, _) = filter.ok_or_else(|| invalid(format!("{level} is not a log level")))?;
+        if !INSTALLED.get_or_init(|| log::set_logger(&LOGGER).is_ok()) {
+            let message = "Rust code in this program has already installed a logger";
+            return Err(Error::new(ErrorKind::Failed, message));
+        }
+        *lock(&LOGGER.0) = (log, Context(context));
+        log::set_max_level(filter);
+        Ok(())
+    })
+}
+
+struct Logger(Mutex<(bt_log_fn, Context)>);
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.level() <= log::max_level()
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        let (level, message) = (record.level(), record.args());
+        match &*lock(&self.0) {
+            // SAFETY: the contract covers the callback, which the lock keeps from being replaced.
+            (Some(log), context) => unsafe {
+                log(context.0, level as c_int, c_string(message).as_ptr());
+            },
+            (None, _) if self.enabled(record.metadata()) => {
+                // One write, so that the lines of different ranks do not mix.
+                let line = format!("batch-transport: {level}: {message}\n");
+                let _ = std::io::stderr().write_all(line.as_bytes());
+            }
+            (None, _) => {}
+        }
+    }
+
+    fn flush(&self) {}
+}

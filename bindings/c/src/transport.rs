@@ -1,0 +1,91 @@
+//! The transport's handle, its peers and its end.
+
+use std::ffi::{CString, c_char};
+use std::sync::Arc;
+
+use batch_transport::{Rank, Result, Transport};
+
+use crate::args::{c_string, required, string};
+use crate::callback::Outstanding;
+use crate::report::InfoText;
+use crate::status::{bt_status, guard, put};
+
+/// One rank's end of a job: a store of its own batches, and a way to fetch everyone's.
+pub struct bt_transport {
+    pub(crate) inner: Arc<dyn Transport>,
+    pub(crate) callbacks: Arc<Outstanding>,
+    pub(crate) info: InfoText,
+    address: CString,
+}
+
+impl bt_transport {
+    pub(crate) fn new(inner: Arc<dyn Transport>) -> Self {
+        let (info, address) = (InfoText::new(inner.info()), c_string(inner.address()));
+        Self { inner, callbacks: Outstanding::new(), info, address }
+    }
+}
+
+pub(crate) fn inner(transport: Option<&bt_transport>) -> Result<&Arc<dyn Transport>> {
+    Ok(&required(transport, "transport")?.inner)
+}
+
+/// Gives the line of text that a peer passes to bt_connect, valid until bt_close. It contains
+/// this rank's secret.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_address(
+    transport: Option<&bt_transport>,
+    out: Option<&mut *const c_char>,
+) -> bt_status {
+    put(out, || Ok(required(transport, "transport")?.address.as_ptr()))
+}
+
+/// Says where `rank` is, without contacting it. A new address for a known rank, as after a
+/// restart, fails the fetches from the old one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bt_connect(
+    transport: Option<&bt_transport>,
+    rank: u32,
+    address: *const c_char,
+) -> bt_status {
+    guard(|| {
+        // SAFETY: the contract covers `address`.
+        let address = unsafe { string(address, "address") }?.to_string_lossy().parse()?;
+        inner(transport)?.connect(Rank(rank), &address)
+    })
+}
+
+/// Forgets `rank`, and fails the fetches from it.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_disconnect(transport: Option<&bt_transport>, rank: u32) -> bt_status {
+    guard(|| inner(transport).map(|transport| transport.disconnect(Rank(rank))))
+}
+
+/// Fails this rank's unfinished fetches, and keeps serving until every other rank of the job has
+/// called this too or is lost. Every bt_done_fn has returned when it does, unless it is called
+/// from a callback. The handle still needs bt_close.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_shutdown(transport: Option<&bt_transport>) -> bt_status {
+    guard(|| {
+        let transport = required(transport, "transport")?;
+        let result = transport.inner.shutdown();
+        transport.callbacks.wait();
+        result
+    })
+}
+
+/// Frees the handle. Without bt_shutdown, the rank stops at once, which fails its fetches and its
+/// readers', and it waits for callbacks as bt_shutdown does. A stream or a prefetch that is not yet
+/// freed keeps the rank running until it is. Other handles stay valid, and still need freeing.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_close(transport: Option<Box<bt_transport>>) {
+    guard(|| {
+        if let Some(transport) = transport {
+            let remaining = Arc::downgrade(&transport.inner);
+            drop(transport.inner);
+            if remaining.strong_count() == 0 {
+                transport.callbacks.wait();
+            }
+        }
+        Ok(())
+    });
+}
