@@ -15,13 +15,16 @@ fn number(variable: &str) -> Option<u64> {
 fn every_seed_keeps_the_promises() {
     let runs: Vec<_> = match number("BT_TEST_SEED") {
         Some(seed) => vec![Simulation::new(seed).traced()],
-        None => (0..number("BT_TEST_SEEDS").unwrap_or(DEFAULT_SEEDS)).map(Simulation::new).collect(),
+        None => {
+            (0..number("BT_TEST_SEEDS").unwrap_or(DEFAULT_SEEDS)).map(Simulation::new).collect()
+        }
     };
     let (mut sums, mut violations) = ([0; 4], Vec::new());
     for run in &runs {
         match run.run() {
             Ok(report) => {
-                let counts = [report.events, report.delivered, report.errors, report.poisoned_reads];
+                let counts =
+                    [report.events, report.delivered, report.errors, report.poisoned_reads];
                 sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
             }
             Err(violation) => violations.push(violation.to_string()),
@@ -44,7 +47,8 @@ fn a_seed_always_gives_the_same_run() {
 #[test]
 fn disabled_pins_are_caught() {
     for symptom in ["gave wrong bytes", "sent from freed memory"] {
-        let mut failures = (0..2000).filter_map(|it| Simulation::new(it).without_pins().run().err());
+        let mut failures =
+            (0..2000).filter_map(|it| Simulation::new(it).without_pins().run().err());
         let caught = failures.find(|violation| violation.complaint.contains(symptom));
         let caught = caught.unwrap_or_else(|| panic!("no seed {symptom}"));
         assert!(caught.to_string().contains(&format!("BT_TEST_SEED={}", caught.seed)));

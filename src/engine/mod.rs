@@ -8,6 +8,9 @@ mod runtime;
 mod spin;
 mod state;
 
+#[cfg(test)]
+mod tests;
+
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;

@@ -114,10 +114,6 @@ impl Landing {
         }
     }
 
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
     /// The part that one read on `rail` fills. Chunks that are alive together must not overlap.
     pub fn chunk(&self, range: Range<usize>, rail: usize) -> Chunk {
         assert!(range.start <= range.end && range.end <= self.len);

@@ -50,7 +50,6 @@ pub(crate) struct MrMode {
 pub(crate) struct Attributes {
     /// The provider's full name.
     pub provider: String,
-    pub version: Version,
     pub device: String,
     /// From `fi_getname`.
     pub name: Vec<u8>,

@@ -27,6 +27,6 @@ pub mod survey;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use choose::{Fabric, open};
+pub(crate) use choose::open;
 pub(crate) use nic::FabricNic;
 pub(crate) use providers::check_compatible;

@@ -3,6 +3,7 @@
 pub mod conformance;
 pub mod pattern;
 mod ranks;
+pub mod rig;
 pub mod sim;
 pub mod wire;
 

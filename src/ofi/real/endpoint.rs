@@ -10,7 +10,7 @@ use libfabric_sys as sys;
 use super::domain::{Parents, RealDomain};
 use super::info::text;
 use super::siblings::Sibling;
-use super::{Fid, Info, check, failed, version};
+use super::{Fid, Info, check, failed};
 use crate::error::{Error, Result};
 use crate::memory::Remote;
 use crate::nic::MAX_NAME_LEN;
@@ -92,7 +92,6 @@ impl RealEndpoint {
         let (ep_attr, tx, rx) = info.queues();
         let attributes = Attributes {
             provider: provider.name.into(),
-            version: version(info.library),
             device: device.into(),
             name: Vec::new(),
             mr_mode: info.mr_mode(),

@@ -423,7 +423,10 @@ impl Requester {
             ("peers", self.peers.len()),
             ("fetches", self.jobs.len() + self.deadlines.len() + self.failing.len()),
             ("attempts", self.attempts.len() + sum(|peer| peer.attempts + peer.active)),
-            ("reads", self.reads.len() + sum(|peer| peer.links.iter().map(|it| it.reads as usize).sum())),
+            (
+                "reads",
+                self.reads.len() + sum(|peer| peer.links.iter().map(|it| it.reads as usize).sum()),
+            ),
             ("ready peers", self.ready.len()),
             ("queued fetches", sum(|peer| peer.queue.len())),
             ("turns", sum(|peer| peer.turns.len())),

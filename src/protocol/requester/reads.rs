@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{Requester, reject};
 use super::answers::path_of;
 use super::attempt::Stage;
+use super::{Requester, reject};
 use crate::error::Error;
 use crate::memory::{Chunk, Deferred, Landed, Landing, Remote, Target};
 use crate::nic::{Handle, Refusal};

@@ -121,9 +121,7 @@ impl Watch {
         let is_candidate = |it: &&Publication| {
             let is_wanted = match options.generation {
                 Some(generation) => it.meta.generation == generation,
-                None => {
-                    it.during.end >= self.began && options.min_version <= Some(it.meta.version)
-                }
+                None => it.during.end >= self.began && options.min_version <= Some(it.meta.version),
             };
             (it.rank, &it.key) == (owner.0, key) && is_wanted
         };
@@ -248,7 +246,9 @@ impl Watch {
             },
             ErrorKind::Checksum => world.setup.corrupts && has_felt(self.began, &[Kind::Flaky]),
             ErrorKind::Closing => is_closing || is_replaced,
-            ErrorKind::PeerLost => is_closing || has_felt(self.began, &[Kind::Down, Kind::Reconnect]),
+            ErrorKind::PeerLost => {
+                is_closing || has_felt(self.began, &[Kind::Down, Kind::Reconnect])
+            }
             ErrorKind::Limit => {
                 self.process.config.max_held < 1 << 30
                     && !self.faults_since(Duration::ZERO).is_empty()
@@ -260,7 +260,8 @@ impl Watch {
             _ => false,
         };
         self.require(has_cause, || format!("failed without cause: {error:?}"));
-        let names_all = (error.peer(), error.key()) == (Some(self.request.owner), Some(&self.request.key));
+        let names_all =
+            (error.peer(), error.key()) == (Some(self.request.owner), Some(&self.request.key));
         self.require(names_all, || format!("failed without naming peer and key: {error:?}"));
     }
 
@@ -285,9 +286,12 @@ impl Watch {
         let long_ago = world.now().saturating_sub(self.process.config.timeout);
         let was_there = self.with_candidates(|all| {
             let is_old = |it: &&Publication| it.during.start.max(self.began) < long_ago;
-            all.into_iter().filter(is_old).any(|it| it.process == owner.id && it.during.end > world.now())
+            all.into_iter()
+                .filter(is_old)
+                .any(|it| it.process == owner.id && it.during.end > world.now())
         });
-        let is_slow = world.setup.slow.is_some() || world.setup.chore_delay > owner.config.lease / 4;
+        let is_slow =
+            world.setup.slow.is_some() || world.setup.chore_delay > owner.config.lease / 4;
         let is_excused = is_slow || !self.faults_since(self.began).is_empty();
         self.require(!was_there || is_excused, || "still waits for a version that is there".into());
     }

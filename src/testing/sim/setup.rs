@@ -61,7 +61,6 @@ impl Setup {
         };
         let attributes = Attributes {
             provider: row.name.into(),
-            version: (1, 17),
             device: "sim".into(),
             name: Vec::new(),
             mr_mode,

@@ -179,7 +179,8 @@ async fn leave(process: Rc<Process>) {
     // A rank that seems lost to one neighbour is lost to all, so only deaths leave a verdict.
     let has_restarts = world.processes.borrow().len() > world.setup.ranks as usize;
     if !has_restarts && ranks().all(|a| ranks().all(|b| is_link_sound(a, b))) {
-        let is_at_work = |&rank: &u32| is_calm(rank) && Process::of(rank).closing_since.get().is_none();
+        let is_at_work =
+            |&rank: &u32| is_calm(rank) && Process::of(rank).closing_since.get().is_none();
         let at_work = ranks().find(is_at_work);
         world.require(at_work.is_none(), || {
             format!("rank {} shut down while rank {at_work:?} was at work", process.rank)

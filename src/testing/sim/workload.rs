@@ -44,7 +44,8 @@ pub(super) fn publish(process: &Process, key: Key, len: usize) {
     };
     process.generation.set(process.generation.get() + 1);
     let mut oracle = world.oracle.borrow_mut();
-    let earlier = oracle.publications.iter().filter(|it| (it.rank, &it.key) == (process.rank, &key));
+    let earlier =
+        oracle.publications.iter().filter(|it| (it.rank, &it.key) == (process.rank, &key));
     let (version, generation) = (earlier.count() as u64, process.generation.get());
     let meta = Meta { size: batch.len() as u64, version, generation };
     trace!("{} publishes {key}: {meta:?}", process.rank);
@@ -170,7 +171,8 @@ async fn fetch_into(process: &Rc<Process>, mut request: Request) {
         Some(Err(unfilled)) => {
             watch.check_error(&unfilled.error);
             let has_read = process.transport.stats().total.reads != reads;
-            let is_excused = has_read || process.closing_since.get().is_some() || !process.is_open();
+            let is_excused =
+                has_read || process.closing_since.get().is_some() || !process.is_open();
             world.require(unfilled.buffer.is_some() || is_excused, || {
                 format!("a buffer lent at {start:?} was never read into, and did not come back")
             });
@@ -225,7 +227,8 @@ async fn stream(process: &Rc<Process>, request: Request) {
     let mut stream = process.transport.stream_with(request.clone(), piece_len);
     let (mut offset, mut first) = (request.options.range.start, None);
     let pause = pick(&[Duration::ZERO, process.config.timeout / 2]);
-    while watch.wait(any_patience(), poll_fn(|context| stream.poll_ready(context))).await.is_some() {
+    while watch.wait(any_patience(), poll_fn(|context| stream.poll_ready(context))).await.is_some()
+    {
         match stream.next_piece() {
             Ok(Some(piece)) => {
                 let is_same = *first.get_or_insert(piece.meta()) == piece.meta();
@@ -253,8 +256,8 @@ async fn ranges(process: &Rc<Process>, mut request: Request) {
         Some(Err(error)) => watch.check_error(&error),
         Some(Ok(parts)) => {
             let lens = spans.iter().map(|span| (span.end - span.start) as usize);
-            let is_right = parts[0].meta() == parts[1].meta()
-                && lens.eq(parts.iter().map(|part| part.len()));
+            let is_right =
+                parts[0].meta() == parts[1].meta() && lens.eq(parts.iter().map(|part| part.len()));
             world().require(is_right, || "ranges have mixed generations or wrong lengths".into());
             for (span, part) in spans.iter().zip(&parts) {
                 watch.check_bytes(part.meta(), span.start, part);
@@ -269,7 +272,11 @@ async fn prefetch(process: &Rc<Process>) {
     let watches: Vec<_> = requests.iter().map(watch).collect();
     let mut batches = process.transport.prefetch(requests, any_len() as u64 * 2);
     for watch in watches {
-        if watch.wait(any_patience(), poll_fn(|context| batches.poll_ready(context))).await.is_none() {
+        if watch
+            .wait(any_patience(), poll_fn(|context| batches.poll_ready(context)))
+            .await
+            .is_none()
+        {
             return;
         }
         check(&watch, &batches.next().expect("one for each request"));

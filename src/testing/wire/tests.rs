@@ -1,0 +1,212 @@
+use std::time::Duration;
+
+use proptest::collection::vec;
+use proptest::option;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+
+use super::*;
+use crate::address::{FabricAddress, HostId};
+use crate::key::{Key, Rank};
+use crate::limits::{MAX_KEY_LEN, MAX_RAILS};
+use crate::memory::{Meta, Remote};
+use crate::nic::{MAX_NAME_LEN, PACKET_OVERHEAD};
+use crate::protocol::wire::*;
+use crate::request::Span;
+
+static BYTES: [u8; 300] = [0x5a; 300];
+
+fn number() -> impl Strategy<Value = u64> {
+    prop_oneof![any::<u64>(), 0..3_u64, Just(u64::MAX)]
+}
+
+fn id() -> impl Strategy<Value = RequestId> {
+    number().prop_map(RequestId)
+}
+
+fn pin() -> impl Strategy<Value = PinId> {
+    number().prop_map(PinId)
+}
+
+fn time() -> impl Strategy<Value = Duration> {
+    number().prop_map(Duration::from_nanos)
+}
+
+fn phase() -> impl Strategy<Value = Phase> {
+    select(&[Phase::Running, Phase::Finished, Phase::Released][..])
+}
+
+fn name() -> impl Strategy<Value = Vec<u8>> {
+    vec(any::<u8>(), 1..=MAX_NAME_LEN)
+}
+
+prop_compose! {
+    fn trigger()(
+        id in id(),
+        stamp in time(),
+        key in prop_oneof![
+            number().prop_map(Key::from),
+            vec(any::<u8>(), 0..=MAX_KEY_LEN).prop_map(|name| Key::from(&name[..])),
+        ],
+        start in number(),
+        [end, min_version, generation] in [(); 3].map(|()| option::of(number())),
+        [checksum, hold, copy] in any::<[bool; 3]>(),
+    ) -> Trigger {
+        let range = Span { start, end };
+        Trigger { id, stamp, key, range, min_version, generation, checksum, hold, copy }
+    }
+}
+
+fn ask() -> impl Strategy<Value = Ask> {
+    prop_oneof![
+        trigger().prop_map(Ask::Trigger),
+        (id(), pin(), time()).prop_map(|(id, pin, stamp)| Ask::Renew { id, pin, stamp }),
+        (id(), option::of(pin())).prop_map(|(id, pin)| Ask::Release { id, pin }),
+        time().prop_map(Ask::Ping),
+        phase().prop_map(Ask::Status),
+        any::<bool>().prop_map(|is_reading| Ask::Bye { is_reading }),
+    ]
+}
+
+fn body() -> impl Strategy<Value = Body<'static>> {
+    let remote = (number(), number()).prop_map(|(address, key)| Remote { address, key });
+    prop_oneof![
+        (0..BYTES.len()).prop_map(|len| Body::Inline(&BYTES[..len])),
+        Just(Body::Shared),
+        (pin(), time(), number(), vec(remote, 0..=MAX_RAILS))
+            .prop_map(|(pin, lease, chunk, remotes)| Body::Pinned { pin, lease, chunk, remotes }),
+    ]
+}
+
+prop_compose! {
+    fn reply()(
+        id in id(),
+        stamp in time(),
+        [size, version, generation] in [number(), number(), number()],
+        checksum in option::of(number()),
+        body in body(),
+    ) -> Reply<'static> {
+        Reply { id, stamp, meta: Meta { size, version, generation }, checksum, body }
+    }
+}
+
+fn answer() -> impl Strategy<Value = Answer<'static>> {
+    let denial = prop_oneof![
+        select(&[Denial::NotFound, Denial::Changed, Denial::Closing, Denial::Overloaded][..]),
+        number().prop_map(|size| Denial::OutOfRange { size }),
+    ];
+    prop_oneof![
+        reply().prop_map(Answer::Reply),
+        (id(), denial).prop_map(|(id, denial)| Answer::Denied { id, denial }),
+        (id(), time(), time()).prop_map(|(id, stamp, lease)| Answer::Waiting { id, stamp, lease }),
+        (id(), pin(), time()).prop_map(|(id, pin, stamp)| Answer::Renewed { id, pin, stamp }),
+        (id(), pin()).prop_map(|(id, pin)| Answer::Lapsed { id, pin }),
+        time().prop_map(Answer::Pong),
+        phase().prop_map(Answer::Status),
+        select(vec![Answer::Bye, Answer::Probe]),
+    ]
+}
+
+fn packet(most: usize) -> impl Strategy<Value = Decoded<'static>> {
+    let token = || number().prop_map(Token);
+    let asks = (token(), any::<([u8; 16], u32)>(), 0..=MAX_NAME_LEN, vec(ask(), 1..=most));
+    prop_oneof![
+        asks.prop_map(|(token, (secret, rank), len, asks)| {
+            let header = Header::Ask { token, secret, rank: Rank(rank), name: &BYTES[..len] };
+            Decoded::Asks(header, asks)
+        }),
+        (token(), vec(answer(), 1..=most))
+            .prop_map(|(token, answers)| Decoded::Answers(Header::Answer { token }, answers)),
+    ]
+}
+
+prop_compose! {
+    fn address()(
+        (secret, boot, network, user) in any::<([u8; 16], u64, u64, u32)>(),
+        local in option::of(name()),
+        host in option::of(name()),
+        fabric in option::of(("[a-z;_]{1,20}", any::<((u8, u8), bool)>(), vec(name(), 1..=4))),
+    ) -> Address {
+        let fabric = fabric.map(|(provider, (version, loopback), rails)| {
+            FabricAddress { provider, version, loopback, rails }
+        });
+        let host_id = HostId { boot, network, user };
+        let contact = Contact { secret, host_id, local, host, fabric };
+        assert!(Contact::decode(&contact.encode()).is_ok_and(|decoded| decoded == contact));
+        contact.encode()
+    }
+}
+
+fn damage(mut bytes: Vec<u8>, changes: Vec<(Index, u8)>) -> Vec<u8> {
+    changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
+    bytes
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(2000))]
+
+    #[test]
+    fn a_packet_decodes_to_what_was_encoded(packet in packet(5)) {
+        let bytes = packet.encode();
+        prop_assert_eq!(Decoded::new(&bytes), Some((packet, 0)));
+    }
+
+    #[test]
+    fn any_one_message_fits_the_room_kept_for_it(packet in packet(1)) {
+        let (header, inline) = match &packet {
+            Decoded::Asks(header, _) => (header, 0),
+            Decoded::Answers(header, answers) => (header, answers[0].inline_len()),
+        };
+        let header = header.encode().len();
+        prop_assert!(packet.encode().len() - header - inline <= MAX_MESSAGE);
+        prop_assert!(header + MAX_MESSAGE <= PACKET_OVERHEAD);
+    }
+
+    #[test]
+    fn a_message_that_is_cut_short_is_refused(packet in packet(1), at: Index) {
+        let bytes = packet.encode();
+        match Decoded::new(&bytes[..at.index(bytes.len())]) {
+            Some((Decoded::Asks(_, asks), _)) => prop_assert_eq!(asks, []),
+            Some((Decoded::Answers(_, answers), _)) => prop_assert_eq!(answers, []),
+            None => {}
+        }
+    }
+
+    #[test]
+    fn a_damaged_packet_is_safe(packet in packet(5), changes in vec(any::<(Index, u8)>(), 1..8)) {
+        check_packet(&damage(packet.encode(), changes));
+    }
+
+    #[test]
+    fn an_address_reads_back_through_any_white_space(
+        address in address(),
+        at: Index,
+        space in "[ \t\r\n]{0,4}",
+    ) {
+        let mut text = address.to_string();
+        text.insert_str(at.index(text.len() + 1), &space);
+        prop_assert_eq!(text.parse::<Address>().ok(), Some(address));
+    }
+
+    #[test]
+    fn an_address_with_a_wrong_or_missing_character_is_refused(
+        address in address(),
+        at: Index,
+        wrong in "[A-Za-z0-9_-]?",
+    ) {
+        let mut text = address.to_string();
+        let at = at.index(text.len());
+        prop_assume!(text[at..=at] != wrong);
+        text.replace_range(at..=at, &wrong);
+        prop_assert!(text.parse::<Address>().is_err());
+    }
+
+    #[test]
+    fn a_damaged_address_with_a_right_checksum_is_safe(
+        address in address(),
+        changes in vec(any::<(Index, u8)>(), 0..8),
+    ) {
+        let bytes = address.as_bytes();
+        check_address(&damage(bytes[..bytes.len() - 4].to_vec(), changes));
+    }
+}
