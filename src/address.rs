@@ -130,8 +130,14 @@ pub(crate) struct FabricAddress {
     pub version: (u8, u8),
     /// Whether only processes that share our loopback interface can reach the endpoints.
     pub loopback: bool,
-    /// One endpoint name for each rail.
-    pub rails: Vec<Vec<u8>>,
+    pub rails: Vec<RailAddress>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct RailAddress {
+    pub device: String,
+    /// The endpoint's name.
+    pub name: Vec<u8>,
 }
 
 /// The contents of a built-in backend's [`Address`].
@@ -156,7 +162,7 @@ impl Contact {
         if let Some(fabric) = &self.fabric {
             out.short(fabric.provider.as_bytes()).u8(fabric.version.0).u8(fabric.version.1);
             out.u8(fabric.loopback.into()).u8(fabric.rails.len() as u8);
-            fabric.rails.iter().for_each(|name| _ = out.short(name));
+            fabric.rails.iter().for_each(|it| _ = out.short(it.device.as_bytes()).short(&it.name));
         }
         Address(with_crc(out))
     }
@@ -183,7 +189,9 @@ impl Contact {
             let (provider, version) = (reader.text()?, (reader.u8()?, reader.u8()?));
             let loopback = reader.u8().filter(|&flag| flag <= 1)? == 1;
             let count = reader.u8().filter(|&count| (1..=MAX_RAILS).contains(&count.into()))?;
-            let rails = (0..count).map(|_| reader.short().map(Vec::from)).collect::<Option<_>>()?;
+            let rail =
+                |_| Some(RailAddress { device: reader.text()?, name: reader.short()?.into() });
+            let rails = (0..count).map(rail).collect::<Option<_>>()?;
             contact.fabric = Some(FabricAddress { provider, version, loopback, rails });
         }
         reader.0.is_empty().then_some(contact)

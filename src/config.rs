@@ -150,6 +150,8 @@ impl Config {
 fn parse_time(text: &str) -> Option<Duration> {
     match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // humantime panics on a sum just past 2^64 seconds, which takes more characters to write.
+        Err(_) if text.len() > 24 => None,
         Err(_) => humantime::parse_duration(text).ok(),
     }
 }

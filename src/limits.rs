@@ -1,4 +1,5 @@
-//! The stated limits. Input past one is refused with [`ErrorKind::Limit`](crate::ErrorKind::Limit).
+//! The stated limits. Input past one is refused with [`Limit`](crate::ErrorKind::Limit), and a
+//! setting with [`InvalidInput`](crate::ErrorKind::InvalidInput).
 
 /// The longest name that a key may have, in bytes.
 pub const MAX_KEY_LEN: usize = 255;

@@ -111,6 +111,7 @@ impl Request {
 
     /// Accepts only this [`Meta::generation`](crate::Meta::generation). If it is neither
     /// published nor [held](Self::hold) by this rank, the fetch gives [`ErrorKind::Changed`].
+    /// It takes the place of [`min_version`](Self::min_version).
     #[must_use]
     pub fn generation(mut self, generation: u64) -> Self {
         self.options.generation = Some(generation);

@@ -20,8 +20,8 @@ fn regenerate() {
                              FI_MR_(LOCAL|VIRT_ADDR|ALLOCATED|PROV_KEY|ENDPOINT)|\
                              FI_SOCKADDR(_IN6?)?|FI_E(AVAIL|NOKEY|TRUNC)";
     // Tables that are only ever pointed to.
-    const UNUSED: &str = "fi_ops_(atomic|collective|msg|eq|cntr|poll|av_set)|\
-                          fid_(nic|eq|cntr|poll|pep|stx|mc|av_set)";
+    const UNUSED: &str = "fi_ops_(atomic|collective|msg|cntr|poll|av_set)|\
+                          fid_(nic|cntr|poll|pep|stx|mc|av_set)";
 
     let out = std::path::PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     bindgen::builder()

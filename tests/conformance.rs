@@ -35,6 +35,33 @@ mod fabric {
     conformance_tests!(Suite::new(fabric_config()).expect_path(Path::Fabric));
 }
 
+mod two_rails {
+    use super::*;
+    conformance_tests!({
+        let interface = vec!["127.0.0.1".into(), "127.0.0.2".into()];
+        let config = Config { provider: "tcp".into(), interface, ..config("fabric") };
+        Suite::new(config).expect_path(Path::Fabric)
+    });
+}
+
+/// The suite cannot damage a backend's bytes, so this changes a published file behind its back.
+#[test]
+#[expect(unsafe_code)]
+fn fabric_bytes_that_differ_from_their_checksum_are_an_error() {
+    use std::os::unix::fs::FileExt;
+    let [owner, reader] = open_ranks(&fabric_config()).unwrap();
+    let file = tempfile::tempfile().unwrap();
+    file.write_all_at(&pattern::bytes(1 << 20, 1), 0).unwrap();
+    // SAFETY: the contract is broken on purpose, at a time when no thread looks at the bytes.
+    owner.publish(1, unsafe { Batch::map_file(&file) }.unwrap()).unwrap();
+    let request = Request::new(0, 1).checksum();
+    pattern::verify(&reader.fetch(request.clone()).wait().unwrap(), 1, 0).unwrap();
+    file.write_all_at(b"damage", 1000).unwrap();
+    assert_eq!(reader.fetch(request.clone()).wait().unwrap_err().kind(), ErrorKind::Checksum);
+    let unfilled = reader.fetch_into(request, vec![0; 1 << 20]).wait().unwrap_err();
+    assert_eq!(unfilled.error.kind(), ErrorKind::Checksum);
+}
+
 /// A backend from outside the crate: another one, with a say in each request.
 struct Wrapper {
     inner: Arc<dyn Transport>,

@@ -137,8 +137,22 @@ fn open_mpi_may_be_initialised_before_us() {
 #[test]
 fn open_mpi_may_be_initialised_after_us_and_finalised_first() {
     enter();
-    let script = format!("launcher; {RING}; mpi-init libmpi.so.40; mpi-finalize; launcher; {RING}");
-    assert_rings(OPEN_MPI, &script);
+    let around = "launcher; open fabric; mpi-init libmpi.so.40; ring; mpi-finalize; shutdown";
+    assert_rings(OPEN_MPI, &format!("{around}; launcher; {RING}"));
+}
+
+#[test]
+fn bench_joins_the_launchers_job() {
+    enter();
+    let mut words = OPEN_MPI.split_whitespace();
+    let mut bench = Command::new(words.next().unwrap());
+    bench.args(words).arg(env!("CARGO_BIN_EXE_batch-transport"));
+    let options = "bench --provider tcp --pattern all-to-all --size 1MiB --iters 2 --json";
+    let output = bench.args(options.split(' ')).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let line: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let seen = serde_json::json!([line["ranks"], line["path"], line["verified"]]);
+    assert_eq!(seen, serde_json::json!([3, "fabric", true]));
 }
 
 #[test]
@@ -157,7 +171,8 @@ fn mpich_ranks_meet_in_a_directory_before_and_after_mpi_init() {
     enter();
     let directory = tempdir().unwrap();
     let meet = format!("directory {}; {RING}", directory.path().display());
-    assert_rings(MPICH, &format!("{meet}; mpi-init libmpich.so.12; {meet}; mpi-finalize"));
+    let around = meet.replace("; ring", "; mpi-init libmpich.so.12; ring");
+    assert_rings(MPICH, &format!("{around}; {meet}; mpi-finalize"));
     assert_rings(OPEN_MPI, &meet);
 }
 

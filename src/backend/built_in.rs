@@ -75,7 +75,7 @@ impl BuiltIn {
             devices: rails.map(|traits| traits.device.clone()).collect(),
             reason,
         };
-        let to_self = Route { secret, first_rail: 0, names: vec![nics[0].name().to_vec()] };
+        let to_self = Route::in_order(secret, 0, vec![nics[0].name().to_vec()]);
         let identity = Identity { rank, ranks, secret, seed: random_u64()? };
         let token = Token(random_u64()?);
         let runtime = Runtime::start(config, identity, nics)?;

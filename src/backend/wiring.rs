@@ -1,12 +1,12 @@
 //! Which NICs a built-in backend opens, and which of them reach a given peer.
 
-use crate::address::{Contact, FabricAddress};
+use crate::address::{Contact, FabricAddress, RailAddress};
 use crate::bootstrap::interfaces::{Site, tcp_interfaces};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::local::LocalNic;
 use crate::nic::Nic;
-use crate::protocol::Route;
+use crate::protocol::{Route, Way};
 use crate::{host, ofi};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,7 +111,7 @@ fn offers(contact: &Contact) -> String {
 
 /// The best way from `ours` to `theirs`.
 pub(super) fn route(ours: &Contact, theirs: &Contact) -> Result<Route> {
-    let by = |first_rail, names| Ok(Route { secret: theirs.secret, first_rail, names });
+    let by = |rail, names| Ok(Route::in_order(theirs.secret, rail, names));
     if let (Some(_), Some(name)) = (&ours.local, &theirs.local)
         && LocalNic::exists(name)
     {
@@ -138,6 +138,47 @@ pub(super) fn route(ours: &Contact, theirs: &Contact) -> Result<Route> {
              on both sides with the interface setting (BATCH_TRANSPORT_INTERFACE or --interface)"
         )));
     }
-    let names = their_fabric.rails.iter().take(our_fabric.rails.len()).cloned().collect();
-    by(1 + usize::from(ours.host.is_some()), names)
+    let first_rail = 1 + usize::from(ours.host.is_some());
+    let way = |(rail, place): (usize, usize)| Way {
+        rail: first_rail + rail,
+        place,
+        name: their_fabric.rails[place].name.clone(),
+    };
+    let ways = pair_rails(&our_fabric.rails, &their_fabric.rails).into_iter().map(way).collect();
+    Ok(Route { secret: theirs.secret, ways })
+}
+
+/// Pairs rails in order. Where one side only lacks some of the other's devices, it pairs them by
+/// name, since each rail may be a network of its own.
+fn pair_rails(ours: &[RailAddress], theirs: &[RailAddress]) -> Vec<(usize, usize)> {
+    let fewest = ours.len().min(theirs.len());
+    let namesake = |rail: &RailAddress| theirs.iter().position(|it| it.device == rail.device);
+    let mut by_name: Vec<_> =
+        ours.iter().enumerate().filter_map(|(at, rail)| Some((at, namesake(rail)?))).collect();
+    // Several addresses of one interface have one name.
+    by_name.dedup_by_key(|(_, place)| *place);
+    match ours.len() != theirs.len() && by_name.len() == fewest {
+        true => by_name,
+        false => (0..fewest).map(|at| (at, at)).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs(ours: &str, theirs: &str) -> Vec<(usize, usize)> {
+        let rail = |device: &str| RailAddress { device: device.into(), name: Vec::new() };
+        let rails = |devices: &str| devices.split(' ').map(rail).collect::<Vec<_>>();
+        pair_rails(&rails(ours), &rails(theirs))
+    }
+
+    #[test]
+    fn a_missing_device_does_not_shift_the_others() {
+        assert_eq!(pairs("a b c", "a c"), [(0, 0), (2, 1)]);
+        assert_eq!(pairs("b", "a b"), [(0, 1)]);
+        assert_eq!(pairs("a b", "b a"), [(0, 0), (1, 1)]);
+        assert_eq!(pairs("a b c", "x y"), [(0, 0), (1, 1)]);
+        assert_eq!(pairs("lo lo lo", "lo lo"), [(0, 0), (1, 1)]);
+    }
 }

@@ -89,7 +89,7 @@ impl Bootstrap<'static> {
             let markers = LAUNCHERS.map(|launcher| launcher.marker).join(", ");
             failure(format!(
                 "no launcher started this process (none of {markers} is set); use torchrun, \
-                 mpirun or srun, or give the rank to `Bootstrap::directory`"
+                 mpirun or srun, or give the rank and the number of ranks with the directory"
             ))
         })?;
         Ok(Self::job_directory(path.into(), &place.job, place.rank.into(), place.ranks))
@@ -108,7 +108,7 @@ impl Bootstrap<'static> {
         let inherited = variable(TORCHRUN.marker).is_some()
             || variable("PMI_FD").is_some() && variable(OPEN_MPI.marker).is_none();
         if variable("PMIX_NAMESPACE").is_some() && !inherited {
-            return pmix::bootstrap().map(Some);
+            return pmix::bootstrap();
         }
         match place {
             None => Ok(None),
@@ -117,9 +117,11 @@ impl Bootstrap<'static> {
             // MPICH's PMI_FD cannot be shared: replies on it go to whoever reads first, and
             // whoever finalises it closes it for the other.
             Some(Place { launcher, .. }) => Err(failure(format!(
-                "{launcher} started this process without PMIx; meet in a shared directory \
-                 (`Bootstrap::directory_from_env`), pass the program's own all-gather \
-                 (`Bootstrap::all_gather`), or start it with Open MPI's mpirun or `srun --mpi=pmix`"
+                "{launcher} started this process without PMIx; start it with Open MPI's mpirun or \
+                 `srun --mpi=pmix`, meet through MPI (Rust: `Bootstrap::all_gather`; C: \
+                 `bt_open_mpi`; Python: `open(comm)`), or meet in a shared directory (Rust: \
+                 `Bootstrap::directory_from_env`; C: `bt_open_directory_from_env`; Python: \
+                 `Bootstrap.directory`; bench: `--bootstrap-dir`)"
             ))),
         }
     }

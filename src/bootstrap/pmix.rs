@@ -10,6 +10,7 @@ use std::{ptr, slice, thread};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use super::{Bootstrap, Gather, absent, failure};
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::key::Rank;
 
@@ -85,11 +86,25 @@ struct Client {
     stuck: AtomicBool,
 }
 
-pub(super) fn bootstrap() -> Result<Bootstrap<'static>> {
-    let client = CLIENT.get_or_init(Client::start).as_ref().map_err(Error::clone)?;
-    let size = client.get(RANK_WILDCARD, c"pmix.job.size", UINT32)?;
-    let ranks = u32::from_ne_bytes(size.try_into().expect("a number has four bytes"));
-    Ok(Bootstrap::with(Rank(client.me.rank), ranks, Job { client, ranks }))
+/// `None` in a forked child of a rank, which is no rank itself, and lacks the library's thread.
+pub(super) fn bootstrap() -> Result<Option<Bootstrap<'static>>> {
+    if matches!(CLIENT.get(), Some(Ok(client)) if client.process != std::process::id()) {
+        return Ok(None);
+    }
+    let join = || {
+        let client = CLIENT.get_or_init(Client::start).as_ref().map_err(Error::clone)?;
+        let size = client.get(RANK_WILDCARD, c"pmix.job.size", UINT32)?;
+        let ranks = u32::from_ne_bytes(size.try_into().expect("a number has four bytes"));
+        Ok(Job { client, ranks })
+    };
+    // A bad setting is for `open` to report, to every rank.
+    let timeout = Config::from_env().unwrap_or_default().bootstrap_timeout;
+    let job = within(timeout, join)?.unwrap_or_else(|| Err(unanswered(timeout)))?;
+    Ok(Some(Bootstrap::with(Rank(job.client.me.rank), job.ranks, job)))
+}
+
+fn unanswered(timeout: Duration) -> Error {
+    failure(format!("the launcher did not answer within {timeout:?}"))
 }
 
 /// `mpirun` takes a client that exits without finalising for a crash.
@@ -256,7 +271,7 @@ impl Gather for Job {
             client.stuck.store(true, Relaxed);
             Err(match self.first_missing(key) {
                 Some(rank) => absent(&[rank], timeout),
-                None => failure(format!("the launcher did not answer within {timeout:?}")),
+                None => unanswered(timeout),
             })
         })
     }

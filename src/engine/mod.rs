@@ -24,6 +24,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::fetch::{Driver, Resolver};
 use crate::key::{Key, Rank};
+use crate::log_later;
 use crate::memory::{Deferred, Exposed, Pool, Registrars};
 use crate::nic::{Nic, Refusal, Sharing, Sleep};
 use crate::protocol::wire::Token;
@@ -64,15 +65,16 @@ impl<N: Nic + ?Sized> Engine<N> {
         driver: Weak<dyn Driver>,
     ) -> Self {
         let rail = |nic: &N| {
-            let is_kin = |other: &Box<N>| other.traits().provider == nic.traits().provider;
-            let first = nics.iter().position(is_kin).unwrap_or_default();
-            let group = first..first + nics.iter().filter(|other| is_kin(other)).count();
+            let kin = nics.iter().map(|other| other.traits().provider == nic.traits().provider);
+            let first = kin.clone().position(|is_kin| is_kin).unwrap_or_default();
+            let group = first..first + kin.filter(|&is_kin| is_kin).count();
             let (traits, name) = (nic.traits().clone(), nic.name().to_vec());
-            Rail { traits, name, group, reads: 0, read_bytes: 0 }
+            Rail { traits, name, group, reads: 0, read_bytes: 0, failure: None }
         };
         let cx = Context {
             now: Default::default(),
             rank: identity.rank,
+            process: identity.seed as u32,
             secret: identity.secret,
             config,
             rails: nics.iter().map(|nic| rail(nic)).collect(),
@@ -179,7 +181,24 @@ impl<N: Nic + ?Sized> Engine<N> {
     }
 
     fn poll(&mut self, rail: usize) -> Result<bool> {
-        self.nics[rail].poll(&mut |event| self.state.on_event(rail, event))
+        if self.state.cx.rails[rail].failure.is_some() {
+            return Ok(false);
+        }
+        let polled = self.nics[rail].poll(&mut |event| self.state.on_event(rail, event));
+        polled.or_else(|error| self.give_up_rail(rail, error))
+    }
+
+    /// Leaves out a NIC that has failed, unless it is its provider's last.
+    #[cold]
+    fn give_up_rail(&mut self, rail: usize, error: Error) -> Result<bool> {
+        let rails = &mut self.state.cx.rails;
+        if rails[rail].group.clone().filter(|&it| rails[it].failure.is_none()).count() == 1 {
+            return Err(error);
+        }
+        log_later!(Warn, "going on without {}: {error}", rails[rail].traits.device);
+        rails[rail].failure = Some(error.to_string());
+        self.state.requester.lose_rail(&mut self.state.cx, rail);
+        Ok(true)
     }
 
     fn tick_due_at(&self) -> Duration {
@@ -219,8 +238,11 @@ impl<N: Nic + ?Sized> Engine<N> {
         let cx = &mut self.state.cx;
         cx.outbox.flush(cx.now, cx.config.timeout, |to, packet| {
             let nic = &mut self.nics[to.rail];
-            let handle = to.handle.map_or_else(|| nic.insert(&to.name), Ok);
-            let handle = handle.map_err(|error| Refusal::Failed(error.to_string()));
+            let handle = match (&cx.rails[to.rail].failure, to.handle) {
+                (None, Some(handle)) => Ok(handle),
+                (None, None) => nic.insert(&to.name).map_err(|it| Refusal::Failed(it.to_string())),
+                (Some(cause), _) => Err(Refusal::Failed(cause.clone())),
+            };
             let sent = handle.and_then(|handle| nic.send(*to.handle.insert(handle), packet));
             match &sent {
                 Ok(()) if nic.traits().sharing == Sharing::All => in_process = Some(to.rail),
@@ -249,7 +271,9 @@ impl<N: Nic + ?Sized> Engine<N> {
 
     /// Prepares every NIC for the polling thread to sleep.
     pub fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
-        self.nics.iter_mut().map(|nic| nic.arm(descriptors)).max().unwrap_or(Sleep::UntilReadable)
+        let working = self.nics.iter_mut().zip(&self.state.cx.rails);
+        let working = working.filter(|(_, rail)| rail.failure.is_none());
+        working.map(|(nic, _)| nic.arm(descriptors)).max().unwrap_or(Sleep::UntilReadable)
     }
 
     /// Whether this rank is reading, or probably being read from.

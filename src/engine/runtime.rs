@@ -8,8 +8,6 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, getpid};
-
 use super::helpers::Helpers;
 use super::spin::{Spinner, nap};
 use super::{Engine, Identity};
@@ -19,13 +17,15 @@ use crate::fetch::{Driver, Slot};
 use crate::key::Rank;
 use crate::memory::deferring;
 use crate::nic::{Nic, Sleep};
-use crate::os::{self, Doorbell};
+use crate::os::{self, AtExit, Doorbell, Origin};
 use crate::protocol::{Chore, FetchId, Ledger};
 use crate::stats::Stats;
 use crate::{lock, log_later};
 
 /// The polling thread stays away this long after a caller has polled, since the next may follow.
 const STAND_BY: Duration = Duration::from_micros(500);
+/// How long polling gives way to commands, of which there may be no end.
+const COURTESY: Duration = Duration::from_micros(50);
 /// How long closing waits for reads to end, and then for the last packets to leave.
 const DRAIN: Duration = Duration::from_millis(250);
 
@@ -60,7 +60,7 @@ pub(crate) struct Runtime {
     blocked: Mutex<Ledger>,
     /// What the engine had counted when it closed.
     last_stats: Mutex<Stats>,
-    process: Pid,
+    origin: Origin,
     lease: Duration,
 }
 
@@ -84,10 +84,11 @@ impl Runtime {
                 is_stopping: AtomicBool::new(false),
                 blocked: Mutex::default(),
                 last_stats: Mutex::default(),
-                process: getpid(),
+                origin: Origin::here(),
                 lease,
             }
         });
+        os::at_exit(runtime.this.clone());
         let polled = runtime.clone();
         let thread = os::spawn("bt-poll", move || _ = polled.poll_until_stopped());
         *lock(&runtime.thread) =
@@ -102,7 +103,7 @@ impl Runtime {
     /// A forked child has our sockets but not our threads, and must touch neither.
     pub fn check_process(&self) -> Result<()> {
         let message = "the transport belongs to the parent process; open a new one after a fork";
-        (getpid() == self.process).then_some(()).ok_or_else(|| Error::invalid(message))
+        self.origin.is_here().then_some(()).ok_or_else(|| Error::invalid(message))
     }
 
     /// Runs a command, and sends what it queued.
@@ -144,9 +145,8 @@ impl Runtime {
             }
             (result.map_err(|cause| fail(slot, &cause)), chores)
         });
-        if !garbage.is_empty() {
-            self.helpers.run(move || drop(garbage));
-        }
+        // A job each, so that one that blocks or panics takes no other with it.
+        garbage.into_iter().for_each(|value| self.helpers.run(move || drop(value)));
         chores.into_iter().for_each(|chore| self.start_chore(chore));
         result
     }
@@ -164,8 +164,11 @@ impl Runtime {
 
     /// One step of the engine. Says whether it is moving bytes, and notes any activity.
     fn step(&self, active_at: &mut Duration, is_caller: bool) -> Result<bool> {
-        while self.contenders.load(Relaxed) > 0 {
-            thread::yield_now();
+        if self.contenders.load(Relaxed) > 0 {
+            let until = os::uptime() + COURTESY;
+            while self.contenders.load(Relaxed) > 0 && os::uptime() < until {
+                thread::yield_now();
+            }
         }
         self.locked(false, |engine, watch| {
             // Polling may undo the arming that the polling thread sleeps on.
@@ -177,6 +180,13 @@ impl Runtime {
             }
             Ok(engine.is_moving_bytes())
         })
+    }
+
+    /// Has the polling thread take over from the callers at once.
+    fn hand_over(&self) {
+        if self.stand_by_until.swap(0, SeqCst) != 0 {
+            self.doorbell.ring();
+        }
     }
 
     fn should_stand_by(&self) -> bool {
@@ -329,6 +339,22 @@ fn fail(slot: &mut Result<Box<DynEngine>>, cause: &Error) -> Error {
     error
 }
 
+impl AtExit for Runtime {
+    /// Keeps every thread out of libfabric, which is about to free itself. It wakes nobody, and
+    /// gives up on the lock, which a thread that exits from a signal handler may itself hold.
+    fn halt(&self) {
+        let until = os::uptime() + DRAIN;
+        self.is_stopping.store(true, SeqCst);
+        while self.origin.is_here() && os::uptime() < until {
+            if let Ok(mut guarded) = self.guarded.try_lock() {
+                let exiting = Error::new(ErrorKind::Closing, "the process is exiting");
+                return std::mem::forget(std::mem::replace(&mut guarded.engine, Err(exiting)));
+            }
+            thread::yield_now();
+        }
+    }
+}
+
 impl Driver for Runtime {
     fn wait(&self, slot: &Slot, owner: Rank, until: Option<Instant>) {
         if let Err(error) = self.check_process() {
@@ -353,9 +379,10 @@ impl Driver for Runtime {
         lock(&self.blocked).of(owner).blocked += os::uptime() - began;
     }
 
-    fn hand_over(&self) {
-        if self.stand_by_until.swap(0, SeqCst) != 0 {
-            self.doorbell.ring();
+    fn leave(&self, slot: &Slot) {
+        match self.check_process() {
+            Ok(()) => self.hand_over(),
+            Err(error) => slot.set(Err(error)),
         }
     }
 

@@ -54,6 +54,9 @@ impl State {
             Event::Broken { peer, cause } => {
                 for party in self.cx.outbox.parties(rail, peer) {
                     self.on_refusal(party, rail, &Refusal::Failed(cause.clone()));
+                    if let Party::Owner(token) = party {
+                        self.requester.suspect(&self.cx, token);
+                    }
                 }
             }
         }
@@ -71,8 +74,9 @@ impl State {
         let Self { cx, owner, requester, barrier, .. } = self;
         let mut reader = Reader(bytes);
         match Header::decode(&mut reader)? {
-            Header::Ask { token, secret, rank, name } => {
-                if !is_same(cx.secret, secret) || !owner.admit(cx, rail, token, rank, name) {
+            Header::Ask { token, secret, rank, process, name } => {
+                let sender = (rank, process);
+                if !is_same(cx.secret, secret) || !owner.admit(cx, rail, token, sender, name) {
                     return None;
                 }
                 loop {

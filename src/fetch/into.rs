@@ -21,7 +21,8 @@ pub struct FetchInto<B> {
 /// The caller's buffer, with the fetched bytes at its start.
 #[derive(Debug)]
 pub struct Filled<B> {
-    /// The buffer. Its length, and whatever lies past `len`, are unchanged.
+    /// The buffer. Its length is unchanged. So are the bytes past `len`, unless the fetch started
+    /// over and found a shorter generation.
     pub buffer: B,
     /// How many bytes were fetched.
     pub len: usize,

@@ -22,7 +22,7 @@ pub(crate) trait Driver: Send + Sync {
     /// Returns when `slot` is resolved or `until` has passed.
     fn wait(&self, slot: &Slot, owner: Rank, until: Option<Instant>);
     /// The caller will not drive: it has left a waker, or will ask again.
-    fn hand_over(&self);
+    fn leave(&self, slot: &Slot);
     fn cancel(&self, id: u64);
 }
 
@@ -67,7 +67,7 @@ impl Fetch {
         if !self.slot.is_ready()
             && let Some(driver) = self.driver()
         {
-            driver.hand_over();
+            driver.leave(&self.slot);
         }
         self.slot.is_ready()
     }

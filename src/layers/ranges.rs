@@ -29,6 +29,11 @@ impl dyn Transport {
     ) -> FetchRanges {
         let source = Source::new(self, request);
         let spans: Vec<_> = ranges.into_iter().map(Span::new).collect();
+        if spans.is_empty() {
+            // The key must still exist, at the version that was asked for.
+            let stage = Stage::Holding(source.hold());
+            return FetchRanges(Pump::start(Ranges { source, spans, stage }));
+        }
         // A batch is seldom replaced between two triggers, so the first try pays for no hold.
         let parts = source.parts(spans.iter().copied(), None).into();
         let stage = Stage::Fetching { parts, arrived: Vec::new(), _hold: None };

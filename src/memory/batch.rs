@@ -69,7 +69,8 @@ impl Batch {
         unsafe { Self::new(bytes.cast(), bytes.len(), Storage::Foreign(Box::new(owner))) }
     }
 
-    /// Maps the whole of `file`, without copying it.
+    /// Maps the whole of `file`, without copying it. Unless a NIC has locked them, pages that are
+    /// not cached are read as they are served, and the rank serves nobody else meanwhile.
     ///
     /// # Safety
     /// No process may change or shorten the file while the batch, a clone or a reader uses it.

@@ -26,16 +26,14 @@ unsafe impl Sync for Mapping {}
 
 /// Refuses a length that this host cannot hold, which the kernel would grant and later kill for.
 pub(super) fn check_len(len: usize) -> Result<()> {
-    static HOST_MEMORY: LazyLock<u64> = LazyLock::new(|| {
-        let host = rustix::system::sysinfo();
-        (host.totalram + host.totalswap) * u64::from(host.mem_unit)
-    });
+    static MOST: LazyLock<u64> = LazyLock::new(super::capacity::of_this_process);
     if len as u64 > MAX_BATCH_LEN {
         let message = format!("cannot allocate {len} bytes: the limit for a batch is 4 TiB");
         return Err(Error::new(ErrorKind::Limit, message));
     }
-    if len as u64 > *HOST_MEMORY {
-        return Err(no_memory(len, format_args!("this host has {} bytes", *HOST_MEMORY)));
+    if len as u64 > *MOST {
+        let cause = format_args!("this host, or the job's memory limit, has {} bytes", *MOST);
+        return Err(no_memory(len, cause));
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 
 mod batch;
 mod batch_mut;
+mod capacity;
 mod deferred;
 mod landing;
 mod mapping;

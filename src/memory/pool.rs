@@ -28,6 +28,8 @@ struct State {
     idle: VecDeque<(Duration, Deferred<Buffer>)>,
     idle_bytes: usize,
     used_bytes: usize,
+    /// The part of the buffers in use that their batches do not need. It stays within `SLACK`.
+    excess_bytes: usize,
     peak_bytes: usize,
     age: Duration,
     /// Buffers taken before the last `clear` do not come back.
@@ -63,12 +65,13 @@ impl Pool {
 
     /// A used buffer that fits `len` closely, with whatever it held before.
     pub(super) fn reuse(self: &Arc<Self>, len: usize) -> Option<Pooled> {
-        let fits = len..=len + len / 32 + rustix::param::page_size();
         let mut state = lock(&self.state);
+        let excess = (len / 32).min(SLACK.saturating_sub(state.excess_bytes));
+        let fits = len..=len + excess + rustix::param::page_size();
         let at = state.idle.iter().rposition(|(_, buffer)| fits.contains(&buffer.mapping.len()))?;
         let (_, buffer) = state.idle.remove(at)?;
         state.idle_bytes -= buffer.mapping.len();
-        Some(self.lend(&mut state, buffer))
+        Some(self.lend(&mut state, buffer, len))
     }
 
     /// A new buffer, which takes the place of idle ones that fit nothing.
@@ -81,10 +84,11 @@ impl Pool {
         let buffer = self.register(len).or_else(|_| {
             // Idle buffers count against the locked-memory limit too.
             let evicted = lock(&self.state).evict(|_, _| true);
-            drop(evicted);
+            // Now, even under the engine's lock, or the second try has no more room.
+            evicted.into_iter().for_each(|buffer| drop(buffer.into_inner()));
             self.register(len)
         })?;
-        Ok(self.lend(&mut lock(&self.state), Deferred::new(buffer)))
+        Ok(self.lend(&mut lock(&self.state), Deferred::new(buffer), len))
     }
 
     fn register(&self, len: usize) -> Result<Buffer> {
@@ -95,10 +99,12 @@ impl Pool {
         Ok(Buffer { regions, mapping })
     }
 
-    fn lend(self: &Arc<Self>, state: &mut State, buffer: Deferred<Buffer>) -> Pooled {
+    fn lend(self: &Arc<Self>, state: &mut State, buffer: Deferred<Buffer>, len: usize) -> Pooled {
+        let excess = buffer.mapping.len() - len;
+        state.excess_bytes += excess;
         state.used_bytes += buffer.mapping.len();
         state.peak_bytes = state.peak_bytes.max(state.used_bytes);
-        Pooled { buffer: Some(buffer), pool: Arc::downgrade(self), epoch: state.epoch }
+        Pooled { buffer: Some(buffer), pool: Arc::downgrade(self), epoch: state.epoch, excess }
     }
 
     /// Moves the pool's clock to `age`, and frees the buffers unused for `limit`.
@@ -131,6 +137,7 @@ pub(super) struct Pooled {
     buffer: Option<Deferred<Buffer>>,
     pool: Weak<Pool>,
     epoch: u64,
+    excess: usize,
 }
 
 impl Pooled {
@@ -145,6 +152,7 @@ impl Drop for Pooled {
         let len = self.buffer().mapping.len();
         let mut state = lock(&pool.state);
         state.used_bytes -= len;
+        state.excess_bytes -= self.excess;
         if state.epoch == self.epoch && state.idle.len() < MAX_IDLE {
             let age = state.age;
             state.idle.extend(self.buffer.take().map(|buffer| (age, buffer)));
@@ -178,6 +186,16 @@ mod tests {
             drop(pool.allocate(size * 10 * MIB).unwrap());
             assert!(pool.idle_bytes() as usize <= size * 10 * MIB + SLACK);
         }
+    }
+
+    #[test]
+    fn reused_buffers_together_exceed_their_batches_by_little() {
+        let pool = Pool::new(Registrars::default());
+        drop([(); 2].map(|()| pool.allocate(1024 * MIB).unwrap()));
+        let first = pool.reuse(1014 * MIB);
+        assert!(first.is_some() && pool.reuse(1014 * MIB).is_none());
+        drop(first);
+        assert!(pool.reuse(1014 * MIB).is_some());
     }
 
     #[test]

@@ -89,14 +89,19 @@ impl Exposed {
     }
 
     /// Whether nothing but this value, which lends the bytes to no one, still refers to them.
+    pub fn is_unused(&self) -> bool {
+        self.batch.is_unique()
+    }
+
     pub fn can_discard(&self) -> bool {
-        self.batch.is_unique() && !self.discarded.load(Ordering::Relaxed)
+        self.is_unused() && !self.discarded.load(Ordering::Relaxed)
     }
 
     /// Frees the pages of a batch that a NIC may still be sending to a reader who lost its pin.
     pub fn discard(&self) {
         if self.batch.is_unique() && !self.discarded.swap(true, Ordering::AcqRel) {
-            // SAFETY: ours is the only handle, and `Exposed` gives it to no one.
+            // SAFETY: ours is the only handle, and `Exposed` gives it to no one. The same-host NIC
+            // can still make one from its weak handle, but only to pass the range to the kernel.
             unsafe { self.batch.discard() }
         }
     }

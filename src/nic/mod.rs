@@ -131,7 +131,7 @@ pub(crate) trait Nic: Send {
         token: u64,
     ) -> Result<(), Refusal>;
 
-    /// Makes a bounded amount of progress, and says whether it saw any. An error is fatal.
+    /// Makes a bounded amount of progress, and says whether it saw any. An error ends the NIC.
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool>;
 
     /// Prepares to sleep, and adds the descriptors to watch. They stay open until the NIC drops.

@@ -10,10 +10,10 @@ use super::providers::{Medium, Provider};
 use super::real::{RealEndpoint, library, memlock_limit, version};
 use super::registry::memlock_advice;
 use super::shm;
-use crate::address::FabricAddress;
+use crate::address::{FabricAddress, RailAddress};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::nic::Nic;
+use crate::nic::{AfterLapse, Nic};
 
 /// An open provider.
 pub(crate) struct Fabric {
@@ -130,8 +130,14 @@ pub(super) fn open_provider(
             .map_err(|error| Error::new(error.kind(), format!("on {device}, {error}")));
         match nic {
             Ok(nic) => {
+                if provider.name == "efa" && nic.traits().after_lapse == AfterLapse::Hold {
+                    fabric.reason += &format!(
+                        "; reads on {device} may be served in software, which is slower (device \
+                         reads need Nitro v4 or p4d, and FI_EFA_USE_DEVICE_RDMA=1 before 1.18)"
+                    );
+                }
                 fabric.address.loopback &= ip.is_none_or(|ip| ip.is_loopback());
-                fabric.address.rails.push(nic.name().into());
+                fabric.address.rails.push(RailAddress { device, name: nic.name().into() });
                 fabric.nics.push(Box::new(nic));
             }
             Err(error) if wanted.is_empty() => {

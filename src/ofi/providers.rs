@@ -62,6 +62,8 @@ pub(crate) struct Provider {
     pub window: RangeInclusive<u32>,
     /// The number of standing receives.
     pub receives: usize,
+    /// The bits of a tag that a receive can ignore.
+    pub tag_bits: u32,
     /// The transmit queue size to ask for, where the default is too small.
     pub tx_size: Option<usize>,
     /// What the provider itself locks in memory at the first message, in bytes.
@@ -76,6 +78,8 @@ pub(crate) struct Provider {
     pub needs_wait_set: bool,
     /// Whether registration races with progress, despite `FI_THREAD_SAFE`.
     pub needs_lock: bool,
+    /// Whether it aborts the process on a peer's fault, unless it has an event queue to report to.
+    pub needs_event_queue: bool,
 }
 
 impl Provider {
@@ -96,6 +100,7 @@ impl Provider {
             chunk: MIB,
             window: 4..=64,
             receives: 64,
+            tag_bits: if version < NET_BECAME_TCP { 63 } else { 64 },
             tx_size: Some(4096),
             locks: 0,
             after_lapse: AfterLapse::HoldWhileConnected,
@@ -104,8 +109,15 @@ impl Provider {
             misses_wakeups: false,
             needs_wait_set: old,
             needs_lock: old,
+            needs_event_queue: false,
         };
-        let base = Self { tx_size: None, needs_wait_set: false, needs_lock: false, ..tcp.clone() };
+        let base = Self {
+            tag_bits: 64,
+            tx_size: None,
+            needs_wait_set: false,
+            needs_lock: false,
+            ..tcp.clone()
+        };
         let rdma = Self {
             medium: Medium::Rdma,
             naming: Naming::Opaque,
@@ -124,6 +136,7 @@ impl Provider {
             teardown: Teardown::LeakBuffers,
             // Removal resets our message numbers for a peer, while the peer keeps counting.
             removes_peers: false,
+            needs_event_queue: true,
             ..rdma.clone()
         };
         let verbs = Self {
@@ -139,6 +152,7 @@ impl Provider {
         let cxi = Self {
             alias: "cxi",
             name: "cxi",
+            tag_bits: 40,
             mixes_versions: false,
             teardown: Teardown::LeakBuffers,
             misses_wakeups: true,
@@ -183,13 +197,12 @@ impl Provider {
 /// Refuses a peer whose endpoints ours cannot talk to. libfabric would only try forever.
 pub(crate) fn check_compatible(ours: &FabricAddress, theirs: &FabricAddress) -> Result<()> {
     let row = |side: &FabricAddress| Provider::find(&side.provider, side.version);
+    let name_len = |side: &FabricAddress| side.rails.first().map(|rail| rail.name.len());
     let fix = match (row(ours), row(theirs)) {
         (Some(a), Some(b)) if a.alias == b.alias => {
             if !a.mixes_versions && ours.version != theirs.version {
                 "this provider needs the same libfabric version on every rank"
-            } else if ours.rails.first().map(Vec::len) != theirs.rails.first().map(Vec::len)
-                && a.naming == Naming::Socket
-            {
+            } else if name_len(ours) != name_len(theirs) && a.naming == Naming::Socket {
                 "one has an IPv4 address and the other IPv6; set BATCH_TRANSPORT_INTERFACE"
             } else {
                 return Ok(());

@@ -20,7 +20,7 @@ pub(crate) use chore::{Chore, Done};
 pub(crate) use ledger::Ledger;
 pub(crate) use outbox::{Outbox, Party};
 pub(crate) use owner::Owner;
-pub(crate) use requester::{FetchId, Requester, Route};
+pub(crate) use requester::{FetchId, Requester, Route, Way};
 
 use crate::address::Secret;
 use crate::config::Config;
@@ -46,12 +46,16 @@ pub(crate) struct Rail {
     pub group: Range<usize>,
     pub reads: usize,
     pub read_bytes: u64,
+    /// Why the NIC itself is of no more use.
+    pub failure: Option<String>,
 }
 
 /// What the owner and the requester share.
 pub(crate) struct Context {
     pub now: Now,
     pub rank: Rank,
+    /// Random, and new for each `open`.
+    pub process: u32,
     pub secret: Secret,
     pub config: Config,
     pub rails: Vec<Rail>,

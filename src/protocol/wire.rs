@@ -36,8 +36,9 @@ pub(crate) enum Phase {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Header<'a> {
-    /// Asks follow. `name` is the sender's NIC on the same rail.
-    Ask { token: Token, secret: Secret, rank: Rank, name: &'a [u8] },
+    /// Asks follow. `name` is the sender's NIC on the same rail, and `process` tells the sender
+    /// from an earlier one that had that name.
+    Ask { token: Token, secret: Secret, rank: Rank, process: u32, name: &'a [u8] },
     /// Answers follow.
     Answer { token: Token },
 }
@@ -183,8 +184,8 @@ impl<'a> Header<'a> {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = vec![WIRE_VERSION];
         match self {
-            Self::Ask { token, secret, rank, name } => {
-                out.u8(1).u64(token.0).put(secret).u32(rank.0).short(name)
+            Self::Ask { token, secret, rank, process, name } => {
+                out.u8(1).u64(token.0).put(secret).u32(rank.0).u32(*process).short(name)
             }
             Self::Answer { token } => out.u8(2).u64(token.0),
         };
@@ -197,6 +198,7 @@ impl<'a> Header<'a> {
                 token,
                 secret: r.array()?,
                 rank: Rank(r.u32()?),
+                process: r.u32()?,
                 name: r.short()?,
             }),
             (WIRE_VERSION, 2, token) => Some(Self::Answer { token }),
@@ -206,7 +208,7 @@ impl<'a> Header<'a> {
 }
 
 impl Trigger {
-    fn encode(&self, out: &mut Vec<u8>) {
+    fn encode<'o>(&self, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
         let start = Some(self.range.start).filter(|&start| start > 0);
         let fields = [start, self.range.end, self.min_version, self.generation];
         let switches = [matches!(self.key, Key::Name(_)), self.checksum, self.hold, self.copy];
@@ -217,7 +219,7 @@ impl Trigger {
         match &self.key {
             Key::Int(key) => out.u64(*key),
             Key::Name(name) => out.short(name),
-        };
+        }
     }
 
     fn decode(r: &mut Reader<'_>) -> Option<Self> {
@@ -241,7 +243,7 @@ impl Trigger {
 impl Message for Ask {
     fn encode(&self, out: &mut Vec<u8>) {
         match self {
-            Self::Trigger(trigger) => return trigger.encode(out.u8(1)),
+            Self::Trigger(trigger) => trigger.encode(out.u8(1)),
             Self::Renew { id, pin, stamp } => out.u8(2).u64(id.0).u64(pin.0).u64(nanos(*stamp)),
             Self::Release { id, pin: Some(pin) } => out.u8(3).u64(id.0).u64(pin.0),
             Self::Release { id, pin: None } => out.u8(4).u64(id.0),
@@ -268,7 +270,7 @@ impl Ask {
 }
 
 impl<'a> Reply<'a> {
-    fn encode(&self, out: &mut Vec<u8>) {
+    fn encode<'o>(&self, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
         out.u64(self.id.0).u64(nanos(self.stamp));
         out.u64(self.meta.size).u64(self.meta.version).u64(self.meta.generation);
         match self.checksum {
@@ -282,7 +284,7 @@ impl<'a> Reply<'a> {
                 out.u8(3).u64(pin.0).u64(nanos(*lease)).u64(*chunk).u8(remotes.len() as u8);
                 remotes.iter().fold(out, |out, remote| out.u64(remote.address).u64(remote.key))
             }
-        };
+        }
     }
 
     fn decode(r: &mut Reader<'a>) -> Option<Self> {
@@ -308,7 +310,7 @@ impl<'a> Reply<'a> {
 impl Message for Answer<'_> {
     fn encode(&self, out: &mut Vec<u8>) {
         match self {
-            Self::Reply(reply) => return reply.encode(out.u8(1)),
+            Self::Reply(reply) => reply.encode(out.u8(1)),
             Self::Denied { id, denial } => match (out.u8(2).u64(id.0), denial) {
                 (out, Denial::NotFound) => out.u8(1),
                 (out, Denial::Changed) => out.u8(2),

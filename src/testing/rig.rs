@@ -49,7 +49,7 @@ impl Rig {
 
     /// Gives `rank` the address of `peer`.
     pub fn connect(&mut self, rank: u32, peer: u32) -> Result<()> {
-        let route = Route { secret: secret(peer), first_rail: 0, names: vec![name(peer)] };
+        let route = Route::in_order(secret(peer), 0, vec![name(peer)]);
         let token = Token(u64::from(rank) << 32 | u64::from(peer));
         self.0[rank as usize].connect(Rank(peer), route, token)
     }

@@ -482,10 +482,88 @@ impl Default for fi_eq_attr {
     }
 }
 #[repr(C)]
-#[repr(align(8))]
+#[derive(Copy, Clone)]
+pub struct fi_eq_err_entry {
+    pub fid: fid_t,
+    pub context: *mut ::core::ffi::c_void,
+    pub data: u64,
+    pub err: ::core::ffi::c_int,
+    pub prov_errno: ::core::ffi::c_int,
+    pub err_data: *mut ::core::ffi::c_void,
+    pub err_data_size: usize,
+}
+impl Default for fi_eq_err_entry {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
 #[derive(Default, Copy, Clone)]
+pub struct fi_ops_eq {
+    pub size: usize,
+    pub read: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: *mut u32,
+            buf: *mut ::core::ffi::c_void,
+            len: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub readerr: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            buf: *mut fi_eq_err_entry,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub write: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: u32,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub sread: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: *mut u32,
+            buf: *mut ::core::ffi::c_void,
+            len: usize,
+            timeout: ::core::ffi::c_int,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub strerror: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            prov_errno: ::core::ffi::c_int,
+            err_data: *const ::core::ffi::c_void,
+            buf: *mut ::core::ffi::c_char,
+            len: usize,
+        ) -> *const ::core::ffi::c_char,
+    >,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct fid_eq {
-    pub _bindgen_opaque_blob: [u64; 4usize],
+    pub fid: fid,
+    pub ops: *mut fi_ops_eq,
+}
+impl Default for fid_eq {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 pub const FI_CQ_FORMAT_UNSPEC: fi_cq_format = 0;
 pub const FI_CQ_FORMAT_CONTEXT: fi_cq_format = 1;

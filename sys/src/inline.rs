@@ -34,6 +34,9 @@ forward! {
 
     fn fi_domain(fabric: fid_fabric, info: *mut fi_info, domain: *mut *mut fid_domain,
         context: Context) -> c_int = ops => domain;
+    fn fi_eq_open(fabric: fid_fabric, attr: *mut fi_eq_attr, eq: *mut *mut fid_eq,
+        context: Context) -> c_int = ops => eq_open;
+    fn fi_eq_readerr(eq: fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize = ops => readerr;
     fn fi_wait_open(fabric: fid_fabric, attr: *mut fi_wait_attr, wait: *mut *mut fid_wait)
         -> c_int = ops => wait_open;
     fn fi_trywait(fabric: fid_fabric, objects: *mut *mut fid, count: c_int)

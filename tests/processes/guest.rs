@@ -23,8 +23,9 @@ fn case_11_a_fork_mid_fetch_leaves_the_parents_bytes_right(path: Path) {
         let child = unsafe { libc::fork() };
         if child == 0 {
             let is_refused = rank.size_of(0, 1).is_err_and(|e| e.kind() == ErrorKind::InvalidInput);
+            let has_ended = rank.fetches.iter().all(|inherited| inherited.is_ready());
             drop(std::mem::take(rank));
-            std::process::exit(i32::from(!is_refused));
+            std::process::exit(i32::from(!(is_refused && has_ended)));
         }
         let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
         assert_eq!(status.exit_status(), Some(0), "{status:?}");

@@ -19,6 +19,8 @@ on_both_paths!(
     bytes_move_while_both_programs_compute,
     a_blocking_or_panicking_waker_does_not_hold_up_polling,
     a_blocking_or_panicking_destructor_does_not_hold_up_polling,
+    wakers_that_misbehave_together_spare_the_others,
+    threads_that_never_stop_calling_do_not_stop_the_serving,
     excess_requests_queue,
 );
 
@@ -189,6 +191,32 @@ fn a_blocking_or_panicking_destructor_does_not_hold_up_polling(path: Path) {
         reader.expect(&owner, 2, MIB, 10);
         owner.until_clean();
     }
+}
+
+fn wakers_that_misbehave_together_spare_the_others(path: Path) {
+    let [owner, reader] = path.job("");
+    reader.meet(&owner);
+    reader.run(|reader| {
+        for blocks in [false, true, false, true, false] {
+            reader.fetches.push(reader.fetch(Request::new(0, 1).min_version(1)));
+            let action = misbehaviour(reader, blocks);
+            on_wake(reader, action);
+        }
+        // This fails all of them in one step.
+        reader.disconnect(0.into());
+        (0..5).for_each(|_| until_called(reader));
+    });
+}
+
+fn threads_that_never_stop_calling_do_not_stop_the_serving(path: Path) {
+    let [owner, reader] = path.job("timeout=10");
+    owner.put(1, MIB, 10);
+    owner.run(|owner| {
+        for transport in vec![Arc::clone(owner); 8] {
+            thread::spawn(move || std::iter::repeat_with(|| transport.stats()).for_each(drop));
+        }
+    });
+    (0..3).for_each(|_| reader.expect(&owner, 1, MIB, 10));
 }
 
 fn excess_requests_queue(path: Path) {

@@ -10,11 +10,27 @@
 
 namespace batch_transport {
 
-class BatchTransport : public Transport {
+namespace detail {
+
+// A base class, so that the placement outlives the transport and the callbacks that its end runs.
+struct Placed {
+    Placement placement_;
+};
+
+inline std::uint32_t ranks_of(MPI_Comm comm) {
+    int ranks = 0;
+    MPI_Comm_size(comm, &ranks);
+    return static_cast<std::uint32_t>(ranks);
+}
+
+} // namespace detail
+
+class BatchTransport : private detail::Placed, public Transport {
 public:
     // Collective over `comm`, which is not used afterwards.
     explicit BatchTransport(MPI_Comm comm, const Settings &settings = {})
-        : Transport(opened(bt_open_mpi, settings, comm)), placement_(ranks()) {}
+        : Placed{Placement(detail::ranks_of(comm))},
+          Transport(opened(bt_open_mpi, settings, comm)) {}
 
     BatchTransport(const BatchTransport &) = delete;
     BatchTransport &operator=(const BatchTransport &) = delete;
@@ -51,7 +67,6 @@ public:
     Request request_for(const Key &key) const { return placement_.request(key); }
 
 private:
-    Placement placement_;
     int exceptions_ = std::uncaught_exceptions();
 };
 

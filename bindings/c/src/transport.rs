@@ -77,15 +77,16 @@ pub extern "C" fn bt_shutdown(transport: Option<&bt_transport>) -> bt_status {
 /// readers', and it waits for callbacks as bt_shutdown does. A stream or a prefetch that is not yet
 /// freed keeps the rank running until it is. Other handles stay valid, and still need freeing.
 #[unsafe(no_mangle)]
-pub extern "C" fn bt_close(transport: Option<Box<bt_transport>>) {
+pub unsafe extern "C" fn bt_close(transport: *mut bt_transport) {
     guard(|| {
-        if let Some(transport) = transport {
-            let remaining = Arc::downgrade(&transport.inner);
-            drop(transport.inner);
-            if remaining.strong_count() == 0 {
-                transport.callbacks.wait();
-            }
+        // SAFETY: the handle is null or live. The callbacks that closing runs may still use it.
+        let Some(open) = (unsafe { transport.as_ref() }) else { return Ok(()) };
+        if Arc::strong_count(&open.inner) == 1 {
+            open.inner.close();
+            open.callbacks.wait();
         }
+        // SAFETY: the handle came from a box, and the caller has given it up.
+        drop(unsafe { Box::from_raw(transport) });
         Ok(())
     });
 }

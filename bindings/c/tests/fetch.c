@@ -181,6 +181,21 @@ static void close_returns_after_the_callbacks_and_leaves_other_handles_valid(voi
     CHECK(has_pattern(part, 5, 295));
 }
 
+static void retry_then_note(void *context, bt_status status, bt_batch *batch) {
+    bt_batch *none;
+    nanosleep(&(struct timespec){.tv_nsec = 200000000}, NULL);
+    CHECK(bt_get(reader, &BIG_REQUEST, &none) == BT_CLOSING);
+    note(context, status, batch);
+}
+
+static void a_callback_may_use_the_transport_that_is_closing(void) {
+    Outcome outcome = {0};
+    fetch_then(&LATER, retry_then_note, &outcome);
+    bt_close(reader);
+    reader = NULL;
+    CHECK(outcome.calls == 1 && outcome.status == BT_CLOSING);
+}
+
 static void close_then_note(void *context, bt_status status, bt_batch *batch) {
     bt_close(reader);
     reader = NULL;
@@ -343,6 +358,7 @@ int main(void) {
     RUN_PAIR(a_callback_runs_once_with_no_one_waiting);
     RUN_PAIR(shutdown_returns_after_the_callbacks);
     RUN_PAIR(close_returns_after_the_callbacks_and_leaves_other_handles_valid);
+    RUN_PAIR(a_callback_may_use_the_transport_that_is_closing);
     RUN_PAIR(a_callback_may_close_its_transport);
     RUN_PAIR(lent_memory_is_released_once_after_its_last_use);
     RUN_PAIR(lent_memory_is_released_once_by_a_call_that_fails);

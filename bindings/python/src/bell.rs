@@ -44,9 +44,12 @@ pub struct Listeners(Mutex<Vec<(Arc<Shared>, usize)>>);
 
 impl Listeners {
     pub fn add(&self, bell: &Bell, token: usize) {
-        let mut listeners = lock(&self.0);
-        listeners.retain(|(other, known)| !(Arc::ptr_eq(other, &bell.0) && *known == token));
-        listeners.push((bell.0.clone(), token));
+        self.remove(bell, token);
+        lock(&self.0).push((bell.0.clone(), token));
+    }
+
+    pub fn remove(&self, bell: &Bell, token: usize) {
+        lock(&self.0).retain(|(other, known)| !(Arc::ptr_eq(other, &bell.0) && *known == token));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Blocking without the GIL and with Ctrl-C, and awaiting, for everything that takes time.
 
-use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -46,6 +46,8 @@ pub trait Pending: Send + Sync {
 /// Whoever holds the lock never needs the GIL, and lets go within one slice.
 pub struct Shared<P> {
     pending: Local<RwLock<Option<P>>>,
+    /// Held by a thread that waits to end it. `RwLock` alone lets a waiter win every slice.
+    turnstile: Mutex<()>,
     listeners: OnceLock<Arc<Listeners>>,
 }
 
@@ -59,7 +61,8 @@ fn write<T>(lock: &RwLock<T>) -> RwLockWriteGuard<'_, T> {
 
 impl<P: Pending> Shared<P> {
     pub fn new(pending: P) -> Self {
-        Self { pending: Local::new(RwLock::new(Some(pending))), listeners: OnceLock::new() }
+        let (turnstile, listeners) = Default::default();
+        Self { pending: Local::new(RwLock::new(Some(pending))), turnstile, listeners }
     }
 
     /// Blocks until there is a result, and calls `take` without the GIL.
@@ -71,6 +74,7 @@ impl<P: Pending> Shared<P> {
     ) -> PyResult<R> {
         let lock = self.pending.get(py)?;
         let taken = block(py, timeout, |slice| {
+            drop(crate::lock(&self.turnstile));
             if read(lock).as_ref().is_some_and(|pending| !pending.wait_timeout(slice)) {
                 return None;
             }
@@ -106,7 +110,12 @@ impl<P: Pending> Shared<P> {
         let is_ready = self.peek(py, |pending| {
             let listeners = self.listeners.get_or_init(Arc::default);
             listeners.add(bell, token);
-            pending.poll_ready(&mut Context::from_waker(&Waker::from(listeners.clone()))).is_ready()
+            let waker = Waker::from(listeners.clone());
+            let is_ready = pending.poll_ready(&mut Context::from_waker(&waker)).is_ready();
+            if is_ready {
+                listeners.remove(bell, token);
+            }
+            is_ready
         });
         Ok(is_ready?.unwrap_or(true))
     }
@@ -115,6 +124,7 @@ impl<P: Pending> Shared<P> {
     pub fn end_if(&self, py: Python<'_>, should_end: fn(&mut P) -> bool) -> bool {
         let Ok(lock) = self.pending.get(py) else { return true };
         let is_gone = py.detach(|| {
+            let _turn = crate::lock(&self.turnstile);
             let mut pending = write(lock);
             pending.take_if(should_end);
             pending.is_none()

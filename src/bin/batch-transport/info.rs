@@ -19,6 +19,10 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     let config = Config::from_env()?;
+    if !["auto", "fabric", "host", "local"].contains(&config.backend.as_str()) {
+        // This gives the error that any other command would.
+        batch_transport::open(config.clone(), batch_transport::Bootstrap::manual(0))?;
+    }
     let survey = batch_transport::survey(&config);
     match options.json {
         true => terminal::print(as_json(&survey, &config)),

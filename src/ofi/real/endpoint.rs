@@ -1,7 +1,6 @@
 //! An endpoint, with its address vector and completion queue.
 
 use std::ffi::{CStr, c_void};
-use std::os::fd::RawFd;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 
@@ -9,8 +8,9 @@ use libfabric_sys as sys;
 
 use super::domain::{Parents, RealDomain};
 use super::info::text;
+use super::queues::{Events, Queue};
 use super::siblings::Sibling;
-use super::{Fid, Info, check, failed};
+use super::{Fid, Info, Padded, check, failed};
 use crate::error::{Error, Result};
 use crate::memory::Remote;
 use crate::nic::MAX_NAME_LEN;
@@ -18,65 +18,23 @@ use crate::ofi::calls::{Attributes, Buffer, Call, Completion, Context, Endpoint,
 use crate::ofi::providers::{Medium, Provider};
 
 const TAG: u64 = 0;
-/// Matches every tag that all providers can carry: cxi may have only 40 bits.
-const ANY_TAG: u64 = (1 << 40) - 1;
 const ENDPOINT_LEVEL: i32 = sys::FI_OPT_ENDPOINT as i32;
 
 const _: () = assert!(size_of::<Completion>() == size_of::<sys::fi_cq_msg_entry>());
 
-/// A struct that the library fills in, with room for fields that it has gained since 1.17.
-#[derive(Default)]
-#[repr(C)]
-struct Padded<T>(T, [u64; 8]);
-
 /// A name, aligned for any `sockaddr` and followed by zeros.
 #[repr(C, align(8))]
 struct Name([u8; 2 * MAX_NAME_LEN]);
-
-/// A completion queue, and the way to sleep on it.
-struct Queue {
-    cq: Fid<sys::fid_cq>,
-    wait_set: Option<Fid<sys::fid_wait>>,
-    descriptor: Option<RawFd>,
-}
-
-impl Queue {
-    /// The caller keeps `parents` for as long as the queue.
-    fn open(parents: &Parents, size: usize, wait_obj: sys::fi_wait_obj) -> Call<Self> {
-        // SAFETY: the parents are open and the attributes valid. Only a descriptor is asked for,
-        // so `FI_GETWAIT` stores an `int`.
-        unsafe {
-            let mut attr =
-                Padded(sys::fi_wait_attr { wait_obj: sys::FI_WAIT_FD, flags: 0 }, [0; 8]);
-            let open = |out| sys::fi_wait_open(parents.fabric.get(), &mut attr.0, out);
-            let wait_set = (wait_obj == sys::FI_WAIT_SET).then(|| Fid::open(open)).transpose()?;
-
-            let mut attr = Padded::<sys::fi_cq_attr>::default();
-            (attr.0.size, attr.0.format, attr.0.wait_obj) = (size, sys::FI_CQ_FORMAT_MSG, wait_obj);
-            attr.0.wait_set = wait_set.as_ref().map_or(null_mut(), Fid::get);
-            let domain = parents.domain.get();
-            let cq = Fid::open(|out| sys::fi_cq_open(domain, &mut attr.0, out, null_mut()))?;
-
-            let mut queue = Self { cq, wait_set, descriptor: None };
-            if wait_obj != sys::FI_WAIT_NONE {
-                let mut descriptor: RawFd = -1;
-                let object = queue.wait_set.as_ref().map_or(queue.cq.fid(), Fid::fid);
-                let out = (&raw mut descriptor).cast();
-                check(sys::fi_control(object, sys::FI_GETWAIT as i32, out))?;
-                queue.descriptor = Some(descriptor).filter(|&descriptor| descriptor >= 0);
-            }
-            Ok(queue)
-        }
-    }
-}
 
 /// The fields close in this order.
 pub(crate) struct RealEndpoint {
     ep: Fid<sys::fid_ep>,
     av: Fid<sys::fid_av>,
     queue: Queue,
+    events: Option<Events>,
     parents: Arc<Parents>,
     attributes: Attributes,
+    any_tag: u64,
     sibling: Option<Sibling>,
 }
 
@@ -123,6 +81,9 @@ impl RealEndpoint {
             .or_else(|_| Queue::open(&parents, attributes.cq_size, sys::FI_WAIT_NONE))
             .map_err(failed("fi_cq_open"))?;
         attributes.wait_fd = queue.descriptor;
+        let events = provider.needs_event_queue.then(|| Events::open(&parents));
+        let events = events.transpose().map_err(failed("fi_eq_open"))?;
+        let any_tag = u64::MAX >> (64 - provider.tag_bits);
 
         let (domain, info) = (parents.domain.get(), parents.info.get());
         let mut attr = Padded::<sys::fi_av_attr>::default();
@@ -133,7 +94,7 @@ impl RealEndpoint {
                 .map_err(failed("fi_av_open"))?;
             let ep = Fid::open(|out| sys::fi_endpoint(domain, info, out, null_mut()))
                 .map_err(failed("fi_endpoint"))?;
-            Ok(Self { ep, av, queue, parents, attributes, sibling: None })
+            Ok(Self { ep, av, queue, events, parents, attributes, any_tag, sibling: None })
         }
     }
 
@@ -151,6 +112,9 @@ impl RealEndpoint {
             }
             check(sys::fi_ep_bind(ep, self.av.fid(), 0)).map_err(failed("fi_ep_bind"))?;
             check(sys::fi_ep_bind(ep, self.queue.cq.fid(), both)).map_err(failed("fi_ep_bind"))?;
+            if let Some(events) = &self.events {
+                check(sys::fi_ep_bind(ep, events.eq.fid(), 0)).map_err(failed("fi_ep_bind"))?;
+            }
             check(sys::fi_enable(self.ep.fid()))
                 .map_err(|error| self.not_enabled(provider, error))?;
 
@@ -248,7 +212,7 @@ impl Endpoint for RealEndpoint {
         let (ep, from, _alone) = (self.ep.get(), sys::FI_ADDR_UNSPEC, self.parents.exclude());
         // SAFETY: passed on from the caller.
         let code =
-            unsafe { sys::fi_trecv(ep, start, len, descriptor, from, TAG, ANY_TAG, context) };
+            unsafe { sys::fi_trecv(ep, start, len, descriptor, from, TAG, self.any_tag, context) };
         check(code).map(drop)
     }
 
@@ -261,6 +225,7 @@ impl Endpoint for RealEndpoint {
     }
 
     fn cq_read(&mut self, entries: &mut [Completion]) -> Call<usize> {
+        self.events.iter_mut().for_each(Events::drain_now_and_then);
         let (cq, _alone) = (self.queue.cq.get(), self.parents.exclude());
         // SAFETY: `Completion` has the layout of the queue's format.
         check(unsafe { sys::fi_cq_read(cq, entries.as_mut_ptr().cast(), entries.len()) })
@@ -302,15 +267,15 @@ impl Endpoint for RealEndpoint {
             sibling.close(Box::new(self));
             return Ok(());
         }
-        let Self { ep, av, queue, parents, .. } = self;
+        let Self { ep, av, queue, events, parents, .. } = self;
         let result = {
             let _alone = parents.exclude();
             ep.close()
         };
         match result {
-            Ok(()) => drop((av, queue, parents)),
+            Ok(()) => drop((av, queue, events, parents)),
             // The endpoint still points to them.
-            Err(_) => std::mem::forget((av, queue, parents)),
+            Err(_) => std::mem::forget((av, queue, events, parents)),
         }
         result
     }

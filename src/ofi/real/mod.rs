@@ -4,6 +4,7 @@ mod domain;
 mod endpoint;
 mod info;
 mod library;
+mod queues;
 mod siblings;
 
 pub(super) use endpoint::RealEndpoint;
@@ -35,6 +36,11 @@ fn failed(call: &str) -> impl Fn(Errno) -> Error {
         Error::new(ErrorKind::Unavailable, format!("{call} failed: {error}{advice}"))
     }
 }
+
+/// A struct that the library fills in, with room for fields that it has gained since 1.17.
+#[derive(Default)]
+#[repr(C)]
+struct Padded<T>(T, [u64; 8]);
 
 /// An open libfabric object, closed on drop. `T` starts with a `fid`.
 struct Fid<T>(NonNull<T>);

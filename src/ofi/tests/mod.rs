@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::providers::Provider;
 use super::choose::{Fabric, open};
+use super::providers::Provider;
 use crate::config::Config;
 use crate::error::Result;
 use crate::memory::{Batch, Exposed, Landing, Pool, Registrars, Remote};

@@ -78,7 +78,10 @@ fn named_interfaces_are_one_rail_each_and_override_the_default() {
     let interface = ["127.0.0.2", "lo", "127.0.0.1"].map(String::from).into();
     let fabric = open(&Config { interface, ..sockets() }, true, no_default()).unwrap();
     let ip = |name: &Vec<u8>| socket_address(name).unwrap().ip().to_string();
-    assert_eq!(fabric.address.rails.iter().map(ip).collect::<Vec<_>>(), ["127.0.0.2", "127.0.0.1"]);
+    assert_eq!(
+        fabric.address.rails.iter().map(|it| ip(&it.name)).collect::<Vec<_>>(),
+        ["127.0.0.2", "127.0.0.1"]
+    );
     assert!(fabric.address.loopback);
     assert_eq!(fabric.nics[0].traits().window, 2..=2);
 }
@@ -125,4 +128,14 @@ fn opening_leaves_signal_handlers_and_the_environment_alone() {
         !at_start.contains(&[name.as_bytes(), value.as_bytes()].join(&b'=')[..])
     };
     assert_eq!(std::env::vars_os().find(is_new), None);
+}
+
+/// Only efa needs the queue, so this is the one run that its calls get.
+#[test]
+fn an_endpoint_opens_polls_and_closes_with_an_event_queue() {
+    let library = crate::ofi::real::library().unwrap();
+    let row = Provider::find("tcp;ofi_rxm", crate::ofi::real::version(library)).unwrap();
+    let row = Provider { needs_event_queue: true, ..row };
+    let mut fabric = crate::ofi::choose::open_provider(library, &row, &["lo".into()], 0).unwrap();
+    assert!((0..200).all(|_| fabric.nics[0].poll(&mut |_| ()).is_ok_and(|is_active| !is_active)));
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::key::Rank;
 use crate::log_later;
@@ -72,6 +72,7 @@ struct Link {
 
 pub(super) struct Client {
     pub rank: Rank,
+    process: u32,
     pub entries: FxHashMap<RequestId, Entry>,
     lapsed: Vec<Lapsed>,
     /// The one that it last used comes first.
@@ -79,12 +80,14 @@ pub(super) struct Client {
     heard_at: Duration,
     probed_at: Duration,
     has_left: bool,
+    has_failed: bool,
 }
 
 impl Client {
-    pub fn new(rank: Rank) -> Self {
-        let (entries, lapsed, links, heard_at, probed_at) = Default::default();
-        Self { rank, entries, lapsed, links, heard_at, probed_at, has_left: false }
+    pub fn new(rank: Rank, process: u32) -> Self {
+        let (entries, lapsed, links, heard_at, probed_at, has_left, has_failed) =
+            Default::default();
+        Self { rank, process, entries, lapsed, links, heard_at, probed_at, has_left, has_failed }
     }
 
     /// Notes a packet on `rail`, and says whether the requester is still served.
@@ -176,12 +179,34 @@ impl Client {
         }
     }
 
+    /// An answer could not be sent, which the requester sees only as silence.
+    pub fn unreachable(&mut self, cause: &str) {
+        if !self.has_left && !std::mem::replace(&mut self.has_failed, true) {
+            log_later!(Warn, "cannot answer rank {}: {cause}", self.rank);
+        }
+    }
+
+    pub fn is_held_for(&self) -> bool {
+        !self.lapsed.is_empty()
+    }
+
+    /// Whether this is a later process at an endpoint name that `old` had.
+    pub fn replaces(&self, cx: &Context, old: &Self) -> bool {
+        let place = |link: &Link| Some((link.rail, cx.outbox.handle(link.id)?));
+        let was_olds = |ours| old.links.iter().any(|theirs| place(theirs) == Some(ours));
+        self.process != old.process
+            && self.heard_at > old.heard_at
+            && self.links.iter().filter_map(place).any(was_olds)
+    }
+
+    /// The memory that only lapsed pins keep. A batch that is still published costs nothing more.
     fn held_bytes(&self) -> u64 {
-        self.lapsed.iter().map(|lapsed| lapsed.memory.len() as u64).sum()
+        let held = self.lapsed.iter().map(|lapsed| &lapsed.memory);
+        sum_distinct(held.filter(|memory| memory.is_unused()), |memory| memory.len() as u64)
     }
 
     pub fn holds_too_much(&self, cx: &Context) -> bool {
-        self.held_bytes() > cx.config.max_held
+        self.is_held_for() && self.held_bytes() > cx.config.max_held
     }
 
     /// Lapses what was not renewed, and says whether there is any reason to keep the requester.
@@ -231,9 +256,15 @@ impl Client {
     pub fn usage(&self) -> Counters {
         Counters {
             pins: self.pinned().count() as u64,
-            pinned_bytes: self.pinned().map(|generation| generation.meta().size).sum(),
+            pinned_bytes: sum_distinct(self.pinned(), |generation| generation.meta().size),
             held_bytes: self.held_bytes(),
             ..Counters::default()
         }
     }
+}
+
+/// Counts each batch once, however many of its ranges are being read.
+fn sum_distinct<'a, T: 'a>(all: impl Iterator<Item = &'a Arc<T>>, size: fn(&T) -> u64) -> u64 {
+    let mut seen = FxHashSet::default();
+    all.filter(|it| seen.insert(Arc::as_ptr(it))).map(|it| size(it)).sum()
 }

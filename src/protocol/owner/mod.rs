@@ -50,13 +50,13 @@ impl Owner {
         cx: &mut Context,
         rail: usize,
         token: Token,
-        rank: Rank,
+        (rank, process): (Rank, u32),
         name: &[u8],
     ) -> bool {
         if self.clients.len() >= MAX_PEERS as usize && !self.clients.contains_key(&token) {
             return false;
         }
-        let client = self.clients.entry(token).or_insert_with(|| Client::new(rank));
+        let client = self.clients.entry(token).or_insert_with(|| Client::new(rank, process));
         client
             .heard(cx.now, rail, || cx.outbox.open(&cx.rails, rail, name, Header::Answer { token }))
     }
@@ -219,12 +219,19 @@ impl Owner {
             match refusal {
                 Refusal::Unconnected => client.disconnected(cx.now, rail),
                 Refusal::Gone => client.leave(cx, false),
-                Refusal::Busy | Refusal::Failed(_) => {}
+                Refusal::Failed(cause) => client.unreachable(cause),
+                Refusal::Busy => {}
             }
         }
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
+        // A new process on a dead reader's port takes our probes, so no refusal shows the death.
+        let is_replaced = |old: &Client| self.clients.values().any(|new| new.replaces(cx, old));
+        let replaced = self.clients.iter().filter(|(_, old)| old.is_held_for() && is_replaced(old));
+        for token in replaced.map(|(&token, _)| token).collect::<Vec<_>>() {
+            self.clients.get_mut(&token).expect("just seen").leave(cx, false);
+        }
         self.clients.retain(|_, client| client.tick(cx));
         self.waiters.retain(|_, waiters| {
             let entry = |(token, id): &(Token, RequestId)| self.clients.get(token)?.entries.get(id);

@@ -206,7 +206,7 @@ impl Requester {
         if chunk == 0 {
             return Err(nonsense("a chunk length of zero"));
         }
-        if remotes.len() < links.len() {
+        if links.iter().any(|link| link.place >= remotes.len()) {
             return Err(nonsense("too few memory keys"));
         }
         if range.is_empty() {

@@ -29,7 +29,7 @@ impl Lease {
 pub(super) struct Transfer {
     pub meta: Meta,
     pub checksum: Option<u64>,
-    /// The range's first byte, on each link.
+    /// The range's first byte, on each of the owner's rails.
     pub remotes: Vec<Remote>,
     pub chunk: usize,
     pub len: usize,

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 
 use self::attempt::{Attempt, Stage};
 use self::peer::Peer;
-pub(crate) use self::peer::Route;
+pub(crate) use self::peer::{Route, Way};
 use super::Context;
 use super::wire::{Ask, RequestId, Token, Trigger};
 use crate::error::{Error, ErrorKind, Result};
@@ -385,6 +385,20 @@ impl Requester {
         } else if peer.trouble.is_none() || *refusal != Refusal::Unconnected {
             peer.trouble = Some(cause.into());
         }
+    }
+
+    /// Our own NIC on `rail` has failed, so no owner can be heard on it again.
+    pub fn lose_rail(&mut self, cx: &mut Context, rail: usize) {
+        let refusal = Refusal::Failed(cx.rails[rail].failure.clone().unwrap_or_default());
+        for token in self.peers.keys().copied().collect::<Vec<_>>() {
+            self.on_refusal(cx, token, rail, &refusal);
+        }
+    }
+
+    /// A send to an owner has failed. Its last answers may still come, and confirm no pin: even on
+    /// a link that was not yet up, they may be from a process that has since been replaced.
+    pub fn suspect(&mut self, cx: &Context, token: Token) {
+        self.peers.entry(token).and_modify(|peer| peer.suspect_at = cx.now.real);
     }
 
     /// Fails every fetch, now and from now on.

@@ -18,15 +18,31 @@ const FASTEST_LINK: u128 = 12;
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Route {
     pub secret: Secret,
-    /// Our rail for the first name. The others follow it.
-    pub first_rail: usize,
-    /// The owner's NIC on each rail.
-    pub names: Vec<Vec<u8>>,
+    pub ways: Vec<Way>,
+}
+
+/// One of our rails, and the owner's NIC that it reaches.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Way {
+    pub rail: usize,
+    /// The NIC's place among the owner's of that provider, and so in a reply's memory keys.
+    pub place: usize,
+    pub name: Vec<u8>,
+}
+
+impl Route {
+    /// The owner's NICs, one for each of our rails from `first_rail`.
+    pub fn in_order(secret: Secret, first_rail: usize, names: Vec<Vec<u8>>) -> Self {
+        let way = |(place, name)| Way { rail: first_rail + place, place, name };
+        Self { secret, ways: names.into_iter().enumerate().map(way).collect() }
+    }
 }
 
 pub(super) struct Link {
     pub id: LinkId,
     pub rail: usize,
+    /// See [`Way::place`].
+    pub place: usize,
     /// The owner has answered on this rail since it last failed, so reads may use it.
     pub is_up: bool,
     down_at: Stamp,
@@ -94,12 +110,13 @@ pub(super) struct Peer {
 
 impl Peer {
     pub fn new(cx: &mut Context, rank: Rank, token: Token, route: &Route) -> Self {
-        let link = |(rail, theirs): (usize, &Vec<u8>)| {
-            let name = &cx.rails[rail].name;
-            let header = Header::Ask { token, secret: route.secret, rank: cx.rank, name };
+        let link = |&Way { rail, place, name: ref theirs }| {
+            let (name, process) = (&cx.rails[rail].name, cx.process);
+            let header = Header::Ask { token, secret: route.secret, rank: cx.rank, process, name };
             Link {
                 id: cx.outbox.open(&cx.rails, rail, theirs, header),
                 rail,
+                place,
                 is_up: false,
                 down_at: Stamp::ZERO,
                 pinged_at: None,
@@ -113,7 +130,7 @@ impl Peer {
         };
         Self {
             rank,
-            links: (route.first_rail..).zip(&route.names).map(link).collect(),
+            links: route.ways.iter().map(link).collect(),
             control: 0,
             switched_at: Duration::ZERO,
             suspect_at: Stamp::ZERO,
@@ -136,7 +153,7 @@ impl Peer {
     }
 
     pub fn link_on(&self, rail: usize) -> Option<usize> {
-        rail.checked_sub(self.links[0].rail).filter(|&link| link < self.links.len())
+        self.links.iter().position(|link| link.rail == rail)
     }
 
     pub fn send(&self, cx: &mut Context, ask: &Ask) {

@@ -159,7 +159,7 @@ impl Requester {
             });
             let Some((at, link)) = usable.min_by_key(|(_, link)| link.reads) else { break };
             let rail = link.rail;
-            let Remote { address, key } = transfer.remotes[at];
+            let Remote { address, key } = transfer.remotes[link.place];
             let posted = match cx.outbox.handle(link.id) {
                 Some(handle) if cx.rails[rail].reads < cx.rails[rail].traits.max_reads => {
                     post(Posting {

@@ -26,7 +26,7 @@ pub(super) const MOMENT: Duration = Duration::from_millis(30);
 pub(super) struct Job {
     transport: Option<Arc<dyn Transport>>,
     control: Arc<Control>,
-    path: Option<Path>,
+    pub path: Option<Path>,
     pub config: Config,
     pub me: Rank,
     pub ranks: u32,

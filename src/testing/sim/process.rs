@@ -143,7 +143,7 @@ impl Process {
         let engine = Engine::new(config, identity, nics, clock, transport.driver());
         process.engine.replace(Some(engine));
         if let Some(name) = own_name {
-            process.add_route(rank, Route { secret, first_rail: 0, names: vec![name] });
+            process.add_route(rank, Route::in_order(secret, 0, vec![name]));
         }
         process.wake();
         process
@@ -157,7 +157,7 @@ impl Process {
     pub fn connect(&self, peer: &Self) {
         let names = peer.names.iter().map(|name| name.to_le_bytes().into()).collect();
         let first_rail = world().setup.reaches_itself.into();
-        self.add_route(peer.rank, Route { secret: peer.secret, first_rail, names });
+        self.add_route(peer.rank, Route::in_order(peer.secret, first_rail, names));
     }
 
     fn add_route(&self, rank: u32, route: Route) {

@@ -85,6 +85,8 @@ pub(super) struct Port {
     pub rail: usize,
     pub name: Name,
     pub is_open: bool,
+    /// Its completion queue gives nothing but a fatal error.
+    pub has_failed: bool,
     pub vector: FxHashSet<Name>,
     /// By descriptor.
     pub regions: FxHashMap<usize, Registration>,
@@ -331,6 +333,9 @@ impl Endpoint for SimEndpoint {
     fn cq_read(&mut self, entries: &mut [Completion]) -> Call<usize> {
         world().process(self.process).may_pause();
         with_port(self.port, |world, port| {
+            if port.has_failed {
+                return Err(Errno(libc::EIO));
+            }
             let good = port.queue.iter().take_while(|entry| entry.result.is_ok()).count();
             if good == 0 {
                 return Err(if port.queue.is_empty() { Errno::AGAIN } else { Errno::AVAILABLE });

@@ -9,12 +9,13 @@ use super::workload;
 use super::world::{World, sleep, world};
 use crate::error::ErrorKind;
 use crate::key::{Key, Rank};
-use crate::limits::MAX_BATCH_LEN;
+use crate::limits::{MAX_BATCH_LEN, MAX_FETCHES, MAX_PEERS};
 use crate::memory::{Meta, Remote};
 use crate::nic::PACKET_OVERHEAD;
 use crate::protocol::Route;
 use crate::protocol::wire::*;
 use crate::request::{Request, Span};
+use crate::testing::rig::Rig;
 
 const MOMENT: Duration = Duration::from_millis(10);
 const TOKEN: Token = Token(7);
@@ -29,7 +30,7 @@ fn run(setup: Setup, story: impl Future<Output = ()> + 'static) {
 fn pair() -> (Rc<Process>, Rc<Process>) {
     let (requester, owner) = (Process::start(0, None), Process::start(1, None));
     let names = vec![owner.names[0].to_le_bytes().into()];
-    let route = Route { secret: owner.secret, first_rail: 0, names };
+    let route = Route::in_order(owner.secret, 0, names);
     requester.command(|engine| engine.connect(Rank(1), route, TOKEN).unwrap());
     (requester, owner)
 }
@@ -39,6 +40,20 @@ async fn forge(to: &Process, header: Header<'_>, message: &impl Message) {
     message.encode(&mut packet);
     world().network.borrow_mut().deliver(&world(), (1 - to.id, to.id), packet);
     sleep(MOMENT).await;
+}
+
+fn trigger(id: u64) -> Ask {
+    Ask::Trigger(Trigger {
+        id: RequestId(id),
+        stamp: Duration::ZERO,
+        key: KEY,
+        range: Span::default(),
+        min_version: None,
+        generation: None,
+        checksum: false,
+        hold: false,
+        copy: false,
+    })
 }
 
 fn pinned(chunk: u64, keys: usize, address: u64) -> Body<'static> {
@@ -85,25 +100,15 @@ fn case_18_well_formed_asks_without_the_secret_leave_no_trace() {
         let _held = requester.transport.fetch(Request::new(1, KEY).hold()).await.unwrap();
         let state = || (owner.command(|engine| engine.census()), owner.transport.stats());
         let (before, name) = (state(), requester.names[0].to_le_bytes());
-        let from = |token, secret| Header::Ask { token, secret, rank: Rank(0), name: &name };
+        let from =
+            |token, secret| Header::Ask { token, secret, rank: Rank(0), process: 0, name: &name };
         let release = Ask::Release { id: RequestId(2), pin: None };
-        let trigger = Ask::Trigger(Trigger {
-            id: RequestId(9),
-            stamp: Duration::ZERO,
-            key: KEY,
-            range: Span::default(),
-            min_version: None,
-            generation: None,
-            checksum: false,
-            hold: false,
-            copy: false,
-        });
         for byte in 0..owner.secret.len() {
             let mut nearly = owner.secret;
             nearly[byte] ^= 1;
             forge(&owner, from(TOKEN, nearly), &release).await;
             forge(&owner, from(TOKEN, nearly), &Ask::Bye { is_reading: false }).await;
-            forge(&owner, from(Token(byte as u64), nearly), &trigger).await;
+            forge(&owner, from(Token(byte as u64), nearly), &trigger(9)).await;
         }
         assert_eq!((state(), before.1.total.pins), (before, 1));
         forge(&owner, from(TOKEN, owner.secret), &release).await;
@@ -163,4 +168,64 @@ fn fetches_past_the_limit_for_one_owner_queue_and_all_fail_together_if_it_is_dea
         }
         assert!(world().now() - began < requester.config.timeout * 3 / 2);
     });
+}
+
+#[test]
+fn a_request_past_the_limit_on_fetches_is_refused_at_once() {
+    run(Setup::plain("tcp"), async {
+        let (requester, owner) = pair();
+        owner.crash();
+        let fetches = requester.transport.request_many(1, vec![KEY; MAX_FETCHES + 1]);
+        assert!(!fetches[MAX_FETCHES - 1].is_ready() && fetches[MAX_FETCHES].is_ready());
+        assert_eq!(fetches.into_iter().last().unwrap().await.unwrap_err().kind(), ErrorKind::Limit);
+    });
+}
+
+#[test]
+fn a_peer_past_the_limit_is_refused() {
+    let mut rig = Rig::new(1);
+    (0..MAX_PEERS).for_each(|peer| rig.connect(0, peer).unwrap());
+    assert_eq!(rig.connect(0, MAX_PEERS).unwrap_err().kind(), ErrorKind::Limit);
+}
+
+#[test]
+fn an_owner_holds_a_batch_once_and_only_when_it_is_unpublished() {
+    let mut setup = Setup::plain("tcp");
+    (setup.config.max_held, setup.chore_delay) = (9999, Duration::ZERO);
+    run(setup, async {
+        let (requester, owner) = pair();
+        workload::publish(&owner, KEY, 10_000);
+        let name = requester.names[0].to_le_bytes();
+        requester.transport.fetch(Request::new(1, KEY).meta_only()).await.unwrap();
+        let secret = owner.secret;
+        let header = Header::Ask { token: TOKEN, secret, rank: Rank(0), process: 0, name: &name };
+        let _paused = world().spawn(None, async move { requester.pause(MOMENT * 999).await });
+        for id in 100..105 {
+            forge(&owner, header, &trigger(id)).await;
+        }
+        let usage = || owner.transport.stats().total;
+        assert_eq!((usage().pins, usage().pinned_bytes), (5, 10_000));
+        sleep(owner.config.lease * 2).await;
+        assert_eq!((usage().pins, usage().held_bytes), (0, 0));
+        workload::publish(&owner, KEY, 10_000);
+        assert_eq!(usage().held_bytes, 10_000);
+        forge(&owner, header, &trigger(105)).await;
+        assert_eq!(usage().pins, 0, "work past max_held was taken");
+    });
+}
+
+#[test]
+fn a_nic_that_fails_is_left_out_on_either_side() {
+    for port in 0..4 {
+        run(Setup { rails: 2, ..Setup::plain("verbs") }, async move {
+            let all = Process::start_job();
+            workload::publish(&all[1], KEY, 100_000);
+            let fetch = all[0].transport.request(1, KEY);
+            sleep(MOMENT / 5).await;
+            assert!(!fetch.is_ready());
+            world().network.borrow_mut().ports[port].has_failed = true;
+            assert_eq!(fetch.await.unwrap().len(), 100_000);
+            workload::fetch(&all[0], Request::new(1, KEY), Duration::MAX).await;
+        });
+    }
 }

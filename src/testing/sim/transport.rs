@@ -61,7 +61,7 @@ impl Driver for SimTransport {
         unreachable!("a simulated caller awaits, and never blocks");
     }
 
-    fn hand_over(&self) {}
+    fn leave(&self, _: &Slot) {}
 
     fn cancel(&self, id: u64) {
         if !std::thread::panicking() {

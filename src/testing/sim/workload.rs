@@ -11,6 +11,7 @@ use super::world::{any_scale_up_to, one_in, pick, sleep, trace, up_to, world};
 use crate::key::Key;
 use crate::memory::{Batch, BatchMut, Meta};
 use crate::request::{Request, Span};
+use crate::stats::Counters;
 use crate::testing::pattern;
 
 const KEYS: u64 = 3;
@@ -159,14 +160,17 @@ async fn fetch_into(process: &Rc<Process>, mut request: Request) {
     let watch =
         Watch { has_buffer: true, ..Watch::new(process, &request.clone().max_len(room as u64)) };
     let fetch = process.transport.fetch_into(request, Canary(vec![1; room]));
-    let (start, reads) = (world.now(), process.transport.stats().total.reads);
+    let (start, Counters { reads, retries, .. }) = (world.now(), process.transport.stats().total);
     match watch.wait(any_patience(), fetch).await {
         None => {}
         Some(Ok(filled)) => {
             let (bytes, rest) = filled.buffer.0.split_at(filled.len);
             watch.check(Ok((filled.meta, bytes)));
             let is_intact = rest.iter().all(|&byte| byte == 1);
-            world.require(is_intact, || "a fetch wrote past its length".into());
+            let may_have_restarted = process.transport.stats().total.retries != retries;
+            world.require(is_intact || may_have_restarted, || {
+                "a fetch wrote past its length".into()
+            });
         }
         Some(Err(unfilled)) => {
             watch.check_error(&unfilled.error);

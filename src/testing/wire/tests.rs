@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
-use crate::address::{FabricAddress, HostId};
+use crate::address::{FabricAddress, HostId, RailAddress};
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_KEY_LEN, MAX_RAILS};
 use crate::memory::{Meta, Remote};
@@ -109,10 +109,11 @@ fn answer() -> impl Strategy<Value = Answer<'static>> {
 
 fn packet(most: usize) -> impl Strategy<Value = Decoded<'static>> {
     let token = || number().prop_map(Token);
-    let asks = (token(), any::<([u8; 16], u32)>(), 0..=MAX_NAME_LEN, vec(ask(), 1..=most));
+    let asks = (token(), any::<([u8; 16], u32, u32)>(), 0..=MAX_NAME_LEN, vec(ask(), 1..=most));
     prop_oneof![
-        asks.prop_map(|(token, (secret, rank), len, asks)| {
-            let header = Header::Ask { token, secret, rank: Rank(rank), name: &BYTES[..len] };
+        asks.prop_map(|(token, (secret, rank, process), len, asks)| {
+            let header =
+                Header::Ask { token, secret, rank: Rank(rank), process, name: &BYTES[..len] };
             Decoded::Asks(header, asks)
         }),
         (token(), vec(answer(), 1..=most))
@@ -128,6 +129,8 @@ prop_compose! {
         fabric in option::of(("[a-z;_]{1,20}", any::<((u8, u8), bool)>(), vec(name(), 1..=4))),
     ) -> Address {
         let fabric = fabric.map(|(provider, (version, loopback), rails)| {
+            let rail = |name: Vec<u8>| RailAddress { device: format!("eth{}", name[0]), name };
+            let rails = rails.into_iter().map(rail).collect();
             FabricAddress { provider, version, loopback, rails }
         });
         let host_id = HostId { boot, network, user };

@@ -14,6 +14,7 @@ use std::task::{Context, Waker};
 use std::thread;
 use std::time::Duration;
 
+use super::Path;
 use super::job::*;
 use crate::testing::pattern;
 use crate::{
@@ -108,6 +109,8 @@ macro_rules! conformance_cases {
             peers::a_damaged_address_is_refused_and_changes_nothing: Shared,
             peers::a_disconnected_rank_can_be_connected_again: Own,
             peers::stats_count_fetches_bytes_errors_and_pins: Shared,
+            peers::an_allocated_batch_is_shared_on_one_host: Shared,
+            peers::every_rail_carries_bytes: Shared,
             peers::results_outlive_both_transports: Own,
             peers::losing_the_owner_fails_fetches_and_streams: Tight,
             peers::shutdown_fails_waits_and_serves_until_every_rank_has_finished: Own,

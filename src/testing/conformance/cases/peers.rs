@@ -164,3 +164,27 @@ pub fn close_ends_fetches_and_a_shutdown_that_waits_for_other_ranks(job: &mut Jo
     fails(waiting.wait(), ErrorKind::Closing);
     fails(job.get(job.ask("batch")), ErrorKind::Closing);
 }
+
+pub fn an_allocated_batch_is_shared_on_one_host(job: &mut Job) {
+    job.all_offer("batch", MIB);
+    let before = job.stats().total;
+    job.check(&job.get(job.ask("batch")).unwrap(), 1, 0..MIB);
+    let after = job.stats().total;
+    assert_eq!(after.fetched_bytes() - before.fetched_bytes(), MIB as u64);
+    if job.path == Some(Path::SameHost) {
+        assert_eq!(after.shared_bytes - before.shared_bytes, MIB as u64);
+    }
+}
+
+pub fn every_rail_carries_bytes(job: &mut Job) {
+    job.all_offer("batch", 4 * MIB);
+    let before = job.stats();
+    assert_eq!(before.rails.len(), job.info().devices.len());
+    let idle_rails = || {
+        job.check(&job.get(job.ask("batch")).unwrap(), 1, 0..4 * MIB);
+        let now = job.stats();
+        let uses_fabric = now.total.fabric_bytes > before.total.fabric_bytes;
+        now.rails.iter().zip(&before.rails).filter(|(now, then)| uses_fabric && now == then).count()
+    };
+    eventually("the number of idle rails", idle_rails, 0);
+}
