@@ -81,6 +81,27 @@ class Feature(Program):
 
 
 @dataclass(frozen=True)
+class Engine(Program):
+    """The engine over a NIC that does nothing: timed, or with its instructions counted."""
+
+    scenario: str
+    counted: bool = False
+
+    def run(self, setting: Setting, sizes: list[int]) -> list[Record]:
+        command: Command = [tools.products(setting.profile)["engine"], *self.scenario.split()]
+        if not self.counted:
+            return setting.run(command)
+        tools.install("valgrind")
+        with tempfile.NamedTemporaryFile("r") as counts:
+            options = f"--tool=callgrind --toggle-collect=measured --callgrind-out-file={counts.name}"
+            [record] = setting.run(["valgrind", *options.split(), *command])
+            [total] = [line.split()[1] for line in counts if line.startswith("totals:")]
+        if not int(total):
+            raise Failure("callgrind counted nothing")
+        return [record | {"instructions": int(total) / record["operations"]}]
+
+
+@dataclass(frozen=True)
 class Floor(Program):
     provider: str
     version: str

@@ -50,6 +50,10 @@ def interval(values: list[float]) -> tuple[float, float] | None:
 
 
 def shown(value: float, name: str) -> str:
+    if name in ("instructions", "bytes_per_peer"):
+        return f"{value:,.0f}"
+    if name == "mean_us":
+        return f"{value:.2f} µs"
     if name.endswith("_us"):
         return f"{value:.1f} µs" if value < 1e4 else f"{value / 1e3:.1f} ms"
     if name.endswith("_bytes"):

@@ -7,6 +7,7 @@ from typing import Literal
 from .programs import (
     Bench,
     BenchOver,
+    Engine,
     Exchange,
     Feature,
     Floor,
@@ -181,6 +182,24 @@ def auto(versions: list[str]) -> Targets:
     )
 
 
+def engine(versions: list[str]) -> Targets:
+    """the engine alone, and its cost with many ranks and keys"""
+    for name, scenario, most in [("chunk", "chunks", 3000), ("small fetch", "small", 6000)]:
+        counted = Metric(Engine(scenario, counted=True), field="instructions")
+        yield limit(f"Engine alone: instructions per {name}", counted, most, 1)
+        timed = Metric(Engine(scenario), field="mean_us")
+        yield Target(f"Engine alone: time per {name}", timed, kind="share")
+    allocations = Metric(Engine("chunks"), field="allocations")
+    yield limit("Engine alone: allocations per chunk", allocations, 0.001)
+    for what, few, many in [("ranks", 1000, 10_000), ("keys", 100_000, 1_000_000)]:
+        for name, field, counted in [("instructions", "instructions", True), ("time", "mean_us", False)]:
+            large, small = (Metric(Engine(f"{what} {n}", counted), None, field) for n in (many, few))
+            label = f"{name.capitalize()} per fetch with {many:,} {what}, over that with {few:,}"
+            yield Target(label, large, (small,), 1.2, "share", 1 if counted else None)
+    per_peer = Metric(Engine("ranks 10000"), field="bytes_per_peer")
+    yield limit("Bytes per peer never contacted", per_peer, KIB)
+
+
 def scale(versions: list[str]) -> Targets:
     """incast and all-to-all with 16 ranks against MPI, and 64 ranks"""
     size = 16 * MIB
@@ -232,5 +251,5 @@ Group = Callable[[list[str]], Targets]
 CORE: list[Group] = [tcp, footprint, stream, host, rails]
 GROUPS: dict[str, Group] = {
     group.__name__: group
-    for group in [*CORE, tuned, corners, shm, auto, scale, exchange, ucx, delay]
+    for group in [*CORE, tuned, corners, shm, auto, engine, scale, exchange, ucx, delay]
 }

@@ -21,6 +21,7 @@ DEBIAN_PACKAGES = {
     "/usr/include/rdma/fabric.h": "libfabric-dev",
     "ip": "iproute2",
     "iperf3": "iperf3",
+    "valgrind": "valgrind",
     "ucx_perftest": "ucx-utils",
     "wirefilter": "vde-wirefilter",
     "vde_plug": "vdeplug",
@@ -60,8 +61,8 @@ def peer(name: str) -> Path:
 
 @cache
 def products(profile: str) -> dict[str, Path]:
-    """The command and the `features` benchmark, by name."""
-    targets = ["--bin", "batch-transport", "--bench", "features"]
+    """The command and the benchmarks in Rust, by name."""
+    targets = ["--bin", "batch-transport", "--bench", "features", "--bench", "engine"]
     messages = prepare(
         [
             "cargo",

@@ -227,8 +227,13 @@ impl Endpoint for RealEndpoint {
     fn cq_read(&mut self, entries: &mut [Completion]) -> Call<usize> {
         self.events.iter_mut().for_each(Events::drain_now_and_then);
         let (cq, _alone) = (self.queue.cq.get(), self.parents.exclude());
-        // SAFETY: `Completion` has the layout of the queue's format.
-        check(unsafe { sys::fi_cq_read(cq, entries.as_mut_ptr().cast(), entries.len()) })
+        // SAFETY: `errno` is this thread's, and `Completion` has the layout of the queue's format.
+        check(unsafe {
+            // tcp consults `errno` after a stranger hangs up. With an old EAGAIN there, it would
+            // keep the socket and poll it for ever.
+            *libc::__errno_location() = 0;
+            sys::fi_cq_read(cq, entries.as_mut_ptr().cast(), entries.len())
+        })
     }
 
     fn cq_readerr(&mut self) -> Call<Failure> {

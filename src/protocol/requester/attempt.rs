@@ -4,9 +4,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::FetchId;
+use super::peer::Peer;
 use crate::memory::{Landing, Meta, Remote};
 use crate::protocol::Now;
 use crate::protocol::wire::{PinId, Stamp, Token};
+
+const MAX_STRIKES: u32 = 16;
 
 /// The requester's view of a pin.
 pub(super) struct Lease {
@@ -44,6 +47,9 @@ pub(super) struct Transfer {
     pub landed_at: Duration,
     /// Failed reads since the last good one.
     pub errors: u32,
+    /// When the last of them failed, and how many failed although others had worked in between.
+    pub failed_at: Duration,
+    pub strikes: u32,
     /// Why its fetch must start over, as soon as the caller's buffer is free again.
     pub void: Option<&'static str>,
     pub has_turn: bool,
@@ -55,6 +61,20 @@ impl Transfer {
         let fresh = self.posted..self.len.min(self.posted + self.chunk);
         let next = self.failed.last().cloned().or((!fresh.is_empty()).then_some(fresh));
         next.filter(|_| self.void.is_none())
+    }
+
+    /// Whether its failures can be put down to the connection, not to the batch.
+    pub fn is_blameless(&self) -> bool {
+        self.strikes < MAX_STRIKES
+    }
+
+    /// The latest progress of other fetches that excuses this one for waiting behind them.
+    pub fn excused_at(&self, peer: &Peer) -> Duration {
+        match self.errors {
+            0 => peer.progress_at,
+            _ if self.is_blameless() => peer.read_at(),
+            _ => Duration::ZERO,
+        }
     }
 
     /// Whether a chore or a read has its buffer.

@@ -11,9 +11,6 @@ use crate::protocol::outbox::LinkId;
 use crate::protocol::wire::{Ask, Header, RequestId, Stamp, Token};
 use crate::protocol::{Backoff, Context};
 
-/// A window covers the round trip at this rate, in bytes a nanosecond.
-const FASTEST_LINK: u128 = 12;
-
 /// How to reach an owner.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Route {
@@ -57,11 +54,14 @@ pub(super) struct Link {
     /// Reads that count against its window.
     pub reads: u32,
     round_trip: Option<Duration>,
+    /// The recent time from one completion to the next while it was busy, in nanoseconds.
+    pace: Option<u64>,
 }
 
 impl Link {
-    /// How many reads of `chunk` bytes keep the link busy.
-    pub fn window(&self, cx: &Context, chunk: u64) -> u32 {
+    /// How many reads keep the link busy: twice those that it completes in a round trip. While the
+    /// window itself sets the pace, that doubles it.
+    pub fn window(&self, cx: &Context) -> u32 {
         let rail = &cx.rails[self.rail];
         // The other half of the NIC's queue is for peers that have no read yet.
         if rail.reads >= rail.traits.max_reads / 2 {
@@ -69,9 +69,18 @@ impl Link {
         }
         cx.config.window.unwrap_or_else(|| {
             let (least, most) = rail.traits.window.clone().into_inner();
-            let in_flight = self.round_trip.unwrap_or_default().as_nanos() * FASTEST_LINK;
-            (in_flight as u64 / chunk).clamp(least.into(), most.into()) as u32
+            let round_trip = self.round_trip.unwrap_or_default().as_nanos() as u64;
+            let in_flight = self.pace.map_or(0, |pace| 2 * round_trip / pace.max(1));
+            in_flight.clamp(least.into(), most.into()) as u32
         })
+    }
+
+    /// The read with this `token` has succeeded.
+    pub fn completed(&mut self, now: Duration, token: u64) {
+        let gap = (now - self.completed_at.max(self.busy_since)).as_nanos() as u64;
+        self.pace = Some(self.pace.map_or(gap, |pace| (7 * pace + gap) / 8));
+        (self.heard_at, self.completed_at) = (now, now);
+        self.newest_read = self.newest_read.max(token);
     }
 
     fn set_down(&mut self, cx: &Context) {
@@ -126,6 +135,7 @@ impl Peer {
                 newest_read: 0,
                 reads: 0,
                 round_trip: None,
+                pace: None,
             }
         };
         Self {
@@ -150,6 +160,11 @@ impl Peer {
 
     pub fn control(&self) -> &Link {
         &self.links[self.control]
+    }
+
+    /// When a read from it last succeeded.
+    pub fn read_at(&self) -> Duration {
+        self.links.iter().map(|link| link.completed_at).max().unwrap_or_default()
     }
 
     pub fn link_on(&self, rail: usize) -> Option<usize> {
@@ -207,9 +222,12 @@ impl Peer {
         }
     }
 
-    /// An ask has gone unanswered for `waited`. If its rail was silent all that time, try another.
+    /// An ask has gone unanswered for `waited`. If its rail was silent all that time, or takes no
+    /// packets, try another.
     pub fn unanswered(&mut self, cx: &Context, waited: Duration) {
-        let quiet = cx.since(self.control().heard_at.max(self.switched_at));
+        let Link { id, heard_at, .. } = *self.control();
+        let worked_at = if cx.outbox.is_stuck(id) { Duration::ZERO } else { heard_at };
+        let quiet = cx.since(worked_at.max(self.switched_at));
         if self.links.len() > 1 && quiet >= waited {
             self.leave_out(cx, self.control);
         }

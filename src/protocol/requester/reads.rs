@@ -153,9 +153,7 @@ impl Requester {
             };
             // The emptiest link has been completing fastest, so a slow rail takes less.
             let usable = peer.links.iter_mut().enumerate().filter(|(at, link)| {
-                link.is_up
-                    && busy >> at & 1 == 0
-                    && link.reads < link.window(cx, transfer.chunk as u64)
+                link.is_up && busy >> at & 1 == 0 && link.reads < link.window(cx)
             });
             let Some((at, link)) = usable.min_by_key(|(_, link)| link.reads) else { break };
             let rail = link.rail;
@@ -181,10 +179,10 @@ impl Requester {
             if link.reads == 0 {
                 link.busy_since = cx.now.awake;
             }
-            if transfer.in_flight == 0 && transfer.errors == 0 {
-                attempt.progress_at = attempt.progress_at.max(peer.progress_at);
-            }
             link.reads += 1;
+            if transfer.in_flight == 0 {
+                attempt.progress_at = attempt.progress_at.max(transfer.excused_at(peer));
+            }
             cx.rails[rail].reads += 1;
             cx.ledger.of(peer.rank).reads += 1;
             self.last_id += 1;
@@ -214,13 +212,13 @@ impl Requester {
         match result {
             Ok(()) => {
                 rail.read_bytes += range.len() as u64;
-                (link.heard_at, link.completed_at) = (cx.now.awake, cx.now.awake);
-                link.newest_read = link.newest_read.max(token);
-                (transfer.errors, attempt.progress_at) = (0, cx.now.awake);
+                link.completed(cx.now.awake, token);
+                (transfer.errors, transfer.strikes, attempt.progress_at) = (0, 0, cx.now.awake);
                 peer.progressed(cx);
             }
             Err(cause) => {
-                transfer.errors += 1;
+                transfer.strikes += u32::from(peer.read_at() > transfer.failed_at);
+                (transfer.errors, transfer.failed_at) = (transfer.errors + 1, cx.now.awake);
                 transfer.failed.push(range);
                 cx.ledger.of(peer.rank).retries += 1;
                 peer.broke(cx, at, &format!("a read failed: {cause}"));

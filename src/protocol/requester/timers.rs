@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::attempt::{Attempt, Stage};
+use super::attempt::{Attempt, Stage, Transfer};
 use super::peer::Peer;
 use super::{FetchId, Requester};
 use crate::error::{Error, ErrorKind};
@@ -25,8 +25,9 @@ fn ask_interval(cx: &Context, attempt: &Attempt) -> Duration {
 /// When an attempt last made progress. Waiting behind other fetches that do is progress too.
 fn progress_at(attempt: &Attempt, peer: &Peer) -> Duration {
     match attempt.transfer() {
-        Some(transfer) if transfer.in_flight > 0 || transfer.errors > 0 => attempt.progress_at,
-        _ => attempt.progress_at.max(peer.progress_at),
+        Some(transfer) if transfer.in_flight > 0 => attempt.progress_at,
+        Some(transfer) => attempt.progress_at.max(transfer.excused_at(peer)),
+        None => attempt.progress_at.max(peer.progress_at),
     }
 }
 
@@ -104,7 +105,7 @@ impl Requester {
             let attempt = self.attempts.get_mut(&read.attempt).expect("it outlives its reads");
             let peer = self.peers.get_mut(&attempt.token).expect("it outlives its attempts");
             let link = &peer.links[read.link];
-            if token > link.newest_read && attempt.transfer().is_some_and(|it| it.errors == 0) {
+            if token > link.newest_read && attempt.transfer().is_some_and(Transfer::is_blameless) {
                 attempt.progress_at = attempt.progress_at.max(link.completed_at);
             }
             let patience = cx.config.timeout / 4;

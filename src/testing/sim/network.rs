@@ -373,6 +373,8 @@ impl Network {
             port.receives.clear();
             let fail = |&context| Entry { context, result: Err(libc::ECANCELED), mourns: None };
             port.queue = port.operations.keys().map(fail).collect();
+            // The map's order depends on where the contexts are in memory.
+            port.queue.make_contiguous().sort_by_key(|entry| entry.context.0);
         }
         self.stir(world);
     }

@@ -255,7 +255,9 @@ impl Watch {
             }
             ErrorKind::Timeout => {
                 let taken = (world.now() - self.began) * (1000 + MAX_DRIFT) / 1000;
-                options.deadline.is_some_and(|deadline| taken >= deadline) || self.may_time_out()
+                options.deadline.is_some_and(|deadline| taken >= deadline)
+                    || self.may_time_out()
+                    || !Process::of(self.request.owner.0).is_open()
             }
             _ => false,
         };
