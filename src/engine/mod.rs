@@ -168,6 +168,9 @@ impl<N: Nic + ?Sized> Engine<N> {
             is_active |= self.poll(rail)?;
         }
         let State { cx, requester, .. } = self.command();
+        if is_active {
+            cx.outbox.make_room();
+        }
         requester.expire_deadlines(cx);
         let is_tick = self.state.cx.now.awake >= self.tick_due_at();
         if is_tick {

@@ -43,6 +43,8 @@ struct Link {
     queued_bytes: usize,
     /// Set while the NIC refuses the first packet.
     refused: Option<Backoff>,
+    /// The refusal was for a full queue, which a completion may empty.
+    is_crowded_out: bool,
     linger_until: Duration,
     is_pending: bool,
     is_closing: bool,
@@ -84,6 +86,7 @@ impl Outbox {
             queue: VecDeque::new(),
             queued_bytes: 0,
             refused: None,
+            is_crowded_out: false,
             linger_until: Duration::ZERO,
             is_pending: false,
             is_closing: false,
@@ -160,6 +163,22 @@ impl Outbox {
         all.filter(|to| (to.rail, to.handle) == (rail, Some(handle))).map(|to| to.party).collect()
     }
 
+    /// A NIC may have room again. Those who have waited longest for it go first, since our asks
+    /// and our answers to one peer share its queue, and either could keep it full.
+    pub fn make_room(&mut self) {
+        let mut is_contested = false;
+        for id in &self.pending {
+            let link = self.links.get_mut(id).expect("pending links exist");
+            if let Some(backoff) = link.refused.as_mut().filter(|_| link.is_crowded_out) {
+                (backoff.retry_at, is_contested) = (Duration::ZERO, true);
+            }
+        }
+        if is_contested {
+            self.pending
+                .sort_by_key(|id| self.links[id].refused.map_or(Duration::MAX, |it| it.since));
+        }
+    }
+
     /// Offers `send` each packet that is due. A queue refused for `patience` is dropped.
     pub fn flush(
         &mut self,
@@ -174,7 +193,8 @@ impl Outbox {
             }
             while let Some(packet) = link.queue.front_mut() {
                 let len = packet.bytes.len();
-                if send(&mut link.to, packet).is_err() {
+                if let Err(refusal) = send(&mut link.to, packet) {
+                    link.is_crowded_out = refusal == Refusal::Busy;
                     link.refused = Some(Backoff::after(link.refused, now));
                     break;
                 }

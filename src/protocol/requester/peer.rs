@@ -102,6 +102,8 @@ pub(super) struct Peer {
     pub progress_at: Duration,
     /// What went wrong since then, for the error message.
     pub trouble: Option<String>,
+    /// Failed reads since the last good one.
+    pub errors: u32,
     /// Why nothing more can be fetched from it.
     pub gone: Option<&'static str>,
     /// Fetches that wait for a place among the active attempts.
@@ -147,6 +149,7 @@ impl Peer {
             newest_answered: Stamp::ZERO,
             progress_at: Duration::ZERO,
             trouble: None,
+            errors: 0,
             gone: None,
             queue: VecDeque::new(),
             active: 0,

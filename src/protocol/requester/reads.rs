@@ -15,8 +15,8 @@ use crate::protocol::{Backoff, Context};
 
 /// The chunks that an attempt posts before the next one has its turn.
 const TURN: u32 = 4;
-/// After this many failed reads in a row, an attempt retries at the pace of its renewals.
-const HASTY_ERRORS: u32 = 256;
+/// After this many failed reads in a row, a peer's attempts retry at the pace of their renewals.
+const HASTY_ERRORS: u32 = 1024;
 
 pub(super) struct Read {
     pub attempt: RequestId,
@@ -87,7 +87,7 @@ impl Requester {
         let needed_at = if has_more { cx.now.real } else { transfer.landed_at };
         if !lease.covers(needed_at, peer.suspect_at) {
             let is_asked = attempt.unanswered > 0 && attempt.asked_at.real > peer.suspect_at;
-            if !is_asked && transfer.errors < HASTY_ERRORS {
+            if !is_asked && (transfer.errors == 0 || peer.errors < HASTY_ERRORS) {
                 self.ask(cx, id);
             }
         } else if has_more {
@@ -173,6 +173,7 @@ impl Requester {
             if let Err(refusal) = posted {
                 busy |= 1 << at;
                 transfer.errors += u32::from(refusal != Refusal::Busy);
+                peer.errors += u32::from(refusal != Refusal::Busy);
                 self.on_refusal(cx, token, rail, &refusal);
                 continue;
             }
@@ -214,9 +215,11 @@ impl Requester {
                 rail.read_bytes += range.len() as u64;
                 link.completed(cx.now.awake, token);
                 (transfer.errors, transfer.strikes, attempt.progress_at) = (0, 0, cx.now.awake);
+                peer.errors = 0;
                 peer.progressed(cx);
             }
             Err(cause) => {
+                peer.errors += 1;
                 transfer.strikes += u32::from(peer.read_at() > transfer.failed_at);
                 (transfer.errors, transfer.failed_at) = (transfer.errors + 1, cx.now.awake);
                 transfer.failed.push(range);

@@ -250,8 +250,10 @@ impl Watch {
                 is_closing || has_felt(self.began, &[Kind::Down, Kind::Reconnect])
             }
             ErrorKind::Limit => {
+                // A rail that is slow enough is left out like one that has failed.
+                let may_strand = world.setup.slow.is_some() && world.setup.rails > 1;
                 self.process.config.max_held < 1 << 30
-                    && !self.faults_since(Duration::ZERO).is_empty()
+                    && (may_strand || !self.faults_since(Duration::ZERO).is_empty())
             }
             ErrorKind::Timeout => {
                 let taken = (world.now() - self.began) * (1000 + MAX_DRIFT) / 1000;

@@ -131,7 +131,7 @@ impl Setup {
         setup.slow = one_in(2).then(|| Slow {
             rank: fastrand::u32(..setup.ranks),
             rail: one_in(2).then(|| fastrand::usize(..setup.rails)),
-            per_unit: up_to(lease / 32),
+            per_unit: up_to(lease / 48),
         });
         setup.chore_delay = pick(&[lease / 1000, lease / 10, lease * 2]);
         setup
