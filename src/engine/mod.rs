@@ -50,7 +50,8 @@ pub(crate) struct Engine<N: Nic + ?Sized> {
     // Declared first, so they close before any memory that they may be using is freed.
     nics: Vec<Box<N>>,
     state: State,
-    ticked_at: Duration,
+    /// In awake time.
+    tick_at: Duration,
     is_closing: bool,
     is_finished: bool,
 }
@@ -87,7 +88,7 @@ impl<N: Nic + ?Sized> Engine<N> {
         let owner = Owner::new(Store::new(identity.seed));
         let (requester, barrier) = (Requester::default(), Barrier::new(identity.ranks));
         let state = State { clock, cx, owner, requester, barrier };
-        Self { nics, state, ticked_at: Duration::ZERO, is_closing: false, is_finished: false }
+        Self { nics, state, tick_at: Duration::ZERO, is_closing: false, is_finished: false }
     }
 
     pub fn publisher(&self) -> Publisher {
@@ -167,13 +168,15 @@ impl<N: Nic + ?Sized> Engine<N> {
         for rail in 0..self.nics.len() {
             is_active |= self.poll(rail)?;
         }
-        let State { cx, requester, .. } = self.command();
-        if is_active {
+        // An event has just read the clock.
+        let State { cx, requester, .. } = if is_active { &mut self.state } else { self.command() };
+        if is_active && cx.outbox.is_crowded() {
             cx.outbox.make_room();
         }
         requester.expire_deadlines(cx);
-        let is_tick = self.state.cx.now.awake >= self.tick_due_at();
-        if is_tick {
+        let is_tick = self.state.cx.now.awake >= self.tick_at;
+        // A lease that is shorter than any before may need a tick sooner.
+        if is_tick || std::mem::take(&mut self.state.requester.has_new_term) {
             self.tick();
         }
         if self.is_closing && (is_tick || is_active) {
@@ -204,18 +207,14 @@ impl<N: Nic + ?Sized> Engine<N> {
         Ok(true)
     }
 
-    fn tick_due_at(&self) -> Duration {
-        self.ticked_at + self.state.tick_interval()
-    }
-
     fn tick(&mut self) {
         let State { cx, owner, requester, .. } = &mut self.state;
-        self.ticked_at = cx.now.awake;
         owner.tick(cx);
         requester.tick(cx);
         cx.pool.shrink(cx.now.awake, cx.config.pool_idle);
         let served: FxHashSet<Rank> = owner.ranks().collect();
         cx.ledger.sweep(|rank| requester.knows(rank) || served.contains(&rank));
+        self.tick_at = self.state.cx.now.awake + self.state.tick_interval();
     }
 
     /// Hands the NICs every packet and read that is due.
@@ -223,10 +222,12 @@ impl<N: Nic + ?Sized> Engine<N> {
         loop {
             // Control goes first, so that it does not queue behind the reads.
             let mut in_process = self.send_packets();
-            self.state.requester.pump(&mut self.state.cx, |read| {
-                self.nics[read.rail].read(read.peer, read.source, read.chunk, read.token)
-            });
-            in_process = self.send_packets().or(in_process);
+            if self.state.requester.has_work() {
+                self.state.requester.pump(&mut self.state.cx, |read| {
+                    self.nics[read.rail].read(read.peer, read.source, read.chunk, read.token)
+                });
+                in_process = self.send_packets().or(in_process);
+            }
             // What a rank sends itself is handled at once, so its own batch is ready on return.
             match in_process {
                 Some(rail) => _ = self.poll(rail)?,
@@ -236,7 +237,12 @@ impl<N: Nic + ?Sized> Engine<N> {
     }
 
     /// Returns the in-process rail, if a packet went to it.
+    #[inline]
     fn send_packets(&mut self) -> Option<usize> {
+        if self.state.cx.outbox.is_idle() { None } else { self.send_pending_packets() }
+    }
+
+    fn send_pending_packets(&mut self) -> Option<usize> {
         let (mut refusals, mut in_process) = (Vec::new(), None);
         let cx = &mut self.state.cx;
         cx.outbox.flush(cx.now, cx.config.timeout, |to, packet| {
@@ -267,7 +273,7 @@ impl<N: Nic + ?Sized> Engine<N> {
     pub fn due_at(&self) -> Duration {
         let State { cx, requester, .. } = &self.state;
         let awake = [cx.outbox.due_at(), requester.pump_due_at()].into_iter().flatten();
-        let awake = awake.fold(self.tick_due_at(), Duration::min);
+        let awake = awake.fold(self.tick_at, Duration::min);
         let real = cx.now.real + awake.saturating_sub(cx.now.awake);
         requester.next_deadline().map_or(real, |deadline| deadline.min(real))
     }

@@ -12,7 +12,8 @@ use crate::{lock, os};
 const SPIN: Duration = Duration::from_micros(250);
 /// Longer than a chunk takes, so that a transfer never sleeps between two.
 const SPIN_IN_TRANSFER: Duration = Duration::from_micros(1500);
-/// Longer than a round trip, so that a small fetch on a core of its own never yields.
+/// Longer than a round trip, so that a small fetch on a core of its own never yields. It is also
+/// the time between yields while nobody else wants the core.
 const YIELD_AFTER: Duration = Duration::from_micros(30);
 /// A yield this long let another thread run.
 const SWITCH: Duration = Duration::from_micros(3);
@@ -26,6 +27,7 @@ const LONGEST_CALM: Duration = Duration::from_millis(500);
 struct Crowding {
     /// The last yield let another thread run, perhaps the one that we wait for.
     is_shared: bool,
+    yielded_at: Duration,
     calm_until: Duration,
     calm: Duration,
 }
@@ -41,10 +43,10 @@ impl Spinner {
         if now < crowding.calm_until || idle > if in_transfer { SPIN_IN_TRANSFER } else { SPIN } {
             return false;
         }
-        if idle > YIELD_AFTER || crowding.is_shared {
+        if crowding.is_shared || now > active_at.max(crowding.yielded_at) + YIELD_AFTER {
             std::thread::yield_now();
             let took = os::uptime() - now;
-            crowding.is_shared = took > SWITCH;
+            (crowding.is_shared, crowding.yielded_at) = (took > SWITCH, now);
             if took > SLICE {
                 let is_lasting = now < crowding.calm_until + crowding.calm.max(took * 4);
                 crowding.calm = if is_lasting { crowding.calm * 4 } else { Duration::ZERO };

@@ -309,20 +309,22 @@ impl<E: Endpoint> Nic for FabricNic<E> {
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        let progress = match self.read_queue(sink) {
-            Ok(progress) => progress,
-            Err(Errno(libc::EAGAIN | libc::EINTR)) => false,
-            Err(error) => {
-                return Err(Error::new(ErrorKind::Failed, self.explain("fi_cq_read", error)));
-            }
-        };
+        // Before and not after, so that no answer waits for it.
         self.post_receives()?;
-        Ok(progress)
+        match self.read_queue(sink) {
+            Ok(progress) => Ok(progress),
+            Err(Errno(libc::EAGAIN | libc::EINTR)) => Ok(false),
+            Err(error) => Err(Error::new(ErrorKind::Failed, self.explain("fi_cq_read", error))),
+        }
     }
 
     // tcp leaves bytes in its own buffer, where the descriptor does not show them, only while a
     // message has no receive. Posting one takes them in, and `trywait` then sees the completion.
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
+        if self.post_receives().is_err() {
+            // The next poll reports it.
+            return Sleep::No;
+        }
         let Some(descriptor) = self.endpoint.attributes().wait_fd else { return Sleep::Nap };
         match self.endpoint.trywait() {
             Ok(()) => descriptors.push(descriptor),

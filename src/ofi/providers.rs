@@ -99,7 +99,8 @@ impl Provider {
             inline: 64 * KIB,
             chunk: MIB,
             window: 4..=64,
-            receives: 64,
+            // They fill in turn, so more of them would push each other out of the cache.
+            receives: 8,
             tag_bits: if version < NET_BECAME_TCP { 63 } else { 64 },
             tx_size: Some(4096),
             locks: 0,
@@ -112,6 +113,7 @@ impl Provider {
             needs_event_queue: false,
         };
         let base = Self {
+            receives: 64,
             tag_bits: 64,
             tx_size: None,
             needs_wait_set: false,

@@ -63,6 +63,8 @@ pub(crate) struct Outbox {
     /// The links that have packets, or are closing.
     pending: Vec<LinkId>,
     spares: Vec<Vec<u8>>,
+    /// Some link has been crowded out since the last `make_room`.
+    is_crowded: bool,
     /// What closed links had inserted, for the engine to remove from their rails.
     pub closed: Vec<(usize, Handle)>,
 }
@@ -166,17 +168,22 @@ impl Outbox {
     /// A NIC may have room again. Those who have waited longest for it go first, since our asks
     /// and our answers to one peer share its queue, and either could keep it full.
     pub fn make_room(&mut self) {
-        let mut is_contested = false;
+        self.is_crowded = false;
         for id in &self.pending {
             let link = self.links.get_mut(id).expect("pending links exist");
             if let Some(backoff) = link.refused.as_mut().filter(|_| link.is_crowded_out) {
-                (backoff.retry_at, is_contested) = (Duration::ZERO, true);
+                backoff.retry_at = Duration::ZERO;
             }
         }
-        if is_contested {
-            self.pending
-                .sort_by_key(|id| self.links[id].refused.map_or(Duration::MAX, |it| it.since));
-        }
+        self.pending.sort_by_key(|id| self.links[id].refused.map_or(Duration::MAX, |it| it.since));
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.is_crowded
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty()
     }
 
     /// Offers `send` each packet that is due. A queue refused for `patience` is dropped.
@@ -195,6 +202,7 @@ impl Outbox {
                 let len = packet.bytes.len();
                 if let Err(refusal) = send(&mut link.to, packet) {
                     link.is_crowded_out = refusal == Refusal::Busy;
+                    self.is_crowded |= link.is_crowded_out;
                     link.refused = Some(Backoff::after(link.refused, now));
                     break;
                 }

@@ -111,7 +111,9 @@ impl Requester {
     }
 
     fn learn_term(&mut self, term: Duration) {
-        self.shortest_term = Some(self.shortest_term.map_or(term, |shortest| shortest.min(term)));
+        if self.shortest_term.is_none_or(|shortest| term < shortest) {
+            (self.shortest_term, self.has_new_term) = (Some(term), true);
+        }
     }
 
     fn on_waiting(&mut self, cx: &mut Context, token: Token, id: RequestId, term: Duration) {

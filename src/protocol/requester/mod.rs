@@ -67,6 +67,7 @@ pub(crate) struct Requester {
     deadlines: BTreeSet<(Duration, FetchId)>,
     /// The shortest lease that an owner has given us.
     pub shortest_term: Option<Duration>,
+    pub has_new_term: bool,
     last_id: u64,
     is_closing: bool,
 }

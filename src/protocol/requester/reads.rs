@@ -107,6 +107,11 @@ impl Requester {
         }
     }
 
+    /// Whether [`pump`](Self::pump) may have anything to do.
+    pub fn has_work(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
     /// Starts queued fetches, and offers `post` every read that a window has room for.
     pub fn pump(&mut self, cx: &mut Context, mut post: impl FnMut(Posting) -> Result<(), Refusal>) {
         for _ in 0..self.ready.len() {
