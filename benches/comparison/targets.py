@@ -60,14 +60,23 @@ def size_name(size: int) -> str:
     return next(f"{size // unit} {name}" for unit, name in units if size % unit == 0)
 
 
+def floors(version: str) -> tuple[Program, ...]:
+    """Raw libfabric tcp, with the two chunk lengths that each win at some size."""
+    return Floor("tcp", version), Floor("tcp", version, f"chunk={MIB // 2}")
+
+
 def races(
-    label: str, ours: Program, peer: Program, sizes: list[int], bound: float | None
+    label: str,
+    ours: Program,
+    peer: Program | tuple[Program, ...],
+    sizes: list[int],
+    bound: float | None,
 ) -> Targets:
     """A target at each size, whose name takes the place of `{}` in the label."""
     for size in sizes:
-        yield Target(
-            label.format(size_name(size)), Metric(ours, size), (Metric(peer, size),), bound
-        )
+        peers = peer if isinstance(peer, tuple) else (peer,)
+        theirs = tuple(Metric(each, size) for each in peers)
+        yield Target(label.format(size_name(size)), Metric(ours, size), theirs, bound)
 
 
 def limit(label: str, ours: Metric, bound: float, max_rounds: int | None = 3) -> Target:
@@ -80,7 +89,7 @@ def tcp(versions: list[str]) -> Targets:
         ours, row = Bench("tcp", version), f"tcp on {version}, {{}}, against"
         yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, SMALL, 1.3)
         yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, LARGE, None)
-        yield from races(f"{row} the floor", ours, Floor("tcp", version), LARGE, 0.9)
+        yield from races(f"{row} the floor", ours, floors(version), LARGE, 0.9)
 
 
 def footprint(versions: list[str]) -> Targets:
@@ -144,7 +153,7 @@ def tuned(versions: list[str]) -> Targets:
     for version in versions:
         ours, row = Bench("tcp", version), f"tcp on {version}, {{}}, against"
         for sizes, of_floor, of_mpi in [(SMALL, 0.9, 1.4), (MEDIUM, 0.95, 1), (LARGE, 0.97, None)]:
-            yield from races(f"{row} the floor", ours, Floor("tcp", version), sizes, of_floor)
+            yield from races(f"{row} the floor", ours, floors(version), sizes, of_floor)
             yield from races(f"{row} best MPI", ours, BEST_MPI, sizes, of_mpi)
         yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, MEDIUM, None)
         ours, mpi = Bench("tcp", version, "--window 16"), Mpi("tcp", "window=16")

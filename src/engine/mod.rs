@@ -260,11 +260,11 @@ impl<N: Nic + ?Sized> Engine<N> {
             }
             sent
         });
-        for (rail, handle) in cx.outbox.closed.drain(..) {
+        while let Some((rail, handle)) = cx.outbox.closed.pop() {
             self.nics[rail].remove(handle);
         }
-        for (party, rail, refusal) in refusals {
-            self.state.on_refusal(party, rail, &refusal);
+        for &(party, rail, ref refusal) in &refusals {
+            self.state.on_refusal(party, rail, refusal);
         }
         in_process
     }

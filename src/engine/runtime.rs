@@ -238,8 +238,7 @@ impl Runtime {
     }
 
     /// Polls on the caller's thread while that pays. Says whether bytes are still moving.
-    fn poll_for(&self, slot: &Slot, until: Option<Instant>) -> bool {
-        let mut active_at = os::uptime();
+    fn poll_for(&self, slot: &Slot, mut active_at: Duration, until: Option<Instant>) -> bool {
         loop {
             let Ok(in_transfer) = self.step(&mut active_at, true) else { return false };
             if slot.is_ready()
@@ -361,10 +360,11 @@ impl Driver for Runtime {
             return slot.set(Err(error));
         }
         let began = os::uptime();
+        let mut ended = began;
         if !self.has_caller.swap(true, SeqCst) {
-            let in_transfer = self.poll_for(slot, until);
-            let until = (os::uptime() + STAND_BY).as_nanos() as u64;
-            self.stand_by_until.store(until, SeqCst);
+            let in_transfer = self.poll_for(slot, began, until);
+            ended = os::uptime();
+            self.stand_by_until.store((ended + STAND_BY).as_nanos() as u64, Relaxed);
             self.has_caller.store(false, SeqCst);
             if in_transfer || self.sleepers.load(SeqCst) > 0 {
                 self.hand_over();
@@ -375,8 +375,9 @@ impl Driver for Runtime {
             self.hand_over();
             slot.sleep(until);
             self.sleepers.fetch_sub(1, SeqCst);
+            ended = os::uptime();
         }
-        lock(&self.blocked).of(owner).blocked += os::uptime() - began;
+        lock(&self.blocked).of(owner).blocked += ended - began;
     }
 
     fn leave(&self, slot: &Slot) {

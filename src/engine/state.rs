@@ -79,7 +79,7 @@ impl State {
                 if !is_same(cx.secret, secret) || !owner.admit(cx, rail, token, sender, name) {
                     return None;
                 }
-                loop {
+                while !reader.0.is_empty() {
                     match Ask::decode(&mut reader)? {
                         Ask::Status(phase) => {
                             barrier.on_status(cx, rank, phase);
@@ -89,13 +89,16 @@ impl State {
                     }
                 }
             }
-            Header::Answer { token } => loop {
-                let answer = Answer::decode(&mut reader)?;
-                if let Answer::Status(phase) = answer {
-                    barrier.on_status(cx, requester.rank_of(token)?, phase);
+            Header::Answer { token } => {
+                while !reader.0.is_empty() {
+                    let answer = Answer::decode(&mut reader)?;
+                    if let Answer::Status(phase) = answer {
+                        barrier.on_status(cx, requester.rank_of(token)?, phase);
+                    }
+                    requester.on_answer(cx, token, rail, answer, &mut shared);
                 }
-                requester.on_answer(cx, token, rail, answer, &mut shared);
-            },
+            }
         }
+        Some(())
     }
 }

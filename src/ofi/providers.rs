@@ -97,8 +97,9 @@ impl Provider {
             connects: true,
             mixes_versions: true,
             inline: 64 * KIB,
-            chunk: MIB,
-            window: 4..=64,
+            // With 1 MiB, a batch of that size takes a fifth longer, and larger ones gain nothing.
+            chunk: MIB / 2,
+            window: 4..=128,
             // They fill in turn, so more of them would push each other out of the cache.
             receives: 8,
             tag_bits: if version < NET_BECAME_TCP { 63 } else { 64 },
@@ -113,6 +114,8 @@ impl Provider {
             needs_event_queue: false,
         };
         let base = Self {
+            chunk: MIB,
+            window: 4..=64,
             receives: 64,
             tag_bits: 64,
             tx_size: None,

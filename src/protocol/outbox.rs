@@ -100,14 +100,18 @@ impl Outbox {
 
     /// The link goes after one more try at sending what it has.
     pub(super) fn close(&mut self, id: LinkId) {
-        let link = self.make_pending(id);
+        let link = Self::make_pending(&mut self.links, &mut self.pending, id);
         (link.is_closing, link.refused, link.linger_until) = (true, None, Duration::ZERO);
     }
 
-    fn make_pending(&mut self, id: LinkId) -> &mut Link {
-        let link = self.links.get_mut(&id).expect("a link is not used after it is closed");
+    fn make_pending<'a>(
+        links: &'a mut FxHashMap<LinkId, Link>,
+        pending: &mut Vec<LinkId>,
+        id: LinkId,
+    ) -> &'a mut Link {
+        let link = links.get_mut(&id).expect("a link is not used after it is closed");
         if !std::mem::replace(&mut link.is_pending, true) {
-            self.pending.push(id);
+            pending.push(id);
         }
         link
     }
@@ -118,8 +122,7 @@ impl Outbox {
 
     /// Sends `message` in a packet that carries `shared` and no other attachment.
     pub(super) fn attach(&mut self, id: LinkId, message: &impl Message, shared: Option<Batch>) {
-        let mut spare = self.spares.pop();
-        let link = self.make_pending(id);
+        let link = Self::make_pending(&mut self.links, &mut self.pending, id);
         link.linger_until = Duration::ZERO;
         if link.queued_bytes < MAX_QUEUED {
             let fits = |last: &Packet| {
@@ -127,7 +130,7 @@ impl Outbox {
                     && (shared.is_none() || last.shared.is_none())
             };
             if !link.queue.back().is_some_and(fits) {
-                let mut bytes = spare.take().unwrap_or_default();
+                let mut bytes = self.spares.pop().unwrap_or_default();
                 bytes.clear();
                 bytes.extend_from_slice(&link.header);
                 link.queued_bytes += bytes.len();
@@ -137,9 +140,10 @@ impl Outbox {
             let before = packet.bytes.len();
             message.encode(&mut packet.bytes);
             link.queued_bytes += packet.bytes.len() - before;
-            packet.shared = packet.shared.take().or(shared);
+            if shared.is_some() {
+                packet.shared = shared;
+            }
         }
-        self.spares.extend(spare);
     }
 
     /// Sends a message a moment later, which keeps its system call out of the caller's wait.
@@ -147,7 +151,7 @@ impl Outbox {
         let link = &self.links[&id];
         let until = if link.queue.is_empty() { now.awake + LINGER } else { link.linger_until };
         self.send(id, message);
-        self.make_pending(id).linger_until = until;
+        Self::make_pending(&mut self.links, &mut self.pending, id).linger_until = until;
     }
 
     /// Whether earlier packets are still stuck, so that sending them again would be pointless.
@@ -207,8 +211,10 @@ impl Outbox {
                     break;
                 }
                 (link.queued_bytes, link.refused) = (link.queued_bytes - len, None);
-                let sent = link.queue.pop_front().filter(|_| self.spares.len() < MAX_SPARES);
-                self.spares.extend(sent.map(|packet| packet.bytes));
+                if self.spares.len() < MAX_SPARES {
+                    self.spares.push(std::mem::take(&mut packet.bytes));
+                }
+                link.queue.pop_front();
             }
             if link.is_closing {
                 self.closed.extend(link.to.handle.map(|handle| (link.to.rail, handle)));

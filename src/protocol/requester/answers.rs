@@ -146,7 +146,9 @@ impl Requester {
             }
             return;
         };
-        self.peer(token).progressed(cx);
+        let peer = self.peer(token);
+        peer.progressed(cx);
+        let is_own = peer.rank == cx.rank;
         let options = self.jobs[&fetch].options;
         let checked = check(&reply, &options);
         let Reply { meta, checksum, stamp, .. } = reply;
@@ -184,8 +186,7 @@ impl Requester {
         };
         match arrived {
             Ok((batch, path)) => {
-                let is_own = self.peers[&token].rank == cx.rank && batch.len() as u64 == meta.size;
-                let realign = !batch.is_aligned() && !is_own;
+                let realign = !(batch.is_aligned() || is_own && batch.len() as u64 == meta.size);
                 self.retire(cx, id);
                 if let Some(resolver) = self.take_job(fetch).and_then(|job| job.resolver) {
                     let bytes = Landed::Batch(batch);

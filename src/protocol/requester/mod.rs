@@ -8,6 +8,7 @@
 
 mod answers;
 mod attempt;
+mod job;
 mod peer;
 mod reads;
 mod timers;
@@ -18,10 +19,11 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::attempt::{Attempt, Stage};
+use self::job::Job;
 use self::peer::Peer;
 pub(crate) use self::peer::{Route, Way};
 use super::Context;
-use super::wire::{Ask, RequestId, Token, Trigger};
+use super::wire::{Ask, RequestId, Token};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::Resolver;
 use crate::key::Rank;
@@ -38,19 +40,6 @@ const MAX_RESTARTS: u32 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FetchId(pub u64);
-
-struct Job {
-    token: Token,
-    /// `None` once a hold has been delivered.
-    resolver: Option<Resolver>,
-    options: Options,
-    /// `None` while queued.
-    attempt: Option<RequestId>,
-    queued_at: Duration,
-    deadline: Option<Duration>,
-    restarts: u32,
-    must_copy: bool,
-}
 
 #[derive(Default)]
 pub(crate) struct Requester {
@@ -161,8 +150,11 @@ impl Requester {
             must_copy: false,
         };
         self.jobs.insert(fetch, job);
-        self.peer(token).queue.push_back(fetch);
-        self.start_queued(cx, token);
+        let peer = self.peer(token);
+        match peer.queue.is_empty() && peer.active < MAX_ACTIVE {
+            true => self.start(cx, fetch),
+            false => peer.queue.push_back(fetch),
+        }
         fetch
     }
 
@@ -200,51 +192,42 @@ impl Requester {
         while self.peer(token).active < MAX_ACTIVE
             && let Some(fetch) = self.peer(token).queue.pop_front()
         {
-            let id = RequestId(self.next_id());
-            let Some(job) = self.jobs.get_mut(&fetch) else { continue };
-            job.attempt = Some(id);
-            let attempt = Attempt {
-                token,
-                fetch: Some(fetch),
-                stage: Stage::Triggered,
-                is_active: true,
-                is_stuck: false,
-                progress_at: job.queued_at,
-                asked_at: cx.now,
-                unanswered: 0,
-            };
-            self.attempts.insert(id, attempt);
-            let peer = self.peer(token);
-            (peer.active, peer.attempts) = (peer.active + 1, peer.attempts + 1);
-            self.ask(cx, id);
+            self.start(cx, fetch);
         }
     }
 
-    /// Sends an attempt's trigger or, once it has a pin, a renewal.
+    /// Triggers a new attempt, unless the fetch has ended while it queued.
+    fn start(&mut self, cx: &mut Context, fetch: FetchId) {
+        let id = RequestId(self.next_id());
+        let Some(job) = self.jobs.get_mut(&fetch) else { return };
+        job.attempt = Some(id);
+        let peer = self.peers.get_mut(&job.token).expect("a peer outlives its fetches");
+        (peer.active, peer.attempts) = (peer.active + 1, peer.attempts + 1);
+        if let Some(trigger) = &job.trigger(id, cx.now.real) {
+            peer.send(cx, trigger);
+        }
+        let attempt = Attempt {
+            token: job.token,
+            fetch: Some(fetch),
+            stage: Stage::Triggered,
+            is_active: true,
+            is_stuck: false,
+            progress_at: job.queued_at,
+            asked_at: cx.now,
+            unanswered: 1,
+        };
+        self.attempts.insert(id, attempt);
+    }
+
+    /// Sends an attempt's trigger again or, once it has a pin, a renewal.
     fn ask(&mut self, cx: &mut Context, id: RequestId) {
         let attempt = self.attempts.get_mut(&id).expect("the caller has seen it");
         (attempt.asked_at, attempt.unanswered) = (cx.now, attempt.unanswered.saturating_add(1));
         let stamp = cx.now.real;
-        let ask = match (attempt.pin(), attempt.fetch.and_then(|fetch| self.jobs.get(&fetch))) {
-            (Some(pin), _) => Ask::Renew { id, pin, stamp },
-            (None, Some(Job { resolver: Some(resolver), options, must_copy, .. })) => {
-                let Options { range, min_version, generation, checksum, hold, .. } = *options;
-                let (key, copy) = (resolver.key().clone(), *must_copy);
-                Ask::Trigger(Trigger {
-                    id,
-                    stamp,
-                    key,
-                    range,
-                    min_version,
-                    generation,
-                    checksum,
-                    hold,
-                    copy,
-                })
-            }
-            (None, _) => return,
-        };
-        self.peers[&attempt.token].send(cx, &ask);
+        let renewal = attempt.pin().map(|pin| Ask::Renew { id, pin, stamp });
+        if let Some(ask) = renewal.or_else(|| self.jobs.get(&attempt.fetch?)?.trigger(id, stamp)) {
+            self.peers[&attempt.token].send(cx, &ask);
+        }
     }
 
     fn make_ready(&mut self, token: Token) {
@@ -258,17 +241,24 @@ impl Requester {
         let attempt = self.attempts.get_mut(&id).expect("the caller has seen it");
         if std::mem::take(&mut attempt.is_active) {
             let token = attempt.token;
-            self.peer(token).active -= 1;
-            if !self.peer(token).queue.is_empty() {
-                self.make_ready(token);
-            }
+            self.vacate(token);
+        }
+    }
+
+    fn vacate(&mut self, token: Token) {
+        let peer = self.peer(token);
+        peer.active -= 1;
+        if !peer.queue.is_empty() {
+            self.make_ready(token);
         }
     }
 
     /// Removes an attempt that has no read in flight, and releases its pin if it has one.
     fn retire(&mut self, cx: &mut Context, id: RequestId) -> Option<Landed> {
-        self.deactivate(id);
         let attempt = self.attempts.remove(&id).expect("the caller has seen it");
+        if attempt.is_active {
+            self.vacate(attempt.token);
+        }
         let peer = self.peer(attempt.token);
         peer.attempts -= 1;
         peer.stuck_bytes -= if attempt.is_stuck { attempt.buffer_len() } else { 0 };
