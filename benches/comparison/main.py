@@ -95,7 +95,10 @@ def measure(targets: list[Target], setting: Setting, rounds: int, path: Path) ->
             if name in results.failures:
                 continue
             try:
+                began = time.monotonic()
                 records = program.run(setting, sizes)
+                if number == 0:
+                    print(f"{time.monotonic() - began:5.1f} s: {name}", file=sys.stderr)
                 results.rounds.setdefault(name, []).append(records)
             except (Failure, OSError) as failure:
                 results.failures[name] = str(failure)

@@ -1,6 +1,7 @@
 """Network namespaces, and links between them. They have no names, and go with their processes."""
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -75,11 +76,20 @@ def shaped_rails(count: int, congestion: str) -> Iterator[Hosts]:
 def delayed_link(congestion: str) -> Iterator[Hosts]:
     """A link with 2 ms of delay each way, made in user space since not every kernel has netem."""
     tools.install("wirefilter", "vde_plug")
-    with namespace(congestion) as owner, namespace(congestion) as reader:
-        hosts = Hosts(owner, reader, ["wire"])
+    with contextlib.ExitStack() as stack:
+        owner, reader = (stack.enter_context(namespace(congestion)) for _ in range(2))
         plug: Command = ["vde_plug", "tap://wire"]
-        wire: Command = ["=", "wirefilter", "--delay", "2", "="]
-        with started(["dpipe", *owner.wrap(plug), *wire, *reader.wrap(plug)]) as cable:
-            wait_until(lambda: all("wire" in end.run("ip link") for end in (owner, reader)), cable)
-            hosts.bring_up()
-            yield hosts
+        delay: Command = ["wirefilter", "--delay", "2"]
+        ring = [owner.wrap(plug), delay, reader.wrap(plug), delay]
+        # Plain pipes split frames, and now and then the link loses their bounds for good.
+        pipes = [os.pipe2(os.O_DIRECT | os.O_CLOEXEC) for _ in ring]
+        for at, command in enumerate(ring):
+            source, sink = pipes[at - 1][0], pipes[at][1]
+            fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, 1 << 20)
+            part = stack.enter_context(started(command, source, sink))
+            os.close(source)
+            os.close(sink)
+        wait_until(lambda: all("wire" in end.run("ip link") for end in (owner, reader)), part)
+        hosts = Hosts(owner, reader, ["wire"])
+        hosts.bring_up()
+        yield hosts

@@ -18,12 +18,14 @@ class Failure(Exception):
 
 
 @contextlib.contextmanager
-def started(command: Command) -> Iterator[subprocess.Popen[str]]:
+def started(
+    command: Command, stdin: int = subprocess.DEVNULL, stdout: int = subprocess.PIPE
+) -> Iterator[subprocess.Popen[str]]:
     """Runs a command in the background, and ends it and its children on the way out."""
     process = subprocess.Popen(
         command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
+        stdin=stdin,
+        stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
         process_group=0,

@@ -25,8 +25,8 @@ const LONGEST_CALM: Duration = Duration::from_millis(500);
 /// What yielding has shown about the cores.
 #[derive(Clone, Copy, Default)]
 struct Crowding {
-    /// The last yield let another thread run, perhaps the one that we wait for.
-    is_shared: bool,
+    /// How many yields in a row let another thread run, perhaps the one that we wait for.
+    switches: u32,
     yielded_at: Duration,
     calm_until: Duration,
     calm: Duration,
@@ -43,10 +43,16 @@ impl Spinner {
         if now < crowding.calm_until || idle > if in_transfer { SPIN_IN_TRANSFER } else { SPIN } {
             return false;
         }
-        if crowding.is_shared || now > active_at.max(crowding.yielded_at) + YIELD_AFTER {
+        // On a shared core, a long wait is better slept through. One slow yield may be an interrupt.
+        if crowding.switches >= 2 && idle > YIELD_AFTER && now < crowding.yielded_at + SHORTEST_CALM
+        {
+            return false;
+        }
+        if crowding.switches > 0 || now > active_at.max(crowding.yielded_at) + YIELD_AFTER {
             std::thread::yield_now();
             let took = os::uptime() - now;
-            (crowding.is_shared, crowding.yielded_at) = (took > SWITCH, now);
+            crowding.switches = if took > SWITCH { crowding.switches.saturating_add(1) } else { 0 };
+            crowding.yielded_at = now;
             if took > SLICE {
                 let is_lasting = now < crowding.calm_until + crowding.calm.max(took * 4);
                 crowding.calm = if is_lasting { crowding.calm * 4 } else { Duration::ZERO };
