@@ -93,8 +93,8 @@ class Engine(Program):
             return setting.run(command)
         tools.install("valgrind")
         with tempfile.NamedTemporaryFile("r") as counts:
-            options = f"--tool=callgrind --toggle-collect=measured --callgrind-out-file={counts.name}"
-            [record] = setting.run(["valgrind", *options.split(), *command])
+            valgrind: Command = ["valgrind", "--tool=callgrind", "--toggle-collect=measured"]
+            [record] = setting.run([*valgrind, f"--callgrind-out-file={counts.name}", *command])
             [total] = [line.split()[1] for line in counts if line.startswith("totals:")]
         if not int(total):
             raise Failure("callgrind counted nothing")

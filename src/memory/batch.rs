@@ -9,7 +9,7 @@ use std::{fmt, io, slice};
 use bytes::Bytes;
 
 use super::deferred::Deferred;
-use super::mapping::Mapping;
+use super::mapping::{FileMode, Mapping};
 use super::pool::Pooled;
 use super::shared::{self, SharedFile};
 use super::{ALIGN, BatchMut};
@@ -70,7 +70,8 @@ impl Batch {
     }
 
     /// Maps the whole of `file`, without copying it. Unless a NIC has locked them, pages that are
-    /// not cached are read as they are served, and the rank serves nobody else meanwhile.
+    /// not cached are read as they are served, and the rank serves nobody else meanwhile. On
+    /// verbs, the kernel copies the pages as it locks them, unless `FI_MR_CACHE_MAX_COUNT=0`.
     ///
     /// # Safety
     /// No process may change or shorten the file while the batch, a clone or a reader uses it.
@@ -80,7 +81,7 @@ impl Batch {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
         }
         let len = metadata.len() as usize;
-        let mapping = Mapping::file(std::os::fd::AsFd::as_fd(file), len, false)?;
+        let mapping = Mapping::file(std::os::fd::AsFd::as_fd(file), len, FileMode::CopyOnWrite)?;
         // SAFETY: the mapping covers the file, which the caller keeps unchanged.
         Ok(unsafe { Self::new(mapping.start(), len, Storage::Mapped(mapping)) })
     }

@@ -13,6 +13,13 @@ pub(super) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 
+pub(super) enum FileMode {
+    Read,
+    Write,
+    /// For memory that is only read, but that verbs' registration cache insists could be written.
+    CopyOnWrite,
+}
+
 /// Whole pages, unmapped on drop.
 pub(super) struct Mapping {
     start: NonNull<u8>,
@@ -65,11 +72,12 @@ impl Mapping {
     }
 
     /// The first `len` bytes of `file`, shared with everyone else who maps it.
-    pub fn file(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<Self> {
-        // Before Linux 6.7, a write-sealed file refuses even a read-only shared mapping.
-        let (protection, flags) = match writable {
-            true => (READ_WRITE, libc::MAP_SHARED),
-            false => (libc::PROT_READ, libc::MAP_PRIVATE),
+    pub fn file(file: BorrowedFd<'_>, len: usize, mode: FileMode) -> io::Result<Self> {
+        let (protection, flags) = match mode {
+            FileMode::Write => (READ_WRITE, libc::MAP_SHARED),
+            // Before Linux 6.7, a write-sealed file refuses even a read-only shared mapping.
+            FileMode::Read => (libc::PROT_READ, libc::MAP_PRIVATE),
+            FileMode::CopyOnWrite => (READ_WRITE, libc::MAP_PRIVATE | libc::MAP_NORESERVE),
         };
         // The kernel may unmap the range before it fails, and then it is no longer ours to unmap.
         let mapping = mem::ManuallyDrop::new(Self::reserve(len)?);

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
-use super::mapping::{HUGE_PAGE, Mapping, check_len, no_memory};
+use super::mapping::{FileMode, HUGE_PAGE, Mapping, check_len, no_memory};
 use crate::error::Result;
 
 const SEALS: SealFlags = SealFlags::FUTURE_WRITE.union(SealFlags::SHRINK).union(SealFlags::GROW);
@@ -34,7 +34,7 @@ impl SharedFile {
             return Err(io::Error::other(cause));
         }
         set_len(file.as_fd(), len)?;
-        let mapping = Mapping::file(file.as_fd(), len, true)?;
+        let mapping = Mapping::file(file.as_fd(), len, FileMode::Write)?;
         let shared = Self { file: Mutex::new(Some(file)), len, mapping };
         shared.back_with_huge_pages(0);
         Ok(shared)
@@ -100,5 +100,5 @@ pub(super) fn view(file: BorrowedFd<'_>) -> io::Result<(Mapping, usize)> {
         return Err(io::Error::other("the file is not sealed"));
     }
     let len = fs::fstat(file)?.st_size as usize;
-    Ok((Mapping::file(file, len, false)?, len))
+    Ok((Mapping::file(file, len, FileMode::Read)?, len))
 }

@@ -4,6 +4,7 @@
 #define BATCH_TRANSPORT_MPI_HPP
 
 #include <exception>
+#include <optional>
 
 #include "batch_transport.hpp"
 #include "batch_transport_mpi.h"
@@ -14,14 +15,8 @@ namespace detail {
 
 // A base class, so that the placement outlives the transport and the callbacks that its end runs.
 struct Placed {
-    Placement placement_;
+    std::optional<Placement> placement_;
 };
-
-inline std::uint32_t ranks_of(MPI_Comm comm) {
-    int ranks = 0;
-    MPI_Comm_size(comm, &ranks);
-    return static_cast<std::uint32_t>(ranks);
-}
 
 } // namespace detail
 
@@ -29,8 +24,9 @@ class BatchTransport : private detail::Placed, public Transport {
 public:
     // Collective over `comm`, which is not used afterwards.
     explicit BatchTransport(MPI_Comm comm, const Settings &settings = {})
-        : Placed{Placement(detail::ranks_of(comm))},
-          Transport(opened(bt_open_mpi, settings, comm)) {}
+        : Transport(opened(bt_open_mpi, settings, comm)) {
+        placement_.emplace(ranks());
+    }
 
     BatchTransport(const BatchTransport &) = delete;
     BatchTransport &operator=(const BatchTransport &) = delete;
@@ -43,9 +39,9 @@ public:
     }
 
     // Every rank registers the same pairs; nothing is sent. Other keys are placed by a hash.
-    void register_owner(const Key &key, std::uint32_t rank) { placement_.assign(key, rank); }
-    std::uint32_t owner(const Key &key) const { return placement_.owner(key); }
-    Placement &placement() noexcept { return placement_; }
+    void register_owner(const Key &key, std::uint32_t rank) { placement_->assign(key, rank); }
+    std::uint32_t owner(const Key &key) const { return placement_->owner(key); }
+    Placement &placement() noexcept { return *placement_; }
 
     // Publishes what `publish` takes. It refuses a key of another rank, where nobody would look.
     template <class Bytes>
@@ -64,7 +60,7 @@ public:
     using Transport::request;
 
     // To add options: fetch(request_for(key).min_version(0)) waits for the owner's store.
-    Request request_for(const Key &key) const { return placement_.request(key); }
+    Request request_for(const Key &key) const { return placement_->request(key); }
 
 private:
     int exceptions_ = std::uncaught_exceptions();
