@@ -202,11 +202,11 @@ def engine(versions: list[str]) -> Targets:
     yield limit("Engine alone: allocations per chunk", allocations, 0.001)
     for what, few, many in [("ranks", 1000, 10_000), ("keys", 100_000, 1_000_000)]:
         for name, field in [("Instructions", "instructions"), ("Time", "mean_us")]:
-            counted = field == "instructions"
-            programs = (Engine(f"{what} {count}", counted) for count in (many, few))
+            is_counted = field == "instructions"
+            programs = (Engine(f"{what} {count}", is_counted) for count in (many, few))
             large, small = (Metric(program, field=field) for program in programs)
             label = f"{name} per fetch with {many:,} {what}, over that with {few:,}"
-            yield Target(label, large, (small,), 1.2, "share", 1 if counted else None)
+            yield Target(label, large, (small,), 1.2, "share", 1 if is_counted else None)
     per_peer = Metric(Engine("ranks 10000"), field="bytes_per_peer")
     yield limit("Bytes per peer never contacted", per_peer, KIB)
 
