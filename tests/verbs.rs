@@ -87,7 +87,7 @@ fn case_10_too_little_locked_memory_to_open_gives_the_limit_the_need_and_the_fix
 
 #[test]
 fn case_10_a_batch_past_the_locked_memory_limit_is_refused_and_smaller_ones_work() {
-    const LIMIT: u64 = 48 * MIB;
+    const LIMIT: u64 = 96 * MIB;
     let settings = format!("{VERBS} interface=rxe0");
     let (root, user) = (Launch::new().start(), limited(LIMIT).start());
     let (root, user) = (root.opened(0, None, &settings), user.opened(1, None, &settings));

@@ -80,6 +80,9 @@ pub(crate) struct Provider {
     pub needs_lock: bool,
     /// Whether it aborts the process on a peer's fault, unless it has an event queue to report to.
     pub needs_event_queue: bool,
+    /// Whether a message that arrives as its connection closes can crash it, unless all
+    /// connections share one receive queue.
+    pub needs_shared_receives: bool,
 }
 
 impl Provider {
@@ -112,6 +115,7 @@ impl Provider {
             needs_wait_set: old,
             needs_lock: old,
             needs_event_queue: false,
+            needs_shared_receives: false,
         };
         let base = Self {
             chunk: MIB,
@@ -151,7 +155,8 @@ impl Provider {
             connects: true,
             mixes_versions: false,
             window: 8..=32,
-            locks: 33 * MIB,
+            locks: 83 * MIB,
+            needs_shared_receives: true,
             ..rdma.clone()
         };
         let cxi = Self {

@@ -65,7 +65,13 @@ impl RealEndpoint {
             memlock,
         };
         sys::as_guest(|| {
-            let mut endpoint = Self::create(info, provider, attributes)?;
+            let create = |info| Self::create(info, provider, attributes.clone());
+            let shared = provider.needs_shared_receives.then(|| info.with_shared_receives());
+            // Some devices have no shared queues.
+            let mut endpoint = match shared.and_then(Call::ok).map(create) {
+                Some(Ok(endpoint)) => endpoint,
+                _ => create(info)?,
+            };
             endpoint.enable(provider, name)?;
             if provider.medium == Medium::SharedMemory {
                 endpoint.sibling = Some(Sibling::new(&endpoint.attributes.name));
@@ -178,9 +184,9 @@ impl Endpoint for RealEndpoint {
     }
 
     unsafe fn av_insert(&mut self, name: &[u8]) -> Call<u64> {
-        self.sibling.iter().try_for_each(|sibling| sibling.meet(name))?;
+        let prefix = self.sibling.as_ref().map_or(Ok(""), |sibling| sibling.meet(name))?;
         let (mut padded, mut address) = (Name([0; _]), sys::FI_ADDR_UNSPEC);
-        padded.0[..name.len()].copy_from_slice(name);
+        padded.0[..prefix.len() + name.len()].copy_from_slice(&[prefix.as_bytes(), name].concat());
         let name = padded.0.as_ptr().cast();
         // SAFETY: the caller checked the name.
         let code =

@@ -103,6 +103,22 @@ impl Info {
         }
     }
 
+    /// A copy from which rxm opens an endpoint with one receive queue for all its connections.
+    ///
+    /// No attribute asks for that. rxm does it if the provider's name contains `tcp`, so this adds
+    /// a clause that excludes tcp. The other way is a variable, which would also change an MPI.
+    pub(super) fn with_shared_receives(&self) -> Call<Self> {
+        let name = c_string(text(self.fabric().prov_name).replace(';', ";^tcp;"));
+        // SAFETY: the copy is ours alone, and frees its strings with `free`.
+        unsafe {
+            let copy = Self::copy(self.library, self.get())?;
+            let fabric = &mut *(*copy.get()).fabric_attr;
+            libc::free(fabric.prov_name.cast());
+            fabric.prov_name = libc::strdup(name.as_ptr());
+            Ok(copy)
+        }
+    }
+
     pub(super) fn get(&self) -> *mut sys::fi_info {
         self.raw.as_ptr()
     }

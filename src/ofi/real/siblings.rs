@@ -35,15 +35,22 @@ impl Sibling {
         Self(name.into())
     }
 
-    /// Called before `name`, of any process, goes into this endpoint's address vector.
-    pub fn meet(&self, name: &[u8]) -> Call {
+    /// Called before `name`, of any process, goes into this endpoint's address vector. Returns
+    /// what to put before the name.
+    ///
+    /// An endpoint that connects to a sibling by its own name skips part of the set-up, and
+    /// crashes on the sibling's first long message. With a slash, it maps the same file as it
+    /// would another process's.
+    pub fn meet(&self, name: &[u8]) -> Call<&'static str> {
         let by_name = &mut lock(&SIBLINGS).by_name;
         match by_name.get(name) {
-            None => {}
-            Some(State::Closed) => return Err(Errno::GONE),
-            Some(_) => by_name.extend([name, &self.0].map(|name| (name.into(), State::Met))),
+            None => Ok(""),
+            Some(State::Closed) => Err(Errno::GONE),
+            Some(_) => {
+                by_name.extend([name, &self.0].map(|name| (name.into(), State::Met)));
+                Ok("/")
+            }
         }
-        Ok(())
     }
 
     /// Drops `endpoint`, now or when no sibling can reach its memory.
