@@ -13,6 +13,10 @@ const MIB: u64 = 1 << 20;
 /// The release that merged `net` into `tcp`.
 const NET_BECAME_TCP: Version = (1, 18);
 
+/// Keeps a region out of verbs' registration cache, which in 2.6 corrupts itself when two threads
+/// register or unmap memory. The flag is provider-specific, and rxm uses it for its own buffers.
+const VERBS_UNCACHED: u64 = 1 << 60;
+
 /// What carries a provider's bytes, and so how its devices are found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Medium {
@@ -68,6 +72,8 @@ pub(crate) struct Provider {
     pub tx_size: Option<usize>,
     /// What the provider itself locks in memory at the first message, in bytes.
     pub locks: u64,
+    /// The flags of each registration.
+    pub mr_flags: u64,
     pub after_lapse: AfterLapse,
     pub teardown: Teardown,
     /// Whether `fi_av_remove` is safe.
@@ -108,6 +114,7 @@ impl Provider {
             tag_bits: if version < NET_BECAME_TCP { 63 } else { 64 },
             tx_size: Some(4096),
             locks: 0,
+            mr_flags: 0,
             after_lapse: AfterLapse::HoldWhileConnected,
             teardown: Teardown::Close,
             removes_peers: true,
@@ -156,6 +163,7 @@ impl Provider {
             mixes_versions: false,
             window: 8..=32,
             locks: 83 * MIB,
+            mr_flags: VERBS_UNCACHED,
             needs_shared_receives: true,
             ..rdma.clone()
         };

@@ -10,6 +10,7 @@ use super::{Fid, Info, check, failed};
 use crate::error::Result;
 use crate::lock;
 use crate::ofi::calls::{Access, Call, Domain, MemoryRegion};
+use crate::ofi::providers::Provider;
 
 /// What an endpoint and its regions share. The fields close in this order.
 pub(super) struct Parents {
@@ -17,10 +18,11 @@ pub(super) struct Parents {
     pub fabric: Fid<sys::fid_fabric>,
     pub info: Info,
     lock: Option<Mutex<()>>,
+    mr_flags: u64,
 }
 
 impl Parents {
-    pub fn open(info: Info, needs_lock: bool) -> Result<Arc<Self>> {
+    pub fn open(info: Info, provider: &Provider) -> Result<Arc<Self>> {
         // SAFETY: the info is from `fi_getinfo`, and each parent outlives its child.
         unsafe {
             let attr = (*info.get()).fabric_attr;
@@ -28,7 +30,8 @@ impl Parents {
                 .map_err(failed("fi_fabric"))?;
             let domain = Fid::open(|out| sys::fi_domain(fabric.get(), info.get(), out, null_mut()))
                 .map_err(failed("fi_domain"))?;
-            Ok(Arc::new(Self { domain, fabric, info, lock: needs_lock.then(Mutex::default) }))
+            let lock = provider.needs_lock.then(Mutex::default);
+            Ok(Arc::new(Self { domain, fabric, info, lock, mr_flags: provider.mr_flags }))
         }
     }
 
@@ -56,10 +59,12 @@ impl Domain for RealDomain {
         });
         let (domain, start, len) =
             (self.parents.domain.get(), memory.as_ptr().cast(), memory.len());
-        let _alone = self.parents.exclude();
+        let (flags, _alone) = (self.parents.mr_flags, self.parents.exclude());
         // SAFETY: the caller keeps the memory, and the region keeps the domain.
         let region = unsafe {
-            Fid::open(|out| sys::fi_mr_reg(domain, start, len, access, 0, key, 0, out, null_mut()))
+            Fid::open(|out| {
+                sys::fi_mr_reg(domain, start, len, access, 0, key, flags, out, null_mut())
+            })
         }?;
         Ok(RealRegion { region: ManuallyDrop::new(region), parents: self.parents.clone() })
     }

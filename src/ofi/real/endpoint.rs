@@ -81,7 +81,7 @@ impl RealEndpoint {
     }
 
     fn create(info: Info, provider: &Provider, mut attributes: Attributes) -> Result<Self> {
-        let parents = Parents::open(info, provider.needs_lock)?;
+        let parents = Parents::open(info, provider)?;
         let wait_obj = if provider.needs_wait_set { sys::FI_WAIT_SET } else { sys::FI_WAIT_FD };
         let queue = Queue::open(&parents, attributes.cq_size, wait_obj)
             .or_else(|_| Queue::open(&parents, attributes.cq_size, sys::FI_WAIT_NONE))
