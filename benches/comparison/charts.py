@@ -1,4 +1,4 @@
-"""Draws latency and bandwidth by size: `python -m comparison.charts RESULTS.json`."""
+"""Draws latency and bandwidth by size: `python -m comparison.charts RESULTS.json FOLDER`."""
 
 import sys
 from pathlib import Path
@@ -7,27 +7,32 @@ from statistics import median
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from .programs import Bench, Floor, Program
+from .programs import Bench, Program
 from .report import Results
-from .targets import BEST_MPI, MADNESS_MPI, MEDIUM, SIZES, SMALL, UCX_MPI, Metric, size_name
+from .targets import BEST_MPI, MADNESS_MPI, MEDIUM, SIZES, SMALL, UCX_MPI, Metric, floors, size_name
 
-# Colour-blind safe, and told apart in grey by their dashes and markers.
-LINES: list[tuple[str, Program, str, str]] = [
-    ("batch-transport, libfabric 2.6", Bench("tcp", "2.6"), "#0072b2", "o-"),
-    ("batch-transport, libfabric 1.17", Bench("tcp", "1.17"), "#56b4e9", "o--"),
-    ("Floor: raw libfabric 2.6", Floor("tcp", "2.6"), "#555555", ".:"),
-    ("Best MPI", BEST_MPI, "#e69f00", "s-"),
-    ("MADNESS-style MPI", MADNESS_MPI, "#d55e00", "^-"),
-    ("Best MPI over UCX", UCX_MPI, "#009e73", "d-"),
+# Colour-blind safe, and told apart in grey by their dashes and markers. Of a line's programs, the
+# best at each size is drawn.
+LINES: list[tuple[str, tuple[Program, ...], str, str]] = [
+    ("batch-transport, libfabric 2.6", (Bench("tcp", "2.6"),), "#0072b2", "o-"),
+    ("batch-transport, libfabric 1.17", (Bench("tcp", "1.17"),), "#56b4e9", "o--"),
+    ("Floor: raw libfabric 2.6", floors("2.6"), "#555555", ".:"),
+    ("Best MPI", (BEST_MPI,), "#e69f00", "s-"),
+    ("MADNESS-style MPI", (MADNESS_MPI,), "#d55e00", "^-"),
+    ("Best MPI over UCX", (UCX_MPI,), "#009e73", "d-"),
 ]
 
 
 def draw(results: Results, field: str, sizes: list[int], label: str, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    for name, program, colour, style in LINES:
-        values = {size: results.values(Metric(program, size, field)) for size in sizes}
-        points = {size: median(rounds) for size, rounds in values.items() if rounds}
+    best = max if field == "gbps" else min
+    for name, programs, colour, style in LINES:
+        points = {}
+        for size in sizes:
+            values = [results.values(Metric(program, size, field)) for program in programs]
+            if all(values):
+                points[size] = best(map(median, values))
         if points:
             axes.plot(list(points), list(points.values()), style, color=colour, label=name)
     if not axes.lines:
@@ -50,12 +55,12 @@ def draw(results: Results, field: str, sizes: list[int], label: str, path: Path)
         figure.savefig(path, metadata={"Date": None})
 
 
-def main(path: Path) -> None:
+def main(path: Path, folder: Path) -> None:
     results = Results.load(path)
-    latency, bandwidth = path.with_name("latency.svg"), path.with_name("bandwidth.svg")
+    latency, bandwidth = folder / "latency.svg", folder / "bandwidth.svg"
     draw(results, "median_us", SMALL + MEDIUM, "Median latency, µs (lower is better)", latency)
     draw(results, "gbps", SIZES, "Bandwidth, GB/s (higher is better)", bandwidth)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*map(Path, sys.argv[1:]))

@@ -14,7 +14,7 @@ from pathlib import Path
 from . import network, report, tools
 from .programs import Bench, Program, Setting
 from .report import Results
-from .shell import Failure
+from .shell import Command, Failure
 from .targets import CORE, GIB, GROUPS, KIB, MIB, Target
 
 VERSIONS = ["1.17", "2.6"]
@@ -53,7 +53,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--libfabric", type=lambda text: names(text, VERSIONS), default=VERSIONS, help="1.17,2.6")
     add("--congestion", metavar="NAME", help="run in a namespace that uses, say, reno (needs root)")
     add("--profile", default="release", help="the Cargo profile to measure")
-    add("--out", type=Path, default=tools.BUILT / "results", help="for the JSON, table and charts")
+    add("--out", type=Path, help="for the JSON and the table; default: target/compare/CONGESTION")
+    add("--charts", type=Path, help="for the charts, such as docs; default: with the table")
     add("--redraw", action="store_true", help="measure nothing: use the results in --out")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
@@ -118,13 +119,13 @@ def compare(arguments: argparse.Namespace) -> None:
     ]
     if not targets:
         raise Failure("no row of these groups has these sizes and libfabric versions")
-    out = arguments.out.resolve()
+    congestion = arguments.congestion or network.CONGESTION.read_text().strip()
+    out = (arguments.out or tools.BUILT / congestion).resolve()
     out.mkdir(parents=True, exist_ok=True)
     path = out / "results.json"
     if arguments.redraw:
         results = Results.load(path)
     else:
-        congestion = arguments.congestion or network.CONGESTION.read_text().strip()
         private = (
             network.namespace(congestion) if arguments.congestion else contextlib.nullcontext()
         )
@@ -136,8 +137,8 @@ def compare(arguments: argparse.Namespace) -> None:
     (out / "table.md").write_text(table)
     print(table, flush=True)
     if any(repr(Bench("tcp", version)) in results.rounds for version in VERSIONS):
-        python = tools.python_with_matplotlib()
-        tools.prepare(["env", "PYTHONPATH=benches", python, "-m", "comparison.charts", path])
+        draw: Command = [tools.python_with_matplotlib(), "-m", "comparison.charts", path]
+        tools.prepare(["env", "PYTHONPATH=benches", *draw, (arguments.charts or out).resolve()])
     print(f"the results are in {out}", file=sys.stderr)
     if results.failures:
         raise Failure(f"these programs failed: {', '.join(results.failures)}")

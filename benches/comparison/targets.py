@@ -60,9 +60,9 @@ def size_name(size: int) -> str:
     return next(f"{size // unit} {name}" for unit, name in units if size % unit == 0)
 
 
-def floors(version: str) -> tuple[Program, ...]:
-    """Raw libfabric tcp, with the two chunk lengths that each win at some size."""
-    return Floor("tcp", version), Floor("tcp", version, f"chunk={MIB // 2}")
+def floors(version: str, provider: str = "tcp", options: str = "") -> tuple[Program, ...]:
+    """Raw libfabric, with the two chunk lengths that each win at some size."""
+    return tuple(Floor(provider, version, f"chunk={chunk} {options}") for chunk in (MIB, MIB // 2))
 
 
 def races(
@@ -166,9 +166,9 @@ def corners(versions: list[str]) -> Targets:
     """a first fetch into an empty pool, and a small fetch beside a large one"""
     for version in versions:
         first = Metric(Feature("first-fetch", "tcp", version))
-        fresh = Metric(Floor("tcp", version, "buffer=fresh"), GIB)
+        fresh = tuple(Metric(floor, GIB) for floor in floors(version, options="buffer=fresh"))
         label = f"tcp on {version}, 1 GiB into an empty pool, against the floor with a fresh buffer"
-        yield Target(label, first, (fresh,), 0.9)
+        yield Target(label, first, fresh, 0.9)
         program = Feature("beside", "tcp", version)
         small, large = Metric(program, field="small_p99_us"), Metric(program, field="large_us")
         label = f"tcp on {version}, 64 B beside 1 GiB: p99 over the large fetch's time"
@@ -180,7 +180,7 @@ def shm(versions: list[str]) -> Targets:
     if "2.6" in versions:
         ours, row = Bench("shm", "2.6"), "shm on 2.6, {}, against"
         yield from races(f"{row} MADNESS-style MPI", ours, Mpi("vader", MADNESS_STYLE), [64], 1.5)
-        yield from races(f"{row} the floor", ours, Floor("shm", "2.6"), MEDIUM + LARGE, 0.9)
+        yield from races(f"{row} the floor", ours, floors("2.6", "shm"), MEDIUM + LARGE, 0.9)
 
 
 def auto(versions: list[str]) -> Targets:

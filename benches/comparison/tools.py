@@ -1,5 +1,6 @@
 """Installs and builds each tool when it is first needed."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -92,6 +93,8 @@ def libfabric(version: str) -> Path:
 def python_with_matplotlib() -> Path:
     venv = BUILT / "venv"
     if not list(venv.glob("lib/*/site-packages/matplotlib")):
+        if not importlib.util.find_spec("ensurepip"):
+            prepare([ROOT / "ci/packages", "python3-venv"])
         prepare([sys.executable, "-m", "venv", venv])
         prepare([venv / "bin/pip", "install", "--quiet", "matplotlib"])
     return venv / "bin/python"

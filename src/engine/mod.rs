@@ -168,7 +168,7 @@ impl<N: Nic + ?Sized> Engine<N> {
         for rail in 0..self.nics.len() {
             is_active |= self.poll(rail)?;
         }
-        // An event has just read the clock.
+        // An event has just read the clock. A finished send has not, but decides nothing.
         let State { cx, requester, .. } = if is_active { &mut self.state } else { self.command() };
         if is_active && cx.outbox.is_crowded() {
             cx.outbox.make_room();

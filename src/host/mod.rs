@@ -35,6 +35,8 @@ const MAX_STRANGERS: usize = 64;
 const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 /// How long the listener rests when there is no descriptor to accept with.
 const REST: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+/// How many polls in a row skip the system call while there is no link.
+const SKIPS: u8 = 15;
 
 /// What an epoll event is about: one of the two below, or a link. Never reused.
 type Id = u64;
@@ -85,6 +87,7 @@ struct HostNic {
     strangers: VecDeque<Id>,
     last_id: Id,
     polls: u64,
+    skips: u8,
     buffer: Box<[u8]>,
 }
 
@@ -119,6 +122,7 @@ impl HostNic {
             strangers: VecDeque::new(),
             last_id: TIMER,
             polls: 0,
+            skips: 0,
             buffer: vec![0; INLINE + PACKET_OVERHEAD].into(),
         };
         nic.reserve.refill();
@@ -317,7 +321,11 @@ impl Nic for HostNic {
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
         let failed = |error| Error::os("poll the sockets of this host", error);
-        self.polls += 1;
+        if self.links.is_empty() && self.skips > 0 {
+            self.skips -= 1;
+            return Ok(false);
+        }
+        (self.polls, self.skips) = (self.polls + 1, SKIPS);
         let mut events = [MaybeUninit::uninit(); EVENTS];
         let ready = match epoll::wait(&self.epoll, &mut events, Some(&NOW)) {
             Err(Errno::INTR) => return Ok(false),
@@ -334,6 +342,7 @@ impl Nic for HostNic {
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
+        self.skips = 0;
         descriptors.push(self.epoll.as_raw_fd());
         Sleep::UntilReadable
     }

@@ -71,7 +71,7 @@ impl Batch {
 
     /// Maps the whole of `file`, without copying it. Unless a NIC has locked them, pages that are
     /// not cached are read as they are served, and the rank serves nobody else meanwhile. On
-    /// verbs, the kernel copies the pages as it locks them, unless `FI_MR_CACHE_MAX_COUNT=0`.
+    /// verbs, the kernel copies the pages as it locks them.
     ///
     /// # Safety
     /// No process may change or shorten the file while the batch, a clone or a reader uses it.

@@ -77,13 +77,18 @@ impl Mapping {
             FileMode::Write => (READ_WRITE, libc::MAP_SHARED),
             // Before Linux 6.7, a write-sealed file refuses even a read-only shared mapping.
             FileMode::Read => (libc::PROT_READ, libc::MAP_PRIVATE),
-            FileMode::CopyOnWrite => (READ_WRITE, libc::MAP_PRIVATE | libc::MAP_NORESERVE),
+            FileMode::CopyOnWrite => (libc::PROT_READ, libc::MAP_PRIVATE | libc::MAP_NORESERVE),
         };
         // The kernel may unmap the range before it fails, and then it is no longer ours to unmap.
         let mapping = mem::ManuallyDrop::new(Self::reserve(len)?);
         let (flags, file) = (flags | libc::MAP_FIXED, file.as_raw_fd());
         // SAFETY: this replaces only the range that `mapping` owns, which nothing refers to yet.
         mapped(unsafe { libc::mmap(mapping.address(), mapping.len, protection, flags, file, 0) })?;
+        if matches!(mode, FileMode::CopyOnWrite) {
+            // A limit on writable memory may refuse this, which matters only to verbs.
+            // SAFETY: the range is ours, and a write would not reach the file.
+            unsafe { libc::mprotect(mapping.address(), mapping.len, READ_WRITE) };
+        }
         Ok(mem::ManuallyDrop::into_inner(mapping))
     }
 

@@ -31,6 +31,9 @@ const REGISTERED_SENDS: usize = 128;
 /// An injected packet has no completion, so a stuck peer could pile them up unseen. After this
 /// many, the next packet is a send, which shows whether the queue moves.
 const INJECTS_PER_SEND: usize = 32;
+/// A peer that stops in the middle of a packet keeps a receive. So after this many polls with no
+/// packet, and before sleeping, every receive is posted.
+const QUIET_POLLS: u32 = 256;
 /// On loopback, more reads in flight only push the data out of the cache.
 const LOOPBACK_WINDOW: u32 = 2;
 
@@ -58,6 +61,9 @@ pub(crate) struct FabricNic<E: Endpoint> {
     reads: Budget,
     /// Buffers of the inbox that have no receive posted.
     unposted: Vec<usize>,
+    /// How many may stay so while packets keep coming.
+    reserve: usize,
+    polls_since_packet: u32,
 }
 
 impl<E: Endpoint> FabricNic<E> {
@@ -110,6 +116,8 @@ impl<E: Endpoint> FabricNic<E> {
             endpoint: ManuallyDrop::new(endpoint),
             lent: ManuallyDrop::new(lent),
             registry,
+            reserve: receives.saturating_sub(provider.busy_receives),
+            polls_since_packet: 0,
             provider,
             traits,
             peers: Peers::default(),
@@ -117,7 +125,7 @@ impl<E: Endpoint> FabricNic<E> {
             reads,
             unposted: (0..receives).rev().collect(),
         };
-        nic.post_receives()?;
+        nic.post_receives(0)?;
         Ok(nic)
     }
 
@@ -125,8 +133,9 @@ impl<E: Endpoint> FabricNic<E> {
         self.traits.inline + PACKET_OVERHEAD
     }
 
-    fn post_receives(&mut self) -> Result<()> {
-        while let Some(&index) = self.unposted.last() {
+    /// Posts all but `reserve` of the receives.
+    fn post_receives(&mut self, reserve: usize) -> Result<()> {
+        while let Some(&index) = self.unposted.last().filter(|_| self.unposted.len() > reserve) {
             let buffer = self.lent.inbox.buffer(index, self.packet_len());
             // SAFETY: the buffer and the context are left alone until the completion.
             match unsafe { self.endpoint.trecv(buffer, self.lent.operations.next_context()) } {
@@ -174,6 +183,7 @@ impl<E: Endpoint> FabricNic<E> {
             None => crate::log_later!(Debug, "ignoring a completion of no operation: {result:?}"),
             Some(Operation::Receive { index }) => {
                 self.unposted.push(index);
+                self.polls_since_packet = 0;
                 match result {
                     Ok(len) if len <= self.packet_len() => {
                         // SAFETY: the buffer is initialised, and ours until it is posted again.
@@ -309,8 +319,9 @@ impl<E: Endpoint> Nic for FabricNic<E> {
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+        self.polls_since_packet = self.polls_since_packet.saturating_add(1);
         // Before and not after, so that no answer waits for it.
-        self.post_receives()?;
+        self.post_receives(if self.polls_since_packet < QUIET_POLLS { self.reserve } else { 0 })?;
         match self.read_queue(sink) {
             Ok(progress) => Ok(progress),
             Err(Errno(libc::EAGAIN | libc::EINTR)) => Ok(false),
@@ -321,7 +332,7 @@ impl<E: Endpoint> Nic for FabricNic<E> {
     // tcp leaves bytes in its own buffer, where the descriptor does not show them, only while a
     // message has no receive. Posting one takes them in, and `trywait` then sees the completion.
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
-        if self.post_receives().is_err() {
+        if self.post_receives(0).is_err() {
             // The next poll reports it.
             return Sleep::No;
         }

@@ -66,6 +66,8 @@ pub(crate) struct Provider {
     pub window: RangeInclusive<u32>,
     /// The number of standing receives.
     pub receives: usize,
+    /// How many of them are posted while packets keep coming.
+    pub busy_receives: usize,
     /// The bits of a tag that a receive can ignore.
     pub tag_bits: u32,
     /// The transmit queue size to ask for, where the default is too small.
@@ -109,8 +111,9 @@ impl Provider {
             // With 1 MiB, a batch of that size takes a fifth longer, and larger ones gain nothing.
             chunk: MIB / 2,
             window: 4..=128,
+            receives: 64,
             // They fill in turn, so more of them would push each other out of the cache.
-            receives: 8,
+            busy_receives: 8,
             tag_bits: if version < NET_BECAME_TCP { 63 } else { 64 },
             tx_size: Some(4096),
             locks: 0,
@@ -127,7 +130,7 @@ impl Provider {
         let base = Self {
             chunk: MIB,
             window: 4..=64,
-            receives: 64,
+            busy_receives: 64,
             tag_bits: 64,
             tx_size: None,
             needs_wait_set: false,

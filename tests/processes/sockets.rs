@@ -48,6 +48,34 @@ fn a_connection_broken_mid_read_is_made_again_and_the_fetch_goes_on() {
 }
 
 #[test]
+fn many_owners_stopped_in_the_middle_of_a_packet_cost_a_healthy_one_nothing() {
+    let [reader, healthy, stuck @ ..] = PATH.job::<14>("");
+    for owner in &stuck {
+        owner.put(1, 64 * KIB, 10);
+        reader.meet(owner);
+        owner.stop();
+        // More replies than the sockets hold, so the last to fit is cut short.
+        reader.run_with(owner.rank, |reader, owner| {
+            let fetches = reader.request_many(owner, [1; 256]);
+            reader.fetches.extend(fetches);
+        });
+    }
+    reader.stop();
+    for owner in &stuck {
+        owner.resume();
+        owner.until(0, |stats, _| stats.total.served_bytes > 0);
+        owner.until_asleep();
+        owner.stop();
+    }
+    reader.resume();
+    reader.until_asleep();
+    healthy.put(1, MIB, 11);
+    for _ in 0..100 {
+        reader.expect(&healthy, 1, MIB, 11);
+    }
+}
+
+#[test]
 fn a_connection_broken_while_idle_is_made_again() {
     let [owner, reader] = PATH.job("");
     owner.put(1, MIB, 10);

@@ -67,10 +67,17 @@ impl RealEndpoint {
         sys::as_guest(|| {
             let create = |info| Self::create(info, provider, attributes.clone());
             let shared = provider.needs_shared_receives.then(|| info.with_shared_receives());
-            // Some devices have no shared queues.
-            let mut endpoint = match shared.and_then(Call::ok).map(create) {
+            let mut endpoint = match shared.map(|info| create(info.map_err(failed("fi_dupinfo"))?))
+            {
+                None => create(info)?,
                 Some(Ok(endpoint)) => endpoint,
-                _ => create(info)?,
+                Some(Err(error)) => create(info).inspect(|_| {
+                    crate::log_later!(
+                        Warn,
+                        "{device} has no shared receive queue ({error}), so libfabric may crash \
+                         when a connection closes"
+                    );
+                })?,
             };
             endpoint.enable(provider, name)?;
             if provider.medium == Medium::SharedMemory {

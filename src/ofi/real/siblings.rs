@@ -1,6 +1,6 @@
 //! shm endpoints that share a process.
 //!
-//! The provider lets such an endpoint use another's own mapping, and never forgets its address.
+//! One that accepts a sibling's connection uses the sibling's own mapping, and never forgets it.
 //! Closing either would leave the other a dangling pointer. So endpoints that have met close
 //! together, after the last of them, and the name of one that has closed is refused.
 

@@ -77,7 +77,7 @@ impl Requester {
         // A stamp from the future would stretch a lease.
         let is_sane = answer.stamp().is_none_or(|stamp| stamp <= cx.now.real);
         let Some(link) = peer.link_on(rail).filter(|_| is_sane) else { return };
-        if peer.heard(cx, link, answer.stamp()) {
+        if peer.heard(cx, link, &answer) {
             self.make_ready(token);
         }
         match answer {

@@ -8,7 +8,7 @@ use crate::address::Secret;
 use crate::key::Rank;
 use crate::log_later;
 use crate::protocol::outbox::LinkId;
-use crate::protocol::wire::{Ask, Header, RequestId, Stamp, Token};
+use crate::protocol::wire::{Answer, Ask, Header, RequestId, Stamp, Token};
 use crate::protocol::{Backoff, Context};
 
 /// How to reach an owner.
@@ -189,15 +189,19 @@ impl Peer {
     }
 
     /// Notes an answer on `link`, and says whether that brought the link up.
-    pub fn heard(&mut self, cx: &Context, link: usize, stamp: Option<Stamp>) -> bool {
+    pub fn heard(&mut self, cx: &Context, link: usize, answer: &Answer<'_>) -> bool {
         let link = &mut self.links[link];
         link.heard_at = cx.now.awake;
-        let Some(stamp) = stamp else { return false };
+        let Some(stamp) = answer.stamp() else { return false };
         self.newest_answered = self.newest_answered.max(stamp);
         if link.is_up {
             // The answer that brings a link up has waited for the connection, so is not a sample.
             let sample = cx.now.real - stamp;
-            link.round_trip = Some(link.round_trip.map_or(sample, |least| least.min(sample)));
+            link.round_trip = match link.round_trip {
+                // A reply may have waited for a version, so it can only lower the estimate.
+                None => Some(sample).filter(|_| !matches!(answer, Answer::Reply(_))),
+                Some(least) => Some(least.min(sample)),
+            };
             return false;
         }
         link.is_up = stamp > link.down_at;
