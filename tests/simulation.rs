@@ -36,6 +36,12 @@ fn every_seed_keeps_the_promises() {
     assert!(violations.is_empty(), "{} of {} seeds failed:\n{shown}", violations.len(), runs.len());
 }
 
+/// Here a dead reader's packet arrives after its successor on the same port has paused mid-read.
+#[test]
+fn a_late_packet_does_not_free_what_a_successor_reads() {
+    Simulation::new(69133).run().unwrap();
+}
+
 #[test]
 fn a_seed_always_gives_the_same_run() {
     let digests = || (0..50).map(|seed| Simulation::new(seed).run().unwrap()).collect::<Vec<_>>();
