@@ -36,10 +36,12 @@ fn every_seed_keeps_the_promises() {
     assert!(violations.is_empty(), "{} of {} seeds failed:\n{shown}", violations.len(), runs.len());
 }
 
-/// Here a dead reader's packet arrives after its successor on the same port has paused mid-read.
+/// In these, a dead reader's packets arrive after those of its successor on the same port.
 #[test]
-fn a_late_packet_does_not_free_what_a_successor_reads() {
-    Simulation::new(69133).run().unwrap();
+fn late_packets_neither_free_nor_leak_a_held_batch() {
+    for seed in [27672, 68945, 69133, 73413] {
+        Simulation::new(seed).run().unwrap();
+    }
 }
 
 #[test]

@@ -77,7 +77,6 @@ pub(super) struct Client {
     lapsed: Vec<Lapsed>,
     /// The one that it last used comes first.
     links: Vec<Link>,
-    met_at: Duration,
     heard_at: Duration,
     probed_at: Duration,
     has_left: bool,
@@ -85,21 +84,10 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(rank: Rank, process: u32, met_at: Duration) -> Self {
+    pub fn new(rank: Rank, process: u32) -> Self {
         let (entries, lapsed, links, heard_at, probed_at, has_left, has_failed) =
             Default::default();
-        Self {
-            rank,
-            process,
-            entries,
-            lapsed,
-            links,
-            met_at,
-            heard_at,
-            probed_at,
-            has_left,
-            has_failed,
-        }
+        Self { rank, process, entries, lapsed, links, heard_at, probed_at, has_left, has_failed }
     }
 
     /// Notes a packet on `rail`, and says whether the requester is still served.
@@ -203,12 +191,11 @@ impl Client {
     }
 
     /// Whether this is a later process at an endpoint name that `old` had. A dead process's last
-    /// packets may arrive after its successor's, so it must have been met later and heard since.
+    /// packets may arrive after its successor's, so it must have been heard since the lapse too.
     pub fn replaces(&self, cx: &Context, old: &Self) -> bool {
         let place = |link: &Link| Some((link.rail, cx.outbox.handle(link.id)?));
         let was_olds = |ours| old.links.iter().any(|theirs| place(theirs) == Some(ours));
         self.process != old.process
-            && self.met_at > old.met_at
             && self.heard_at > old.heard_at
             && old.lapsed.iter().all(|lapsed| self.heard_at > lapsed.at)
             && self.links.iter().filter_map(place).any(was_olds)

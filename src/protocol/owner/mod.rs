@@ -56,8 +56,7 @@ impl Owner {
         if self.clients.len() >= MAX_PEERS as usize && !self.clients.contains_key(&token) {
             return false;
         }
-        let client =
-            self.clients.entry(token).or_insert_with(|| Client::new(rank, process, cx.now.awake));
+        let client = self.clients.entry(token).or_insert_with(|| Client::new(rank, process));
         client
             .heard(cx.now, rail, || cx.outbox.open(&cx.rails, rail, name, Header::Answer { token }))
     }
