@@ -246,6 +246,8 @@ fn eight_ranks_under_faults_give_no_wrong_byte_never_hang_and_stay_flat() {
     let mut job = Job { ranks, rng, verified: 0, failed: 0, kills: 0, stops: 0 };
     let rounds = (seconds / 60).max(2);
     let spell = Duration::from_secs(seconds) / rounds as u32;
+    // rxm grows its own pools in steps of 17 MiB, and keeps them.
+    let allowed = if provider().ends_with("rxm") { 32 * MIB } else { 16 * MIB };
     let mut first = None;
     for round in 1..=rounds {
         let before = job.verified;
@@ -258,7 +260,7 @@ fn eight_ranks_under_faults_give_no_wrong_byte_never_hang_and_stay_flat() {
         );
         assert!(verified - before > 20 * spell.as_secs(), "too few fetches succeeded");
         for (now, then) in levels.iter().zip(first.get_or_insert_with(|| levels.clone())) {
-            assert!(now.0 < then.0 + 16 * MIB, "memory has grown");
+            assert!(now.0 < then.0 + allowed, "memory has grown");
             // Two ranks that connect to each other at once may keep both connections.
             assert!(now.1 <= then.1 + u64::from(RANKS), "descriptors have grown");
         }
