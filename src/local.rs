@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use crate::error::{Error, Result};
@@ -16,6 +17,8 @@ static MAILBOXES: Mutex<BTreeMap<u64, Arc<Mailbox>>> = Mutex::new(BTreeMap::new(
 struct Mailbox {
     /// The packets, and whether their receiver may be asleep.
     state: Mutex<(VecDeque<Packet>, bool)>,
+    /// Changes only under the lock, and spares an idle poll from taking it.
+    has_packets: AtomicBool,
     doorbell: Doorbell,
 }
 
@@ -28,7 +31,8 @@ pub(crate) struct LocalNic {
 impl LocalNic {
     pub fn open() -> Result<Self> {
         let name = crate::random()?;
-        let mailbox = Arc::new(Mailbox { state: Mutex::default(), doorbell: Doorbell::new()? });
+        let (state, has_packets) = Default::default();
+        let mailbox = Arc::new(Mailbox { state, has_packets, doorbell: Doorbell::new()? });
         lock(&MAILBOXES).insert(u64::from_le_bytes(name), mailbox.clone());
         let traits = Traits {
             provider: "local".into(),
@@ -71,15 +75,16 @@ impl Nic for LocalNic {
     fn remove(&mut self, _: Handle) {}
 
     fn send(&mut self, peer: Handle, packet: &mut Packet) -> Result<(), Refusal> {
-        if peer.0 == u64::from_le_bytes(self.name) {
-            // The engine polls this NIC after sending on it, so there is nobody to wake.
-            lock(&self.mailbox.state).0.push_back(std::mem::take(packet));
-            return Ok(());
-        }
-        let mailbox = lock(&MAILBOXES).get(&peer.0).cloned().ok_or(Refusal::Gone)?;
+        let is_own = peer.0 == u64::from_le_bytes(self.name);
+        let mailbox = match is_own {
+            true => self.mailbox.clone(),
+            false => lock(&MAILBOXES).get(&peer.0).cloned().ok_or(Refusal::Gone)?,
+        };
         let mut state = lock(&mailbox.state);
         state.0.push_back(std::mem::take(packet));
-        if std::mem::take(&mut state.1) {
+        mailbox.has_packets.store(true, Relaxed);
+        // The engine polls its own NIC after sending on it, so there is nobody to wake.
+        if !is_own && std::mem::take(&mut state.1) {
             mailbox.doorbell.ring();
         }
         Ok(())
@@ -90,12 +95,18 @@ impl Nic for LocalNic {
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        let packets = std::mem::take(&mut lock(&self.mailbox.state).0);
-        let is_active = !packets.is_empty();
+        if !self.mailbox.has_packets.load(Relaxed) {
+            return Ok(false);
+        }
+        let packets = {
+            let mut state = lock(&self.mailbox.state);
+            self.mailbox.has_packets.store(false, Relaxed);
+            std::mem::take(&mut state.0)
+        };
         for Packet { bytes, shared } in packets {
             sink(Event::Packet { bytes: &bytes, shared });
         }
-        Ok(is_active)
+        Ok(true)
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {

@@ -163,6 +163,7 @@ impl<N: Nic + ?Sized> Engine<N> {
     }
 
     /// Polls every rail, runs the timers and flushes. Says whether a rail had anything.
+    #[inline(always)]
     pub fn step(&mut self) -> Result<bool> {
         let mut is_active = false;
         for rail in 0..self.nics.len() {
@@ -182,10 +183,18 @@ impl<N: Nic + ?Sized> Engine<N> {
         if self.is_closing && (is_tick || is_active) {
             self.advance_shutdown();
         }
-        self.flush()?;
+        if !self.state.cx.outbox.is_idle() || self.state.requester.has_work() {
+            self.flush()?;
+        }
         Ok(is_active)
     }
 
+    /// The real time of the last step or command.
+    pub fn now(&self) -> Duration {
+        self.state.cx.now.real
+    }
+
+    #[inline(always)]
     fn poll(&mut self, rail: usize) -> Result<bool> {
         if self.state.cx.rails[rail].failure.is_some() {
             return Ok(false);
@@ -207,6 +216,7 @@ impl<N: Nic + ?Sized> Engine<N> {
         Ok(true)
     }
 
+    #[cold]
     fn tick(&mut self) {
         let State { cx, owner, requester, .. } = &mut self.state;
         owner.tick(cx);

@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Driver, Slot};
 use crate::key::Rank;
-use crate::memory::deferring;
+use crate::memory::{Garbage, deferring};
 use crate::nic::{Nic, Sleep};
 use crate::os::{self, AtExit, Doorbell, Origin};
 use crate::protocol::{Chore, FetchId, Ledger};
@@ -33,6 +33,14 @@ type DynEngine = Engine<dyn Nic>;
 
 /// Until when the polling thread sleeps on the NICs, if it does.
 type Watch = Option<Duration>;
+
+/// How a run of polls ended.
+struct Polled {
+    at: Duration,
+    active_at: Duration,
+    /// Bytes are still moving.
+    in_transfer: bool,
+}
 
 struct Guarded {
     /// The error says why the engine is gone.
@@ -122,6 +130,7 @@ impl Runtime {
 
     /// Runs `work` under the lock, and passes what it leaves behind to the helpers. An error or
     /// a panic is the end of the engine.
+    #[inline(always)]
     fn locked<R>(
         &self,
         is_contender: bool,
@@ -145,10 +154,17 @@ impl Runtime {
             }
             (result.map_err(|cause| fail(slot, &cause)), chores)
         });
-        // A job each, so that one that blocks or panics takes no other with it.
+        if !garbage.is_empty() || !chores.is_empty() {
+            self.pass_on(garbage, chores);
+        }
+        result
+    }
+
+    /// A job each, so that one that blocks or panics takes no other with it.
+    #[cold]
+    fn pass_on(&self, garbage: Garbage, chores: Vec<Chore>) {
         garbage.into_iter().for_each(|value| self.helpers.run(move || drop(value)));
         chores.into_iter().for_each(|chore| self.start_chore(chore));
-        result
     }
 
     fn start_chore(&self, chore: Chore) {
@@ -162,24 +178,42 @@ impl Runtime {
         });
     }
 
-    /// One step of the engine. Says whether it is moving bytes, and notes any activity.
-    fn step(&self, active_at: &mut Duration, is_caller: bool) -> Result<bool> {
-        if self.contenders.load(Relaxed) > 0 {
-            let until = os::uptime() + COURTESY;
-            while self.contenders.load(Relaxed) > 0 && os::uptime() < until {
-                thread::yield_now();
+    /// Steps the engine at least once, and then while that pays, until `is_done` at some time.
+    ///
+    /// The step is inlined here, since every return after a system call is mispredicted.
+    fn poll(
+        &self,
+        active_at: Duration,
+        is_caller: bool,
+        is_done: impl Fn(Duration) -> bool,
+    ) -> Result<Polled> {
+        let mut spin = self.spinner.begin(active_at);
+        loop {
+            if self.contenders.load(Relaxed) > 0 {
+                self.let_commands_in();
+            }
+            let (at, in_transfer) = self.locked(false, |engine, watch| {
+                // Polling may undo the arming that the polling thread sleeps on.
+                if watch.take().is_some() && is_caller {
+                    self.doorbell.ring();
+                }
+                if engine.step()? {
+                    spin.active_at = engine.now();
+                }
+                Ok((engine.now(), engine.is_moving_bytes()))
+            })?;
+            if is_done(at) || !spin.goes_on(at, in_transfer) {
+                return Ok(Polled { at, active_at: spin.active_at, in_transfer });
             }
         }
-        self.locked(false, |engine, watch| {
-            // Polling may undo the arming that the polling thread sleeps on.
-            if watch.take().is_some() && is_caller {
-                self.doorbell.ring();
-            }
-            if engine.step()? {
-                *active_at = os::uptime();
-            }
-            Ok(engine.is_moving_bytes())
-        })
+    }
+
+    #[cold]
+    fn let_commands_in(&self) {
+        let until = os::uptime() + COURTESY;
+        while self.contenders.load(Relaxed) > 0 && os::uptime() < until {
+            thread::yield_now();
+        }
     }
 
     /// Has the polling thread take over from the callers at once.
@@ -189,19 +223,16 @@ impl Runtime {
         }
     }
 
-    fn should_stand_by(&self) -> bool {
-        self.has_caller.load(SeqCst)
-            || os::uptime() < Duration::from_nanos(self.stand_by_until.load(SeqCst))
+    fn should_stand_by(&self, now: Duration) -> bool {
+        self.has_caller.load(SeqCst) || (now.as_nanos() as u64) < self.stand_by_until.load(SeqCst)
     }
 
     fn poll_until_stopped(&self) -> Result<()> {
         let mut active_at = Duration::ZERO;
         while !self.is_stopping.load(SeqCst) {
-            if !self.should_stand_by() {
-                let in_transfer = self.step(&mut active_at, false)?;
-                if self.spinner.keeps_spinning(active_at, in_transfer) {
-                    continue;
-                }
+            if !self.should_stand_by(os::uptime()) {
+                let is_done = |now| self.is_stopping.load(SeqCst) || self.should_stand_by(now);
+                active_at = self.poll(active_at, false, is_done)?.active_at;
             }
             if self.sleep(active_at)? {
                 // A tcp owner sees no completion for the reads that it serves, only this.
@@ -216,7 +247,7 @@ impl Runtime {
         let doorbell = self.doorbell.as_raw_fd();
         let mut descriptors = vec![doorbell];
         // A caller who polls holds the lock nearly always, and must not be slowed for it.
-        let timeout = if self.should_stand_by() {
+        let timeout = if self.should_stand_by(os::uptime()) {
             STAND_BY * 2
         } else {
             self.locked(false, |engine, watch| {
@@ -235,19 +266,6 @@ impl Runtime {
             self.doorbell.silence();
         }
         Ok(readable.iter().any(|&descriptor| descriptor != doorbell))
-    }
-
-    /// Polls on the caller's thread while that pays. Says whether bytes are still moving.
-    fn poll_for(&self, slot: &Slot, mut active_at: Duration, until: Option<Instant>) -> bool {
-        loop {
-            let Ok(in_transfer) = self.step(&mut active_at, true) else { return false };
-            if slot.is_ready()
-                || until.is_some_and(|until| Instant::now() >= until)
-                || !self.spinner.keeps_spinning(active_at, in_transfer)
-            {
-                return in_transfer;
-            }
-        }
     }
 
     pub fn stats(&self) -> Stats {
@@ -362,8 +380,11 @@ impl Driver for Runtime {
         let began = os::uptime();
         let mut ended = began;
         if !self.has_caller.swap(true, SeqCst) {
-            let in_transfer = self.poll_for(slot, began, until);
-            ended = os::uptime();
+            let is_done = |_| slot.is_ready() || until.is_some_and(|until| Instant::now() >= until);
+            // An engine that has gone has resolved every fetch that it had.
+            let polled = self.poll(began, true, is_done).ok();
+            let in_transfer = polled.as_ref().is_some_and(|polled| polled.in_transfer);
+            ended = polled.map_or(began, |polled| polled.at);
             self.stand_by_until.store((ended + STAND_BY).as_nanos() as u64, Relaxed);
             self.has_caller.store(false, SeqCst);
             if in_transfer || self.sleepers.load(SeqCst) > 0 {
@@ -377,7 +398,7 @@ impl Driver for Runtime {
             self.sleepers.fetch_sub(1, SeqCst);
             ended = os::uptime();
         }
-        lock(&self.blocked).of(owner).blocked += ended - began;
+        lock(&self.blocked).of(owner).blocked += ended.saturating_sub(began);
     }
 
     fn leave(&self, slot: &Slot) {

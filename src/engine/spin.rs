@@ -36,32 +36,52 @@ struct Crowding {
 pub(super) struct Spinner(Mutex<Crowding>);
 
 impl Spinner {
-    /// Says whether to poll again, when nothing has happened since `active_at`.
-    pub fn keeps_spinning(&self, active_at: Duration, in_transfer: bool) -> bool {
-        let (now, mut crowding) = (os::uptime(), *lock(&self.0));
-        let idle = now.saturating_sub(active_at);
-        if now < crowding.calm_until || idle > if in_transfer { SPIN_IN_TRANSFER } else { SPIN } {
+    /// Starts a run of polls, when nothing has happened since `active_at`.
+    pub fn begin(&self, active_at: Duration) -> Spin<'_> {
+        Spin { spinner: self, crowding: *lock(&self.0), active_at }
+    }
+}
+
+/// One thread's run of polls. It has its own copy of the crowding, so that a poll takes no lock.
+pub(super) struct Spin<'a> {
+    spinner: &'a Spinner,
+    crowding: Crowding,
+    pub active_at: Duration,
+}
+
+impl Spin<'_> {
+    /// Says whether to poll again.
+    #[inline]
+    pub fn goes_on(&mut self, now: Duration, in_transfer: bool) -> bool {
+        let Crowding { switches, yielded_at, calm_until, .. } = self.crowding;
+        let idle = now.saturating_sub(self.active_at);
+        if now < calm_until || idle > if in_transfer { SPIN_IN_TRANSFER } else { SPIN } {
             return false;
         }
         // On a shared core, a long wait is better slept through. One slow yield may be an interrupt.
-        if crowding.switches >= 2 && idle > YIELD_AFTER && now < crowding.yielded_at + SHORTEST_CALM
-        {
+        if switches >= 2 && idle > YIELD_AFTER && now < yielded_at + SHORTEST_CALM {
             return false;
         }
-        if crowding.switches > 0 || now > active_at.max(crowding.yielded_at) + YIELD_AFTER {
-            std::thread::yield_now();
-            let took = os::uptime() - now;
-            crowding.switches = if took > SWITCH { crowding.switches.saturating_add(1) } else { 0 };
-            crowding.yielded_at = now;
-            if took > SLICE {
-                let is_lasting = now < crowding.calm_until + crowding.calm.max(took * 4);
-                crowding.calm = if is_lasting { crowding.calm * 4 } else { Duration::ZERO };
-                crowding.calm = crowding.calm.clamp(SHORTEST_CALM, LONGEST_CALM);
-                crowding.calm_until = now + took + crowding.calm;
-            }
-            *lock(&self.0) = crowding;
+        if switches > 0 || now > self.active_at.max(yielded_at) + YIELD_AFTER {
+            self.give_way();
         }
         true
+    }
+
+    #[cold]
+    fn give_way(&mut self) {
+        let (now, crowding) = (os::uptime(), &mut self.crowding);
+        std::thread::yield_now();
+        let took = os::uptime() - now;
+        crowding.switches = if took > SWITCH { crowding.switches.saturating_add(1) } else { 0 };
+        crowding.yielded_at = now;
+        if took > SLICE {
+            let is_lasting = now < crowding.calm_until + crowding.calm.max(took * 4);
+            crowding.calm = if is_lasting { crowding.calm * 4 } else { Duration::ZERO };
+            crowding.calm = crowding.calm.clamp(SHORTEST_CALM, LONGEST_CALM);
+            crowding.calm_until = now + took + crowding.calm;
+        }
+        *lock(&self.spinner.0) = *crowding;
     }
 }
 

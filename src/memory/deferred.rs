@@ -4,31 +4,34 @@
 //! or run the user's code. Such values are wrapped in [`Deferred`], and whoever holds the lock
 //! collects them with [`deferring`].
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
 
 /// Values whose drop was put off. Dropping this runs their destructors.
 pub(crate) type Garbage = Vec<Box<dyn Send>>;
 
 thread_local! {
-    static COLLECTED: RefCell<Option<Garbage>> = const { RefCell::new(None) };
+    /// The garbage of the innermost [`deferring`]. It has no destructor, so it is still there when
+    /// another thread-local's drops a transport.
+    static COLLECTOR: Cell<Option<NonNull<Garbage>>> = const { Cell::new(None) };
 }
 
 /// Runs `work`, and returns the [`Deferred`] values that it dropped.
+#[inline]
 pub(crate) fn deferring<R>(work: impl FnOnce() -> R) -> (R, Garbage) {
-    struct Restore(Option<Garbage>);
+    struct Restore(Option<NonNull<Garbage>>);
     impl Drop for Restore {
+        #[inline]
         fn drop(&mut self) {
-            drop(swap(self.0.take()));
+            COLLECTOR.set(self.0);
         }
     }
-    // A transport may be dropped by another thread-local's destructor, after ours has run.
-    fn swap(next: Option<Garbage>) -> Option<Garbage> {
-        COLLECTED.try_with(|collected| collected.replace(next)).ok().flatten()
-    }
-    let _outer = Restore(swap(Some(Garbage::new())));
+    let mut garbage = Garbage::new();
+    let outer = Restore(COLLECTOR.replace(Some(NonNull::from(&mut garbage))));
     let result = work();
-    (result, swap(None).unwrap_or_default())
+    drop(outer);
+    (result, garbage)
 }
 
 /// Runs `work` now or, inside [`deferring`], with the garbage. For wakers and loggers.
@@ -73,12 +76,12 @@ impl<T: Send + 'static> DerefMut for Deferred<T> {
 
 impl<T: Send + 'static> Drop for Deferred<T> {
     fn drop(&mut self) {
-        let _ = COLLECTED.try_with(|collected| {
-            if let Some(garbage) = collected.borrow_mut().as_mut()
-                && let Some(value) = self.0.take()
-            {
-                garbage.push(Box::new(value));
-            }
-        });
+        if let Some(mut garbage) = COLLECTOR.get()
+            && let Some(value) = self.0.take()
+        {
+            let value = Box::new(value);
+            // SAFETY: `deferring` leaves its vector alone for as long as the collector points to it.
+            unsafe { garbage.as_mut() }.push(value);
+        }
     }
 }

@@ -15,7 +15,7 @@ mod writer;
 pub(crate) use batch::WeakBatch;
 pub use batch::{Batch, Meta};
 pub use batch_mut::BatchMut;
-pub(crate) use deferred::{Deferred, defer, deferring};
+pub(crate) use deferred::{Deferred, Garbage, defer, deferring};
 pub(crate) use landing::{Chunk, Landed, Landing, Target};
 pub(crate) use pool::Pool;
 pub(crate) use region::{Exposed, Region, Registrar, Registrars, Remote};

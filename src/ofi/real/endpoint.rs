@@ -237,6 +237,7 @@ impl Endpoint for RealEndpoint {
         check(code).map(drop)
     }
 
+    #[inline(always)]
     fn cq_read(&mut self, entries: &mut [Completion]) -> Call<usize> {
         self.events.iter_mut().for_each(Events::drain_now_and_then);
         let (cq, _alone) = (self.queue.cq.get(), self.parents.exclude());
