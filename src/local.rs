@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex};
 use crate::error::{Error, Result};
 use crate::lock;
 use crate::memory::{Chunk, Registrar, Remote};
-use crate::nic::{AfterLapse, Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits};
+use crate::nic::{
+    AfterLapse, Arrival, Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits,
+};
 use crate::os::Doorbell;
 
 static MAILBOXES: Mutex<BTreeMap<u64, Arc<Mailbox>>> = Mutex::new(BTreeMap::new());
@@ -38,6 +40,7 @@ impl LocalNic {
             provider: "local".into(),
             device: "this process".into(),
             inline: 0,
+            lends_past: usize::MAX,
             chunk: 1,
             max_read: 0,
             window: 0..=0,
@@ -103,8 +106,8 @@ impl Nic for LocalNic {
             self.mailbox.has_packets.store(false, Relaxed);
             std::mem::take(&mut state.0)
         };
-        for Packet { bytes, shared } in packets {
-            sink(Event::Packet { bytes: &bytes, shared });
+        for Packet { bytes, shared, .. } in packets {
+            sink(Event::Packet(Arrival { bytes: &bytes, lent: None, shared }));
         }
         Ok(true)
     }

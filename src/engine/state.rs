@@ -5,8 +5,7 @@ use std::time::Duration;
 use super::Clock;
 use crate::address::Secret;
 use crate::codec::Reader;
-use crate::memory::Batch;
-use crate::nic::{Event, Refusal};
+use crate::nic::{Arrival, Event, Refusal};
 use crate::protocol::wire::{Answer, Ask, Header};
 use crate::protocol::{Barrier, Context, Owner, Party, Requester};
 
@@ -49,7 +48,7 @@ impl State {
         // Leases depend on the time being read after the event happened, never before.
         self.read_clock();
         match event {
-            Event::Packet { bytes, shared } => _ = self.on_packet(rail, bytes, shared),
+            Event::Packet(packet) => _ = self.on_packet(rail, packet),
             Event::Read { token, result } => self.requester.on_read(&mut self.cx, token, result),
             Event::Broken { peer, cause } => {
                 for party in self.cx.outbox.parties(rail, peer) {
@@ -70,9 +69,9 @@ impl State {
     }
 
     /// Handles messages up to the first malformed one. A stranger's packet leaves no trace.
-    fn on_packet(&mut self, rail: usize, bytes: &[u8], mut shared: Option<Batch>) -> Option<()> {
+    fn on_packet(&mut self, rail: usize, mut packet: Arrival<'_>) -> Option<()> {
         let Self { cx, owner, requester, barrier, .. } = self;
-        let mut reader = Reader(bytes);
+        let mut reader = Reader(packet.bytes);
         match Header::decode(&mut reader)? {
             Header::Ask { token, secret, rank, process, name } => {
                 let sender = (rank, process);
@@ -95,7 +94,7 @@ impl State {
                     if let Answer::Status(phase) = answer {
                         barrier.on_status(cx, requester.rank_of(token)?, phase);
                     }
-                    requester.on_answer(cx, token, rail, answer, &mut shared);
+                    requester.on_answer(cx, token, rail, answer, &mut packet);
                 }
             }
         }

@@ -11,7 +11,7 @@ use super::regions::Regions;
 use super::socket::{self, Name};
 use crate::codec::Reader;
 use crate::memory::{Batch, Chunk, Remote, WeakBatch};
-use crate::nic::{Event, Packet, Refusal};
+use crate::nic::{Arrival, Event, Packet, Refusal};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
 
@@ -193,7 +193,7 @@ impl Link {
                     })
                     .ok()
                 });
-                sink(Event::Packet { bytes: body.0, shared });
+                sink(Event::Packet(Arrival { bytes: body.0, lent: None, shared }));
             }
             (READ, Some(_)) if self.serving.len() < MAX_READS => {
                 let mut field = || body.u64().ok_or(Errno::PROTO);

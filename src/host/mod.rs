@@ -104,6 +104,7 @@ impl HostNic {
                 provider: "host".into(),
                 device: "unix".into(),
                 inline: INLINE,
+                lends_past: usize::MAX,
                 chunk: 1 << 20,
                 max_read: MAX_CHUNK_LEN,
                 window: 3..=3,

@@ -23,7 +23,7 @@ impl End {
 
     fn poll(&mut self) -> bool {
         let mut sink = |event: Event<'_>| match event {
-            Event::Packet { bytes, shared } => self.packets.push((bytes.to_vec(), shared)),
+            Event::Packet(packet) => self.packets.push((packet.bytes.to_vec(), packet.shared)),
             Event::Read { token, result } => self.reads.push((token, result.is_ok())),
             Event::Broken { peer, .. } => self.broken.push(peer),
         };
@@ -31,7 +31,7 @@ impl End {
     }
 
     fn send(&mut self, peer: Handle, bytes: &[u8], shared: Option<Batch>) -> Result<(), Refusal> {
-        self.nic.send(peer, &mut Packet { bytes: bytes.to_vec(), shared })
+        self.nic.send(peer, &mut Packet { bytes: bytes.to_vec(), shared, tail: None })
     }
 
     fn expose(&self, batch: Batch) -> (Remote, Exposed) {

@@ -152,6 +152,28 @@ impl Batch {
         Self { start: part.cast(), len: part.len(), ..self.clone() }
     }
 
+    /// The slice that `part` borrows, or `None` if it is other memory.
+    pub(crate) fn slice_of(&self, part: &[u8]) -> Option<Self> {
+        let start = part.as_ptr().addr().checked_sub(self.start.addr().get())?;
+        (start + part.len() <= self.len).then(|| self.slice(start..start + part.len()))
+    }
+
+    /// Whether holding it keeps only a short allocation of our own alive.
+    pub(crate) fn is_light(&self) -> bool {
+        matches!(**self.storage, Storage::Heap(_))
+    }
+
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub(super) unsafe fn set_len(&mut self, len: usize) {
+        self.len = len;
+    }
+
+    /// Whether every other handle has gone, and all that they read happened before.
+    pub(super) fn is_exclusive(&mut self) -> bool {
+        Arc::get_mut(&mut self.storage).is_some()
+    }
+
     pub(crate) fn is_aligned(&self) -> bool {
         self.start.addr().get().is_multiple_of(ALIGN)
     }

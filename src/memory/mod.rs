@@ -7,6 +7,7 @@ mod capacity;
 mod deferred;
 mod landing;
 mod mapping;
+mod packet;
 mod pool;
 mod region;
 mod shared;
@@ -17,6 +18,9 @@ pub use batch::{Batch, Meta};
 pub use batch_mut::BatchMut;
 pub(crate) use deferred::{Deferred, Garbage, defer, deferring};
 pub(crate) use landing::{Chunk, Landed, Landing, Target};
+#[cfg(test)]
+pub(crate) use packet::INLINE_AT;
+pub(crate) use packet::PacketBuffer;
 pub(crate) use pool::Pool;
 pub(crate) use region::{Exposed, Region, Registrar, Registrars, Remote};
 pub use writer::BatchWriter;

@@ -48,6 +48,8 @@ pub(crate) struct Traits {
     pub device: String,
     /// The most bytes of a batch that ride in a reply. Packets are up to [`PACKET_OVERHEAD`] longer.
     pub inline: usize,
+    /// More bytes than this are not copied into a packet, or out of it, where they can be lent.
+    pub lends_past: usize,
     /// The tuned length of a read.
     pub chunk: u64,
     /// The longest read that the provider takes.
@@ -66,6 +68,24 @@ pub(crate) struct Packet {
     pub bytes: Vec<u8>,
     /// A whole batch to attach, if the NIC's [`Sharing`] covers it.
     pub shared: Option<Batch>,
+    /// The packet's last bytes, if they are more than [`Traits::lends_past`].
+    pub tail: Option<Batch>,
+}
+
+impl Packet {
+    pub fn len(&self) -> usize {
+        self.bytes.len() + self.tail.as_ref().map_or(0, |tail| tail.len())
+    }
+}
+
+/// A packet from anyone, not yet validated.
+#[derive(Default)]
+pub(crate) struct Arrival<'a> {
+    pub bytes: &'a [u8],
+    /// The same bytes, if a result may keep them.
+    pub lent: Option<&'a Batch>,
+    /// `None` if there was no attachment, or it was lost.
+    pub shared: Option<Batch>,
 }
 
 /// Why a NIC did not take an operation. It may be tried again later.
@@ -83,12 +103,17 @@ pub(crate) enum Refusal {
 }
 
 pub(crate) enum Event<'a> {
-    /// A packet from anyone, not yet validated. `shared` is `None` if the attachment was lost.
-    Packet { bytes: &'a [u8], shared: Option<Batch> },
+    Packet(Arrival<'a>),
     /// A read has ended, and its chunk has been dropped. At most once per read.
-    Read { token: u64, result: Result<(), String> },
+    Read {
+        token: u64,
+        result: Result<(), String>,
+    },
     /// The connection to a peer broke, or a packet that was taken could not be sent.
-    Broken { peer: Handle, cause: String },
+    Broken {
+        peer: Handle,
+        cause: String,
+    },
 }
 
 /// How the polling thread may wait for a NIC.
@@ -119,7 +144,7 @@ pub(crate) trait Nic: Send {
     /// Undoes one insertion. Operations still in flight end as usual.
     fn remove(&mut self, peer: Handle);
 
-    /// Sends a packet. If it takes the packet, the NIC may swap `bytes` for any spare vector.
+    /// Sends a packet. If it takes the packet, the NIC may empty it, and leave any spare vector.
     fn send(&mut self, peer: Handle, packet: &mut Packet) -> Result<(), Refusal>;
 
     /// Fills `chunk`, which is not empty, from the peer's memory at `source`.

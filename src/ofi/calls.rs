@@ -165,6 +165,9 @@ pub(crate) trait Endpoint: Send + Sized + 'static {
     /// See the trait.
     unsafe fn tsend(&mut self, buffer: Buffer, to: u64, context: Context) -> Call;
     /// # Safety
+    /// See the trait. The provider needs no descriptors.
+    unsafe fn tsendv(&mut self, parts: [&[u8]; 2], to: u64, context: Context) -> Call;
+    /// # Safety
     /// See the trait.
     unsafe fn trecv(&mut self, buffer: Buffer, context: Context) -> Call;
     /// # Safety

@@ -9,7 +9,7 @@ use super::calls::{Buffer, Completion, Context, Endpoint, Errno, Failure};
 use super::keys::Seed;
 use super::names;
 use super::operations::Operations;
-use super::packets::{Outbox, Outgoing, Slab};
+use super::packets::{Inbox, Outbox, Outgoing};
 use super::peers::{Budget, Peers};
 use super::providers::{Medium, Provider, Teardown};
 use super::registry::Registry;
@@ -46,7 +46,7 @@ enum Operation {
 /// All that the provider may touch while an operation is in flight.
 struct Lent {
     operations: Operations<Operation>,
-    inbox: Slab,
+    inbox: Inbox,
     outbox: Outbox,
 }
 
@@ -88,7 +88,7 @@ impl<E: Endpoint> FabricNic<E> {
         let with = attributes.mr_mode.local.then_some(&*registry);
         let lent = Lent {
             operations: Operations::new(receives + reads.total + sends.total),
-            inbox: Slab::new(receives, inline + PACKET_OVERHEAD, with)?,
+            inbox: Inbox::new(receives, inline + PACKET_OVERHEAD, with)?,
             outbox: Outbox::new(sends.total, inline + PACKET_OVERHEAD, with)?,
         };
 
@@ -102,6 +102,8 @@ impl<E: Endpoint> FabricNic<E> {
             provider: attributes.provider.clone(),
             device: attributes.device.clone(),
             inline,
+            // Shorter replies may share a packet, and would keep too much for their length.
+            lends_past: if provider.lends && with.is_none() { inline / 2 } else { usize::MAX },
             chunk: provider.chunk.min(max_read),
             max_read,
             window: window(provider.window.start())..=window(provider.window.end()),
@@ -136,7 +138,7 @@ impl<E: Endpoint> FabricNic<E> {
     /// Posts all but `reserve` of the receives.
     fn post_receives(&mut self, reserve: usize) -> Result<()> {
         while let Some(&index) = self.unposted.last().filter(|_| self.unposted.len() > reserve) {
-            let buffer = self.lent.inbox.buffer(index, self.packet_len());
+            let buffer = self.lent.inbox.vacate(index);
             // SAFETY: the buffer and the context are left alone until the completion.
             match unsafe { self.endpoint.trecv(buffer, self.lent.operations.next_context()) } {
                 Ok(()) => self.lent.operations.start(Operation::Receive { index }),
@@ -186,9 +188,8 @@ impl<E: Endpoint> FabricNic<E> {
                 self.polls_since_packet = 0;
                 match result {
                     Ok(len) if len <= self.packet_len() => {
-                        // SAFETY: the buffer is initialised, and ours until it is posted again.
-                        let bytes = unsafe { self.lent.inbox.buffer(index, len).memory.as_ref() };
-                        sink(Event::Packet { bytes, shared: None });
+                        // SAFETY: this is its completion.
+                        sink(Event::Packet(unsafe { self.lent.inbox.received(index, len) }));
                     }
                     _ => crate::log_later!(Debug, "a packet was lost: {result:?}"),
                 }
@@ -262,13 +263,14 @@ impl<E: Endpoint> Nic for FabricNic<E> {
     }
 
     fn send(&mut self, handle: Handle, packet: &mut Packet) -> Result<(), Refusal> {
-        let len = packet.bytes.len();
+        let len = packet.len();
         if len > self.packet_len() {
             return Err(Refusal::Failed(format!("a packet of {len} bytes is too long")));
         }
         let peer = self.peers.get(handle).ok_or_else(unknown_peer)?;
         let (to, idle) = (peer.address, peer.is_idle());
-        if len <= self.endpoint.attributes().inject_size && peer.injected < INJECTS_PER_SEND {
+        let is_short = len <= self.endpoint.attributes().inject_size && packet.tail.is_none();
+        if is_short && peer.injected < INJECTS_PER_SEND {
             // SAFETY: the peer is in the vector, and the packet is short enough.
             let result = unsafe { self.endpoint.tinject(&packet.bytes, to) };
             peer.injected += usize::from(result.is_ok());
@@ -278,9 +280,14 @@ impl<E: Endpoint> Nic for FabricNic<E> {
             return Err(Refusal::Busy);
         }
         let context = self.lent.operations.next_context();
-        // SAFETY: the peer is in the vector, and the operation keeps the buffer.
-        let post = |buffer| unsafe { self.endpoint.tsend(buffer, to, context) };
-        match self.lent.outbox.send(&mut packet.bytes, post) {
+        // SAFETY: the peer is in the vector, and the operation keeps the buffer and the tail.
+        let post = |buffer: Buffer, tail: Option<&[u8]>| unsafe {
+            match tail {
+                Some(tail) => self.endpoint.tsendv([buffer.memory.as_ref(), tail], to, context),
+                None => self.endpoint.tsend(buffer, to, context),
+            }
+        };
+        match self.lent.outbox.send(packet, post) {
             Ok(outgoing) => {
                 self.lent.operations.start(Operation::Send { peer: handle, outgoing });
                 peer.sends += 1;

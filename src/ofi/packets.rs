@@ -6,12 +6,13 @@ use std::ptr::NonNull;
 use super::calls::{Access, Buffer, Domain};
 use super::registry::Registry;
 use crate::error::Result;
-use crate::memory::Region;
+use crate::memory::{Batch, PacketBuffer, Region};
+use crate::nic::{Arrival, Packet};
 
 /// How many emptied vectors are kept for the engine to fill again.
 const SPARE_VECTORS: usize = 16;
 
-/// Equal buffers in one allocation, whose pages appear only when used.
+/// Equal buffers in one registered allocation.
 pub(super) struct Slab {
     region: Option<Region>,
     memory: NonNull<[u8]>,
@@ -22,18 +23,16 @@ pub(super) struct Slab {
 unsafe impl Send for Slab {}
 
 impl Slab {
-    pub fn new<D: Domain>(count: usize, each: usize, with: Option<&Registry<D>>) -> Result<Self> {
+    fn new<D: Domain>(count: usize, each: usize, registry: &Registry<D>) -> Result<Self> {
         let memory = NonNull::from(Box::leak(vec![0; count * each].into_boxed_slice()));
         let mut slab = Self { region: None, memory, each };
-        if let Some(registry) = with {
-            // SAFETY: the memory is writable, and `drop` closes the region first.
-            slab.region = Some(unsafe { registry.register(memory, Access::Messages) }?);
-        }
+        // SAFETY: the memory is writable, and `drop` closes the region first.
+        slab.region = Some(unsafe { registry.register(memory, Access::Messages) }?);
         Ok(slab)
     }
 
     /// The first `len` bytes of a buffer.
-    pub fn buffer(&self, index: usize, len: usize) -> Buffer {
+    fn buffer(&self, index: usize, len: usize) -> Buffer {
         assert!(len <= self.each && (index + 1) * self.each <= self.memory.len());
         // SAFETY: the offset was just checked.
         let start = unsafe { self.memory.cast::<u8>().add(index * self.each) };
@@ -50,9 +49,50 @@ impl Drop for Slab {
     }
 }
 
+pub(super) enum Inbox {
+    /// The provider receives into any memory, so a result can keep its packet's.
+    Lending(Vec<PacketBuffer>),
+    /// It receives only into registered memory.
+    Fixed(Slab),
+}
+
+impl Inbox {
+    /// Room for `count` packets of up to `each` bytes.
+    pub fn new<D: Domain>(count: usize, each: usize, with: Option<&Registry<D>>) -> Result<Self> {
+        Ok(match with {
+            None => Self::Lending((0..count).map(|_| PacketBuffer::new(each)).collect()),
+            Some(registry) => Self::Fixed(Slab::new(count, each, registry)?),
+        })
+    }
+
+    /// The memory to post a receive with.
+    pub fn vacate(&mut self, index: usize) -> Buffer {
+        match self {
+            Self::Lending(buffers) => Buffer { memory: buffers[index].vacate(), descriptor: 0 },
+            Self::Fixed(slab) => slab.buffer(index, slab.each),
+        }
+    }
+
+    /// # Safety
+    /// The receive at `index` has completed, with `len` bytes.
+    pub unsafe fn received(&mut self, index: usize, len: usize) -> Arrival<'_> {
+        // SAFETY: the provider has written that many, and is done until the next `vacate`.
+        let (bytes, lent) = unsafe {
+            match self {
+                Self::Lending(buffers) => {
+                    let packet = buffers[index].received(len);
+                    (&packet[..], Some(packet))
+                }
+                Self::Fixed(slab) => (slab.buffer(index, len).memory.as_ref(), None),
+            }
+        };
+        Arrival { bytes, lent, shared: None }
+    }
+}
+
 /// Where the bytes of a send stay until it completes.
 pub(super) enum Outgoing {
-    Vector(Vec<u8>),
+    Vector { bytes: Vec<u8>, _tail: Option<Batch> },
     Slot(usize),
 }
 
@@ -68,30 +108,33 @@ impl Outbox {
     pub fn new<D: Domain>(count: usize, each: usize, with: Option<&Registry<D>>) -> Result<Self> {
         Ok(match with {
             None => Self::Swapping { spare: Vec::with_capacity(SPARE_VECTORS) },
-            Some(_) => {
-                Self::Copying { slab: Slab::new(count, each, with)?, free: (0..count).collect() }
-            }
+            Some(registry) => Self::Copying {
+                slab: Slab::new(count, each, registry)?,
+                free: (0..count).collect(),
+            },
         })
     }
 
-    /// Calls `post` with a buffer that holds `bytes`, and keeps that buffer if it succeeds.
-    /// Otherwise `bytes` is unchanged.
+    /// Calls `post` with a buffer that holds the packet up to its tail, and with the tail. It keeps
+    /// both if that succeeds. Otherwise the packet is unchanged.
     pub fn send<E>(
         &mut self,
-        bytes: &mut Vec<u8>,
-        post: impl FnOnce(Buffer) -> Result<(), E>,
+        Packet { bytes, tail, .. }: &mut Packet,
+        post: impl FnOnce(Buffer, Option<&[u8]>) -> Result<(), E>,
     ) -> Result<Outgoing, E> {
         match self {
             Self::Swapping { spare } => {
-                post(Buffer { memory: NonNull::from(&bytes[..]), descriptor: 0 })?;
-                Ok(Outgoing::Vector(mem::replace(bytes, spare.pop().unwrap_or_default())))
+                post(Buffer { memory: NonNull::from(&bytes[..]), descriptor: 0 }, tail.as_deref())?;
+                let bytes = mem::replace(bytes, spare.pop().unwrap_or_default());
+                Ok(Outgoing::Vector { bytes, _tail: tail.take() })
             }
             Self::Copying { slab, free } => {
+                assert!(tail.is_none(), "nothing is lent where packets must be registered");
                 let index = *free.last().expect("there is a slot for every send in the budget");
                 let mut buffer = slab.buffer(index, bytes.len());
                 // SAFETY: the slot is free, so the provider is not using it.
                 unsafe { buffer.memory.as_mut() }.copy_from_slice(bytes);
-                post(buffer)?;
+                post(buffer, None)?;
                 free.pop();
                 Ok(Outgoing::Slot(index))
             }
@@ -101,7 +144,7 @@ impl Outbox {
     /// Takes back the buffer of a send that has completed.
     pub fn recycle(&mut self, outgoing: Outgoing) {
         match (self, outgoing) {
-            (Self::Swapping { spare }, Outgoing::Vector(mut bytes))
+            (Self::Swapping { spare }, Outgoing::Vector { mut bytes, .. })
                 if spare.len() < SPARE_VECTORS =>
             {
                 bytes.clear();

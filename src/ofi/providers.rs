@@ -62,6 +62,8 @@ pub(crate) struct Provider {
     /// Whether different libfabric versions understand each other.
     pub mixes_versions: bool,
     pub inline: usize,
+    /// Whether a long reply goes faster from the batch itself than from a copy.
+    pub lends: bool,
     pub chunk: u64,
     pub window: RangeInclusive<u32>,
     /// The number of standing receives.
@@ -108,6 +110,7 @@ impl Provider {
             connects: true,
             mixes_versions: true,
             inline: 64 * KIB,
+            lends: true,
             // With 1 MiB, a batch of that size takes a fifth longer, and larger ones gain nothing.
             chunk: MIB / 2,
             window: 4..=128,
@@ -128,6 +131,7 @@ impl Provider {
             needs_shared_receives: false,
         };
         let base = Self {
+            lends: false,
             chunk: MIB,
             window: 4..=64,
             busy_receives: 64,

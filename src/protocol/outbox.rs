@@ -26,6 +26,15 @@ pub(crate) enum Party {
     Requester(Token),
 }
 
+/// What goes with a message, uncopied. A packet has at most one of each.
+pub(super) enum Enclosure {
+    None,
+    /// A whole batch, to attach.
+    Pages(Batch),
+    /// The message's own inline bytes.
+    Tail(Batch),
+}
+
 /// Where a link goes.
 pub(crate) struct Destination {
     pub party: Party,
@@ -117,33 +126,41 @@ impl Outbox {
     }
 
     pub(super) fn send(&mut self, id: LinkId, message: &impl Message) {
-        self.attach(id, message, None);
+        self.enclose(id, message, Enclosure::None);
     }
 
-    /// Sends `message` in a packet that carries `shared` and no other attachment.
-    pub(super) fn attach(&mut self, id: LinkId, message: &impl Message, shared: Option<Batch>) {
+    pub(super) fn enclose(&mut self, id: LinkId, message: &impl Message, enclosure: Enclosure) {
         let link = Self::make_pending(&mut self.links, &mut self.pending, id);
         link.linger_until = Duration::ZERO;
-        if link.queued_bytes < MAX_QUEUED {
-            let fits = |last: &Packet| {
-                last.bytes.len() + message.inline_len() + MAX_MESSAGE <= link.max_packet
-                    && (shared.is_none() || last.shared.is_none())
-            };
-            if !link.queue.back().is_some_and(fits) {
-                let mut bytes = self.spares.pop().unwrap_or_default();
-                bytes.clear();
-                bytes.extend_from_slice(&link.header);
-                link.queued_bytes += bytes.len();
-                link.queue.push_back(Packet { bytes, shared: None });
-            }
-            let packet = link.queue.back_mut().expect("just made sure");
-            let before = packet.bytes.len();
-            message.encode(&mut packet.bytes);
-            link.queued_bytes += packet.bytes.len() - before;
-            if shared.is_some() {
-                packet.shared = shared;
-            }
+        if link.queued_bytes >= MAX_QUEUED {
+            return;
         }
+        let fits = |last: &Packet| match enclosure {
+            _ if last.tail.is_some() => false,
+            // A reader can keep the bytes only where they come first.
+            Enclosure::Tail(_) => false,
+            Enclosure::Pages(_) if last.shared.is_some() => false,
+            _ => last.bytes.len() + message.inline().len() + MAX_MESSAGE <= link.max_packet,
+        };
+        if !link.queue.back().is_some_and(fits) {
+            let mut bytes = self.spares.pop().unwrap_or_default();
+            bytes.clear();
+            bytes.extend_from_slice(&link.header);
+            link.queued_bytes += bytes.len();
+            link.queue.push_back(Packet { bytes, ..Packet::default() });
+        }
+        let packet = link.queue.back_mut().expect("just made sure");
+        let before = packet.len();
+        match enclosure {
+            Enclosure::None => {}
+            Enclosure::Pages(batch) => packet.shared = Some(batch),
+            Enclosure::Tail(bytes) => packet.tail = Some(bytes),
+        }
+        match packet.tail {
+            Some(_) => message.encode_head(&mut packet.bytes),
+            None => message.encode(&mut packet.bytes),
+        }
+        link.queued_bytes += packet.len() - before;
     }
 
     /// Sends a message a moment later, which keeps its system call out of the caller's wait.
@@ -203,7 +220,7 @@ impl Outbox {
                 return true;
             }
             while let Some(packet) = link.queue.front_mut() {
-                let len = packet.bytes.len();
+                let len = packet.len();
                 if let Err(refusal) = send(&mut link.to, packet) {
                     link.is_crowded_out = refusal == Refusal::Busy;
                     self.is_crowded |= link.is_crowded_out;

@@ -140,11 +140,17 @@ pub(crate) enum Answer<'a> {
 
 /// An ask or an answer, to be appended to a packet.
 pub(crate) trait Message {
-    fn encode(&self, out: &mut Vec<u8>);
+    /// Writes all but [`inline`](Self::inline), which is at most [`MAX_MESSAGE`] bytes.
+    fn encode_head(&self, out: &mut Vec<u8>);
 
-    /// The bytes of a batch that it carries. The rest is shorter than [`MAX_MESSAGE`].
-    fn inline_len(&self) -> usize {
-        0
+    /// The bytes of a batch that it ends with.
+    fn inline(&self) -> &[u8] {
+        &[]
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        self.encode_head(out);
+        out.extend_from_slice(self.inline());
     }
 }
 
@@ -241,7 +247,7 @@ impl Trigger {
 }
 
 impl Message for Ask {
-    fn encode(&self, out: &mut Vec<u8>) {
+    fn encode_head(&self, out: &mut Vec<u8>) {
         match self {
             Self::Trigger(trigger) => trigger.encode(out.u8(1)),
             Self::Renew { id, pin, stamp } => out.u8(2).u64(id.0).u64(pin.0).u64(nanos(*stamp)),
@@ -270,7 +276,7 @@ impl Ask {
 }
 
 impl<'a> Reply<'a> {
-    fn encode<'o>(&self, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
+    fn encode_head<'o>(&self, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
         out.u64(self.id.0).u64(nanos(self.stamp));
         out.u64(self.meta.size).u64(self.meta.version).u64(self.meta.generation);
         match self.checksum {
@@ -278,7 +284,7 @@ impl<'a> Reply<'a> {
             None => out.u8(0),
         };
         match &self.body {
-            Body::Inline(bytes) => out.u8(1).u32(bytes.len() as u32).put(bytes),
+            Body::Inline(bytes) => out.u8(1).u32(bytes.len() as u32),
             Body::Shared => out.u8(2),
             Body::Pinned { pin, lease, chunk, remotes } => {
                 out.u8(3).u64(pin.0).u64(nanos(*lease)).u64(*chunk).u8(remotes.len() as u8);
@@ -308,9 +314,9 @@ impl<'a> Reply<'a> {
 }
 
 impl Message for Answer<'_> {
-    fn encode(&self, out: &mut Vec<u8>) {
+    fn encode_head(&self, out: &mut Vec<u8>) {
         match self {
-            Self::Reply(reply) => reply.encode(out.u8(1)),
+            Self::Reply(reply) => reply.encode_head(out.u8(1)),
             Self::Denied { id, denial } => match (out.u8(2).u64(id.0), denial) {
                 (out, Denial::NotFound) => out.u8(1),
                 (out, Denial::Changed) => out.u8(2),
@@ -330,10 +336,10 @@ impl Message for Answer<'_> {
         };
     }
 
-    fn inline_len(&self) -> usize {
+    fn inline(&self) -> &[u8] {
         match self {
-            Self::Reply(Reply { body: Body::Inline(bytes), .. }) => bytes.len(),
-            _ => 0,
+            Self::Reply(Reply { body: Body::Inline(bytes), .. }) => bytes,
+            _ => &[],
         }
     }
 }

@@ -15,7 +15,9 @@ use crate::error::Result;
 use crate::fetch::Fetch;
 use crate::key::{Key, Rank};
 use crate::memory::{Batch, Chunk, Region, Registrar, Remote};
-use crate::nic::{AfterLapse, Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits};
+use crate::nic::{
+    AfterLapse, Arrival, Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits,
+};
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
 use crate::request::Request;
@@ -95,6 +97,7 @@ impl NullNic {
             provider: "null".into(),
             device: "null".into(),
             inline: 4 << 10,
+            lends_past: usize::MAX,
             chunk: CHUNK as u64,
             max_read: CHUNK as u64,
             window: 32..=64,
@@ -140,7 +143,7 @@ impl Nic for NullNic {
     /// Gives one event at a time, which is the engine's dearest case.
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
         if let Some(bytes) = lock(&self.mailboxes[self.rank]).pop_front() {
-            sink(Event::Packet { bytes: &bytes, shared: None });
+            sink(Event::Packet(Arrival { bytes: &bytes, ..Arrival::default() }));
             self.spare = bytes;
         } else if let Some(token) = self.reads.pop_front() {
             sink(Event::Read { token, result: Ok(()) });

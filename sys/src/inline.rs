@@ -71,6 +71,8 @@ forward! {
 
     fn fi_tsend(ep: fid_ep, buffer: *const c_void, len: usize, descriptor: *mut c_void,
         to: fi_addr_t, tag: u64, context: Context) -> isize = tagged => send;
+    fn fi_tsendv(ep: fid_ep, parts: *const iovec, descriptors: *mut *mut c_void, count: usize,
+        to: fi_addr_t, tag: u64, context: Context) -> isize = tagged => sendv;
     fn fi_tinject(ep: fid_ep, buffer: *const c_void, len: usize, to: fi_addr_t, tag: u64)
         -> isize = tagged => inject;
     fn fi_trecv(ep: fid_ep, buffer: *mut c_void, len: usize, descriptor: *mut c_void,

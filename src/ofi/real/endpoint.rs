@@ -220,6 +220,17 @@ impl Endpoint for RealEndpoint {
         check(unsafe { sys::fi_tsend(ep, start, len, descriptor, to, TAG, context) }).map(drop)
     }
 
+    unsafe fn tsendv(&mut self, parts: [&[u8]; 2], to: u64, context: Context) -> Call {
+        let parts = parts.map(|part| sys::iovec {
+            iov_base: part.as_ptr().cast_mut().cast(),
+            iov_len: part.len(),
+        });
+        let (ep, context, _alone) = (self.ep.get(), pointer(context.0), self.parents.exclude());
+        // SAFETY: passed on from the caller. The provider copies the list before it returns.
+        check(unsafe { sys::fi_tsendv(ep, parts.as_ptr(), null_mut(), 2, to, TAG, context) })
+            .map(drop)
+    }
+
     unsafe fn trecv(&mut self, buffer: Buffer, context: Context) -> Call {
         let ((start, len, descriptor), context) = (parts(buffer), pointer(context.0));
         let (ep, from, _alone) = (self.ep.get(), sys::FI_ADDR_UNSPEC, self.parents.exclude());

@@ -62,7 +62,7 @@ impl Side {
 
     fn poll(&mut self) -> bool {
         let mut sink = |event: Event<'_>| match event {
-            Event::Packet { bytes, .. } => self.packets.push(bytes.into()),
+            Event::Packet(packet) => self.packets.push(packet.bytes.into()),
             Event::Read { token, result } => self.reads.push((token, result)),
             Event::Broken { .. } => {}
         };
@@ -70,7 +70,7 @@ impl Side {
     }
 
     fn send(&mut self, peer: Handle, bytes: &[u8]) -> Result<(), Refusal> {
-        self.nic.send(peer, &mut Packet { bytes: bytes.into(), shared: None })
+        self.nic.send(peer, &mut Packet { bytes: bytes.into(), ..Packet::default() })
     }
 
     fn landing(&self, len: usize) -> Landing {

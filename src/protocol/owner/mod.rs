@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use self::client::{Client, Entry, State};
 use super::chore::Hashed;
+use super::outbox::Enclosure;
 use super::wire::{Answer, Ask, Body, Denial, Header, PinId, Reply, RequestId, Token, Trigger};
 use super::{Chore, Context};
 use crate::key::{Key, Rank};
@@ -165,19 +166,23 @@ impl Owner {
         cx.ledger.of(client.rank).served_bytes += range.len() as u64;
         let traits = &cx.rails[client.rail()].traits;
         let batch = &generation.batch;
-        let (body, shared) = match traits.sharing {
-            _ if trigger.hold => (None, None),
-            _ if range.len() <= traits.inline => (Some(Body::Inline(&batch[range])), None),
-            Sharing::All => (Some(Body::Shared), Some(batch.clone())),
-            Sharing::Files if !trigger.copy && batch.with_file(|_| ()).is_some() => {
-                (Some(Body::Shared), Some(batch.clone()))
+        let whole = || Some((Body::Shared, Enclosure::Pages(batch.clone())));
+        let carried = match traits.sharing {
+            _ if trigger.hold => None,
+            _ if range.len() <= traits.inline => {
+                // A stuck reader keeps what is lent, and no lease takes it back.
+                let lends = range.len() > traits.lends_past && batch.is_light();
+                let tail = lends.then(|| Enclosure::Tail(batch.slice(range.clone())));
+                Some((Body::Inline(&batch[range]), tail.unwrap_or(Enclosure::None)))
             }
-            Sharing::Files | Sharing::None => (None, None),
+            Sharing::All => whole(),
+            Sharing::Files if !trigger.copy && batch.with_file(|_| ()).is_some() => whole(),
+            Sharing::Files | Sharing::None => None,
         };
-        if let Some(body) = body {
+        if let Some((body, enclosure)) = carried {
             let Trigger { id, stamp, .. } = trigger;
             let reply = Reply { id, stamp, meta: batch.meta(), checksum, body };
-            cx.outbox.attach(client.link(), &Answer::Reply(reply), shared);
+            cx.outbox.enclose(client.link(), &Answer::Reply(reply), enclosure);
         } else {
             self.last_pin += 1;
             self.last_reader = Some(token);

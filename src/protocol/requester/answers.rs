@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::CancelOnDrop;
 use crate::limits::{MAX_BATCH_LEN, MAX_CHUNK_LEN};
 use crate::memory::{Batch, Deferred, Landed, Landing, Meta, Remote};
-use crate::nic::Sharing;
+use crate::nic::{Arrival, Sharing};
 use crate::protocol::chore::{Delivery, Path};
 use crate::protocol::wire::{Answer, Ask, Body, Denial, PinId, Reply, RequestId, Stamp, Token};
 use crate::protocol::{Chore, Context};
@@ -62,14 +62,14 @@ pub(super) fn path_of(cx: &Context, rail: usize) -> Path {
 }
 
 impl Requester {
-    /// `shared` is the packet's attachment, which the reply that names it takes.
+    /// `packet` is where the answer came from. The reply that names its attachment takes that.
     pub fn on_answer(
         &mut self,
         cx: &mut Context,
         token: Token,
         rail: usize,
         answer: Answer<'_>,
-        shared: &mut Option<Batch>,
+        packet: &mut Arrival<'_>,
     ) {
         let Some(peer) = self.peers.get_mut(&token).filter(|peer| peer.gone.is_none()) else {
             return;
@@ -81,7 +81,7 @@ impl Requester {
             self.make_ready(token);
         }
         match answer {
-            Answer::Reply(reply) => self.on_reply(cx, token, rail, reply, shared),
+            Answer::Reply(reply) => self.on_reply(cx, token, rail, reply, packet),
             Answer::Denied { id, denial } => {
                 if let Some(fetch) = self.awaiting_reply(token, id) {
                     self.peer(token).progressed(cx);
@@ -136,10 +136,10 @@ impl Requester {
         token: Token,
         rail: usize,
         reply: Reply<'_>,
-        shared: &mut Option<Batch>,
+        packet: &mut Arrival<'_>,
     ) {
         let id = reply.id;
-        let shared = shared.take_if(|_| reply.body == Body::Shared);
+        let shared = packet.shared.take_if(|_| reply.body == Body::Shared);
         let Some(fetch) = self.awaiting_reply(token, id) else {
             if let Body::Pinned { pin, .. } = reply.body {
                 self.release_if_unused(cx, token, id, pin);
@@ -170,7 +170,9 @@ impl Requester {
             (_, Err(error)) => Err(error),
             _ if options.hold => Err(nonsense("no pin")),
             (Body::Inline(bytes), Ok(range)) if bytes.len() == range.len() => {
-                Batch::copy_from(bytes).map(|batch| (batch, path_of(cx, rail)))
+                let lent = packet.lent.filter(|_| bytes.len() > cx.rails[rail].traits.lends_past);
+                let kept = lent.and_then(|lent| lent.slice_of(bytes)).filter(Batch::is_aligned);
+                kept.map_or_else(|| Batch::copy_from(bytes), Ok).map(|it| (it, path_of(cx, rail)))
             }
             (Body::Shared, Ok(range)) => match shared {
                 Some(whole) if whole.len() as u64 == meta.size => {

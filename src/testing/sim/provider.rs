@@ -310,6 +310,15 @@ impl Endpoint for SimEndpoint {
         self.post(to, Some((context, operation)), cargo)
     }
 
+    unsafe fn tsendv(&mut self, parts: [&[u8]; 2], to: u64, context: Context) -> Call {
+        let bytes = parts.concat();
+        let fits = bytes.len() <= self.attributes.max_msg_size;
+        world().require(fits, || "a packet has more bytes than max_msg_size".into());
+        let tail = Buffer { memory: NonNull::from(parts[1]), descriptor: 0 };
+        let operation = operation(tail, Access::Messages, Some(to));
+        self.post(to, Some((context, operation)), Cargo::Packet { bytes, send: Some(context) })
+    }
+
     unsafe fn trecv(&mut self, buffer: Buffer, context: Context) -> Call {
         let world = world();
         let mut network = world.network.borrow_mut();

@@ -15,7 +15,14 @@ pub(super) struct SharingNic<N> {
 
 impl<N: Nic> SharingNic<N> {
     pub fn new(inner: N) -> Self {
-        Self { traits: Traits { sharing: Sharing::Files, ..inner.traits().clone() }, inner }
+        Self {
+            traits: Traits {
+                sharing: Sharing::Files,
+                lends_past: usize::MAX,
+                ..inner.traits().clone()
+            },
+            inner,
+        }
     }
 }
 
@@ -53,8 +60,8 @@ impl<N: Nic> Nic for SharingNic<N> {
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
         self.inner.poll(&mut |mut event| {
-            if let Event::Packet { bytes, shared } = &mut event {
-                *shared = world().network.borrow_mut().attachments.remove(*bytes);
+            if let Event::Packet(packet) = &mut event {
+                packet.shared = world().network.borrow_mut().attachments.remove(packet.bytes);
             }
             sink(event);
         })

@@ -9,7 +9,7 @@ use super::*;
 use crate::address::{FabricAddress, HostId, RailAddress};
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_KEY_LEN, MAX_RAILS};
-use crate::memory::{Meta, Remote};
+use crate::memory::{INLINE_AT, Meta, Remote};
 use crate::nic::{MAX_NAME_LEN, PACKET_OVERHEAD};
 use crate::protocol::wire::*;
 use crate::request::Span;
@@ -158,7 +158,7 @@ proptest! {
     fn any_one_message_fits_the_room_kept_for_it(packet in packet(1)) {
         let (header, inline) = match &packet {
             Decoded::Asks(header, _) => (header, 0),
-            Decoded::Answers(header, answers) => (header, answers[0].inline_len()),
+            Decoded::Answers(header, answers) => (header, answers[0].inline().len()),
         };
         let header = header.encode().len();
         prop_assert!(packet.encode().len() - header - inline <= MAX_MESSAGE);
@@ -212,4 +212,13 @@ proptest! {
         let bytes = address.as_bytes();
         check_address(&damage(bytes[..bytes.len() - 4].to_vec(), changes));
     }
+}
+
+#[test]
+fn the_bytes_of_a_lone_reply_start_where_receive_buffers_are_aligned() {
+    let (id, stamp, meta) = (RequestId(1), Duration::ZERO, Meta::default());
+    let reply =
+        Answer::Reply(Reply { id, stamp, meta, checksum: None, body: Body::Inline(&BYTES) });
+    let packet = Decoded::Answers(Header::Answer { token: Token(1) }, vec![reply]).encode();
+    assert_eq!(packet[INLINE_AT..], BYTES);
 }

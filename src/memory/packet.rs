@@ -1,0 +1,72 @@
+//! A buffer that packets are received into, and that a result may keep instead of a copy.
+
+use std::ptr::NonNull;
+
+use super::batch::Storage;
+use super::{ALIGN, Batch};
+
+/// Where a batch's bytes start in a packet that has one reply, with no checksum.
+pub(crate) const INLINE_AT: usize = 57;
+
+/// Placed so that the byte at [`INLINE_AT`] has the alignment of a result.
+pub(crate) struct PacketBuffer {
+    /// The last packet.
+    packet: Batch,
+    start: NonNull<u8>,
+    capacity: usize,
+}
+
+// SAFETY: the pointer is into the batch's storage, which is `Send`.
+unsafe impl Send for PacketBuffer {}
+
+impl PacketBuffer {
+    /// Its pages appear only when used.
+    pub fn new(capacity: usize) -> Self {
+        let mut heap = Vec::<u8>::with_capacity(capacity + ALIGN);
+        let padding = heap.as_ptr().wrapping_add(INLINE_AT).align_offset(ALIGN);
+        let start = NonNull::from(&mut heap.spare_capacity_mut()[padding..]).cast();
+        // SAFETY: the batch is empty.
+        Self { packet: unsafe { Batch::new(start, 0, Storage::Heap(heap)) }, start, capacity }
+    }
+
+    /// Memory for the next packet. It is new if a result still has the last one's.
+    pub fn vacate(&mut self) -> NonNull<[u8]> {
+        if !self.packet.is_exclusive() {
+            *self = Self::new(self.capacity);
+        }
+        NonNull::slice_from_raw_parts(self.start, self.capacity)
+    }
+
+    /// # Safety
+    /// The first `len` bytes from [`vacate`](Self::vacate) have been written, and nothing writes
+    /// there again before its next call.
+    pub unsafe fn received(&mut self, len: usize) -> &Batch {
+        assert!(len <= self.capacity);
+        // SAFETY: passed on from the caller.
+        unsafe { self.packet.set_len(len) };
+        &self.packet
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn receive(buffer: &mut PacketBuffer, byte: u8) -> Batch {
+        // SAFETY: the memory is ours to write, and has 100 bytes.
+        unsafe {
+            buffer.vacate().cast::<u8>().write_bytes(byte, 100);
+            buffer.received(100).slice(INLINE_AT..)
+        }
+    }
+
+    #[test]
+    fn memory_is_used_again_only_if_no_result_has_it() {
+        let mut buffer = PacketBuffer::new(100);
+        let dropped = receive(&mut buffer, 1).as_ptr();
+        let [kept, next] = [2, 3].map(|byte| receive(&mut buffer, byte));
+        assert_eq!(kept.as_ptr(), dropped);
+        assert!(kept.is_aligned() && next.is_aligned());
+        assert_eq!((&kept[..], &next[..]), (&[2; 43][..], &[3; 43][..]));
+    }
+}
