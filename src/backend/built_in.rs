@@ -11,7 +11,7 @@ use crate::engine::{Engine, Identity, Runtime};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Fetch, Resolver};
 use crate::key::{Key, Rank};
-use crate::memory::{Batch, BatchMut};
+use crate::memory::{Backing, Batch, BatchMut};
 use crate::nic::{Nic, Sharing};
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
@@ -157,7 +157,12 @@ impl Transport for BuiltIn {
     }
 
     fn allocate(&self, len: usize) -> Result<BatchMut> {
-        BatchMut::allocate(len, self.contact.host.is_some())
+        let backing = match self.contact.host {
+            Some(_) => Backing::Shareable,
+            None if self.publisher.registrars.pin_each_read() => Backing::Huge,
+            None => Backing::Private,
+        };
+        BatchMut::allocate(len, backing)
     }
 
     fn store(&self, key: Key, version: u64, batch: Batch) -> Result<()> {

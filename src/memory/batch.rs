@@ -8,6 +8,7 @@ use std::{fmt, io, slice};
 
 use bytes::Bytes;
 
+use super::carving::Piece;
 use super::deferred::Deferred;
 use super::mapping::{FileMode, Mapping};
 use super::pool::Pooled;
@@ -30,6 +31,7 @@ pub struct Meta {
 pub(super) enum Storage {
     Heap(#[expect(dead_code, reason = "held for its destructor")] Vec<u8>),
     Mapped(Mapping),
+    Carved(Piece),
     Shared(SharedFile),
     Pooled(#[expect(dead_code, reason = "held for its destructor")] Pooled),
     Foreign(#[expect(dead_code, reason = "held for its destructor")] Box<dyn Send + Sync>),
@@ -192,7 +194,7 @@ impl Batch {
     /// No other handle may exist, and only a NIC may look at the bytes afterwards.
     pub(super) unsafe fn discard(&self) {
         let mapping = match &**self.storage {
-            Storage::Mapped(mapping) => mapping,
+            Storage::Mapped(mapping) | Storage::Carved(Piece { mapping, .. }) => mapping,
             Storage::Shared(shared) => {
                 shared.close();
                 &shared.mapping

@@ -5,7 +5,8 @@ use std::ptr::NonNull;
 use std::{fmt, slice};
 
 use super::batch::Storage;
-use super::mapping::{Mapping, check_len};
+use super::carving::Piece;
+use super::mapping::{HUGE_PAGE, Mapping, check_len};
 use super::shared::SharedFile;
 use super::{ALIGN, Batch};
 use crate::error::Result;
@@ -15,9 +16,23 @@ pub(super) const MAPPED_FROM: usize = 128 << 10;
 /// From this length a shareable batch has a memfd.
 const SHARED_FROM: usize = 1 << 20;
 
+/// From this length a batch is carved. Each may cost the process one of its 65,530 mappings.
+const CARVED_FROM: usize = 64 << 10;
+
+/// The memory that suits how a batch will be read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Backing {
+    Private,
+    /// A long batch gets a memfd that processes on this host can map.
+    Shareable,
+    /// Even a short batch is on huge pages.
+    Huge,
+}
+
 enum Memory {
     Heap(Vec<u8>),
     Mapped(Mapping),
+    Carved(Piece),
     Shared(SharedFile),
 }
 
@@ -25,36 +40,36 @@ enum Memory {
 pub struct BatchMut {
     memory: Memory,
     len: usize,
-    shareable: bool,
+    backing: Backing,
 }
 
 impl BatchMut {
     /// Private memory. [`Transport::allocate`](crate::Transport::allocate) gives the kind that
     /// suits a transport best.
     pub fn zeroed(len: usize) -> Result<Self> {
-        Self::allocate(len, false)
+        Self::allocate(len, Backing::Private)
     }
 
-    /// If `shareable`, a long batch gets a memfd that processes on this host can map.
-    pub(crate) fn allocate(len: usize, shareable: bool) -> Result<Self> {
+    pub(crate) fn allocate(len: usize, backing: Backing) -> Result<Self> {
         check_len(len)?;
         let memory = match len {
+            CARVED_FROM..HUGE_PAGE if backing == Backing::Huge => Memory::Carved(Piece::cut(len)?),
             ..MAPPED_FROM => Memory::Heap(vec![0; len + ALIGN]),
-            SHARED_FROM.. if shareable => match SharedFile::create(len) {
+            SHARED_FROM.. if backing == Backing::Shareable => match SharedFile::create(len) {
                 Ok(shared) => Memory::Shared(shared),
                 Err(error) => {
                     log::info!("ranks on this host will copy a batch of {len} bytes: {error}");
-                    return Self::allocate(len, false);
+                    return Self::zeroed(len);
                 }
             },
             _ => Memory::Mapped(Mapping::anonymous(len)?),
         };
-        Ok(Self { memory, len, shareable })
+        Ok(Self { memory, len, backing })
     }
 
     /// Shortens the batch, or extends it with zeros. A long batch is not copied.
     pub fn resize(&mut self, len: usize) -> Result<()> {
-        let wants_file = self.shareable && len >= SHARED_FROM;
+        let wants_file = self.backing == Backing::Shareable && len >= SHARED_FROM;
         match &mut self.memory {
             Memory::Shared(shared) if wants_file => shared.resize(len)?,
             Memory::Mapped(mapping) if len >= MAPPED_FROM && !wants_file => {
@@ -65,7 +80,7 @@ impl BatchMut {
                 self[len..].fill(0);
             }
             _ => {
-                let mut next = Self::allocate(len, self.shareable)?;
+                let mut next = Self::allocate(len, self.backing)?;
                 let kept = len.min(self.len);
                 next[..kept].copy_from_slice(&self[..kept]);
                 *self = next;
@@ -81,6 +96,7 @@ impl BatchMut {
         let storage = match self.memory {
             Memory::Heap(heap) => Storage::Heap(heap),
             Memory::Mapped(mapping) => Storage::Mapped(mapping),
+            Memory::Carved(piece) => Storage::Carved(piece),
             Memory::Shared(shared) => {
                 shared.seal();
                 Storage::Shared(shared)
@@ -97,7 +113,9 @@ impl Deref for BatchMut {
     fn deref(&self) -> &[u8] {
         match &self.memory {
             Memory::Heap(heap) => &heap[heap.as_ptr().align_offset(ALIGN)..][..self.len],
-            Memory::Mapped(mapping) | Memory::Shared(SharedFile { mapping, .. }) => {
+            Memory::Mapped(mapping)
+            | Memory::Carved(Piece { mapping, .. })
+            | Memory::Shared(SharedFile { mapping, .. }) => {
                 // SAFETY: the mapping is at least `len` long, and only this value refers to it.
                 unsafe { slice::from_raw_parts(mapping.start().as_ptr(), self.len) }
             }
@@ -112,7 +130,9 @@ impl DerefMut for BatchMut {
                 let padding = heap.as_ptr().align_offset(ALIGN);
                 &mut heap[padding..][..self.len]
             }
-            Memory::Mapped(mapping) | Memory::Shared(SharedFile { mapping, .. }) => {
+            Memory::Mapped(mapping)
+            | Memory::Carved(Piece { mapping, .. })
+            | Memory::Shared(SharedFile { mapping, .. }) => {
                 // SAFETY: as in `deref`, and the mapping is writable.
                 unsafe { slice::from_raw_parts_mut(mapping.start().as_ptr(), self.len) }
             }
@@ -144,8 +164,8 @@ mod tests {
 
     #[test]
     fn resizing_keeps_the_start_and_extends_with_zeros() {
-        for shareable in [false, true] {
-            let mut batch = BatchMut::allocate(10, shareable).unwrap();
+        for backing in [Backing::Private, Backing::Shareable, Backing::Huge] {
+            let mut batch = BatchMut::allocate(10, backing).unwrap();
             for len in [5, 170_000, 169_000, 169_500, 3 << 20, (3 << 20) - 9, 9 << 20, 100, 0] {
                 batch.fill(7);
                 let kept = batch.len().min(len);
@@ -156,5 +176,19 @@ mod tests {
                 assert!(batch[kept..].iter().all(|&byte| byte == 0));
             }
         }
+    }
+
+    #[test]
+    fn carved_batches_start_zeroed_and_outlast_their_neighbours() {
+        let mut kept = Vec::new();
+        // Several blocks' worth, of lengths that do not divide one.
+        for number in 1..=120_u8 {
+            let len = CARVED_FROM + usize::from(number) * 16_001;
+            let mut batch = BatchMut::allocate(len, Backing::Huge).unwrap();
+            assert!(matches!(batch.memory, Memory::Carved(_)) && *batch == vec![0; len]);
+            batch.fill(number);
+            kept.extend((number % 2 == 0).then(|| (number, batch.freeze())));
+        }
+        assert!(kept.iter().all(|(number, batch)| **batch == vec![*number; batch.len()]));
     }
 }

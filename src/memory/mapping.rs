@@ -106,10 +106,11 @@ impl Mapping {
         Ok(body)
     }
 
-    fn split_off(&mut self, at: usize) -> Self {
-        let len = self.len - at;
+    /// Gives away all from `at`, a multiple of the page size.
+    pub fn split_off(&mut self, at: usize) -> Self {
+        let len = self.len.checked_sub(at).expect("within the mapping");
         self.len = at;
-        // SAFETY: `at` is within the mapping, or the subtraction above would have failed.
+        // SAFETY: `at` was just checked.
         Self { start: unsafe { self.start.add(at) }, len }
     }
 

@@ -4,6 +4,7 @@
 mod batch;
 mod batch_mut;
 mod capacity;
+mod carving;
 mod deferred;
 mod landing;
 mod mapping;
@@ -15,6 +16,7 @@ mod writer;
 
 pub(crate) use batch::WeakBatch;
 pub use batch::{Batch, Meta};
+pub(crate) use batch_mut::Backing;
 pub use batch_mut::BatchMut;
 pub(crate) use deferred::{Deferred, Garbage, defer, deferring};
 pub(crate) use landing::{Chunk, Landed, Landing, Target};

@@ -34,6 +34,11 @@ pub(crate) trait Registrar: Send + Sync {
     /// Whether reads can land only in memory from [`landing`](Self::landing).
     fn registers_landings(&self) -> bool;
 
+    /// Whether every read pins the batch's pages anew.
+    fn pins_each_read(&self) -> bool {
+        false
+    }
+
     /// Lets this NIC's reads land in `memory`, which is not empty.
     ///
     /// # Safety
@@ -48,6 +53,10 @@ pub(crate) struct Registrars(pub Arc<[Option<Arc<dyn Registrar>>]>);
 impl Registrars {
     pub fn register_landings(&self) -> bool {
         self.0.iter().flatten().any(|registrar| registrar.registers_landings())
+    }
+
+    pub fn pin_each_read(&self) -> bool {
+        self.0.iter().flatten().any(|registrar| registrar.pins_each_read())
     }
 
     /// # Safety

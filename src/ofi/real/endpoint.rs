@@ -65,19 +65,9 @@ impl RealEndpoint {
             memlock,
         };
         sys::as_guest(|| {
-            let create = |info| Self::create(info, provider, attributes.clone());
-            let shared = provider.needs_shared_receives.then(|| info.with_shared_receives());
-            let mut endpoint = match shared.map(|info| create(info.map_err(failed("fi_dupinfo"))?))
-            {
-                None => create(info)?,
-                Some(Ok(endpoint)) => endpoint,
-                Some(Err(error)) => create(info).inspect(|_| {
-                    crate::log_later!(
-                        Warn,
-                        "{device} has no shared receive queue ({error}), so libfabric may crash \
-                         when a connection closes"
-                    );
-                })?,
+            let mut endpoint = match provider.needs_shared_receives {
+                true => Self::create_with_shared_receives(info, provider, attributes)?,
+                false => Self::create(info, provider, attributes)?,
             };
             endpoint.enable(provider, name)?;
             if provider.medium == Medium::SharedMemory {
@@ -85,6 +75,26 @@ impl RealEndpoint {
             }
             Ok(endpoint)
         })
+    }
+
+    /// Goes without them on a device that has no shared receive queue.
+    fn create_with_shared_receives(
+        info: Info,
+        provider: &Provider,
+        attributes: Attributes,
+    ) -> Result<Self> {
+        let shared = info.with_shared_receives().map_err(failed("fi_dupinfo"));
+        let error = match shared.and_then(|info| Self::create(info, provider, attributes.clone())) {
+            Ok(endpoint) => return Ok(endpoint),
+            Err(error) => error,
+        };
+        let endpoint = Self::create(info, provider, attributes)?;
+        crate::log_later!(
+            Warn,
+            "{} has no shared receive queue ({error}), so libfabric may crash when a connection closes",
+            endpoint.attributes.device
+        );
+        Ok(endpoint)
     }
 
     fn create(info: Info, provider: &Provider, mut attributes: Attributes) -> Result<Self> {
