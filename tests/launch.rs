@@ -1,149 +1,199 @@
 //! Jobs started in the ways that people start them. Needs Open MPI, MPICH, iproute2 and root.
+#![allow(unsafe_code)]
 
-mod puppet;
+mod support;
 
+use std::ffi::c_int;
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
-use puppet::{Puppet, SCRIPT, assert_has, command, enter, eventually};
-use tempfile::tempdir;
+use batch_transport::{Bootstrap, ErrorKind, Result};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use support::*;
+use tempfile::{TempDir, tempdir};
 
-const MIB: usize = 1 << 20;
-const NOBODY: u32 = 65534;
 const OPEN_MPI: &str = "mpirun.openmpi --quiet --allow-run-as-root --oversubscribe --timeout 100 \
     --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo -n 3";
 const MPICH: &str = "env MPIEXEC_TIMEOUT=100 UCX_TLS=self,sm mpiexec.mpich -hosts 127.0.0.1 -n 3";
 
-const RING: &str = "open fabric; ring; shutdown";
-
-/// A puppet's command, with the provider under test.
-fn on_fabric(wrapper: &str) -> Command {
-    let mut command = command(wrapper);
-    command
-        .env("BATCH_TRANSPORT_PROVIDER", std::env::var("BT_TEST_PROVIDER").unwrap_or("tcp".into()));
-    command
+fn open(rank: &mut Local, settings: &str, bootstrap: Bootstrap<'_>) -> Result<()> {
+    rank.open(&Path::Fabric.settings(&format!("bootstrap_timeout=60 {settings}")), bootstrap)
 }
 
-fn member(directory: &Path, rank: u32, ranks: u32, settings: &str) -> Puppet {
-    let puppet = Puppet::spawn(&mut on_fabric(""));
-    puppet.tell(&format!(
-        "{settings}; directory {} {rank} {ranks}; {RING}; report",
-        directory.display()
-    ));
-    puppet
+/// Ends a job with a ring, and reports this rank's place and how its bytes came.
+fn finish(rank: &Local) -> String {
+    rank.ring().and_then(|()| rank.shutdown()).unwrap();
+    format!("{} of {}: {}", rank.info().rank, rank.info().ranks.unwrap(), rank.paths())
 }
 
-fn files(directory: &Path) -> usize {
-    fs::read_dir(directory).unwrap().count()
+/// A whole job over the provider under test. Gives the report, or why it did not open.
+fn job(rank: &mut Local, settings: &str, bootstrap: Bootstrap<'_>) -> String {
+    open(rank, settings, bootstrap).map_or_else(|error| error.to_string(), |()| finish(rank))
 }
 
-/// What the three ranks of a ring report.
-fn three_reports() -> Vec<String> {
-    (0..3).map(|rank| format!("{rank} of 3: fabric {MIB}")).collect()
+fn launcher() -> Bootstrap<'static> {
+    let before: Vec<_> = std::env::vars_os().collect();
+    let bootstrap = Bootstrap::from_launcher().unwrap().expect("there is a launcher");
+    assert!(std::env::vars_os().eq(before), "the environment changed");
+    bootstrap
 }
 
-/// The sorted answers of three ranks that run `script`, and whether the launcher was content.
-fn launch(launcher: &str, script: &str) -> (Vec<String>, bool) {
-    let mut job = Puppet::spawn(on_fabric(launcher).env(SCRIPT, script));
-    let mut answers = vec![job.answer(), job.answer(), job.answer()];
-    answers.sort();
-    (answers, job.exits_cleanly())
+fn job_in(rank: &mut Local, directory: String) -> String {
+    job(rank, "", Bootstrap::directory_from_env(directory).unwrap())
 }
 
+/// An initialised MPI, which is never unloaded, as in a program that links it.
+struct Mpi(&'static Library);
+
+impl Mpi {
+    fn init(library: &str) -> Self {
+        // SAFETY: loading has no preconditions, and this signature takes two null pointers.
+        unsafe {
+            let library = Library::open(Some(library), RTLD_NOW | RTLD_GLOBAL).unwrap();
+            let init = library.get::<unsafe extern "C" fn(usize, usize) -> c_int>(b"MPI_Init");
+            assert_eq!(init.unwrap()(0, 0), 0);
+            Self(Box::leak(Box::new(library)))
+        }
+    }
+
+    fn finalize(self) {
+        // SAFETY: this is the function's signature.
+        unsafe {
+            let finalize = self.0.get::<unsafe extern "C" fn() -> c_int>(b"MPI_Finalize");
+            assert_eq!(finalize.unwrap()(), 0);
+        }
+    }
+}
+
+fn name(directory: &TempDir) -> String {
+    directory.path().display().to_string()
+}
+
+/// Starts rank `number` of three.
+fn member<'a>(rank: &'a Process, at: &TempDir, number: u32, settings: &str) -> Running<'a, String> {
+    rank.spawn((name(at), number, settings.to_owned()), |rank, (at, number, settings)| {
+        job(rank, &settings, Bootstrap::directory(at, number, 3))
+    })
+}
+
+fn processes<const N: usize>() -> [Process; N] {
+    std::array::from_fn(|_| Launch::new().start())
+}
+
+fn files(directory: &TempDir) -> Vec<String> {
+    let entries = fs::read_dir(directory).unwrap();
+    entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+/// What the ranks of a ring report.
+fn reports<const N: usize>() -> [String; N] {
+    std::array::from_fn(|rank| format!("{rank} of {N}: fabric {MIB}"))
+}
+
+/// `work` takes a directory that the three ranks share.
 #[track_caller]
-fn assert_rings(launcher: &str, script: &str) {
-    assert_eq!(launch(launcher, &format!("{script}; report")), (three_reports(), true));
+fn assert_rings(launcher: &str, work: fn(&mut Local, String) -> String) {
+    let directory = tempdir().unwrap();
+    let (mut answers, status) = Launch::under(launcher).run_each(3, name(&directory), work);
+    answers.sort();
+    assert_eq!(answers, reports::<3>());
+    assert!(status.success(), "{status}");
 }
 
 #[test]
 fn a_directory_works_after_a_run_was_killed_in_it() {
-    enter();
     let directory = tempdir().unwrap();
-    let path = directory.path();
-    let killed = [0, 1].map(|rank| member(path, rank, 3, ""));
-    let posted = || {
-        fs::read_dir(path)
-            .unwrap()
-            .filter(|file| !file.as_ref().unwrap().file_name().to_string_lossy().starts_with('.'))
-            .count()
-    };
-    eventually("the call and two answers are posted", || posted() == 3);
+    let posted = || files(&directory).iter().filter(|file| !file.starts_with('.')).count();
+    let killed = processes::<2>();
+    let _unanswered = [0, 1].map(|at| member(&killed[at], &directory, at as u32, ""));
+    assert!(eventually(|| posted() == 3), "the call and two answers are not posted");
     drop(killed);
 
-    let late = [1, 2].map(|rank| member(path, rank, 3, ""));
-    eventually("the dead call is answered", || posted() == 5);
-    let first = member(path, 0, 3, "");
-    assert_eq!(vec![first.answer(), late[0].answer(), late[1].answer()], three_reports());
-    assert_eq!(files(path), 0);
+    let ranks = processes::<3>();
+    let [second, third] = [1, 2].map(|at| member(&ranks[at], &directory, at as u32, ""));
+    assert!(eventually(|| posted() == 5), "the dead call is not answered");
+    let first = member(&ranks[0], &directory, 0, "");
+    assert_eq!([first, second, third].map(Running::finish), reports());
+    assert_eq!(files(&directory), [""; 0]);
 }
 
 #[test]
 fn a_rank_that_never_starts_is_named() {
-    enter();
-    let directory = tempdir().unwrap();
-    for rank in [0, 2].map(|rank| member(directory.path(), rank, 3, "set bootstrap_timeout 3")) {
-        assert_has(&rank.answer(), "error rank 1: it did not join within 3s");
+    let (directory, ranks) = (tempdir().unwrap(), processes::<2>());
+    let start = |at: usize| member(&ranks[at], &directory, 2 * at as u32, "bootstrap_timeout=3");
+    for running in [0, 1].map(start) {
+        assert_has(&running.finish(), "rank 1: it did not join within 3s");
     }
-    assert_eq!(files(directory.path()), 0);
+    assert_eq!(files(&directory), [""; 0]);
 }
 
 #[test]
 fn a_rank_that_fails_to_open_is_named_with_its_cause() {
-    enter();
-    let directory = tempdir().unwrap();
-    let settings = ["", "set provider nonesuch", ""];
-    let ranks = [0, 1, 2].map(|rank| member(directory.path(), rank, 3, settings[rank as usize]));
-    let answers = ranks.each_ref().map(Puppet::answer);
+    let (directory, ranks) = (tempdir().unwrap(), processes::<3>());
+    let settings = ["", "provider=nonesuch", ""];
+    let running = [0, 1, 2].map(|at| member(&ranks[at], &directory, at as u32, settings[at]));
+    let answers = running.map(Running::finish);
     answers.iter().for_each(|answer| assert_has(answer, "nonesuch"));
-    [0, 2].iter().for_each(|&rank| assert_has(&answers[rank], "error rank 1: it could not open"));
+    [0, 2].iter().for_each(|&rank| assert_has(&answers[rank], "rank 1: it could not open"));
 }
 
 #[test]
 fn the_variables_of_slurm_and_torchrun_place_two_jobs_in_one_directory() {
-    enter();
     let directory = tempdir().unwrap();
     let slurm = "env SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_PROCID=";
     let torchrun =
         format!("{slurm}0 TORCHELASTIC_RUN_ID=none MASTER_PORT=29500 WORLD_SIZE=3 RANK=");
-    let script = format!("directory {}; {RING}; report", directory.path().display());
-    let start =
-        |prefix, rank| Puppet::spawn(on_fabric(&format!("{prefix}{rank}")).env(SCRIPT, &script));
-    for job in [slurm, &torchrun].map(|prefix| [0, 1, 2].map(|rank| start(prefix, rank))) {
-        assert_eq!(job.each_ref().map(Puppet::answer).to_vec(), three_reports());
+    let start = |prefix, rank| Launch::under(&format!("{prefix}{rank}")).start();
+    let jobs = [slurm, &torchrun].map(|prefix| [0, 1, 2].map(|rank| start(prefix, rank)));
+    let running =
+        jobs.each_ref().map(|job| job.each_ref().map(|it| it.spawn(name(&directory), job_in)));
+    for job in running {
+        assert_eq!(job.map(Running::finish), reports());
     }
 }
 
 #[test]
 fn a_process_that_no_launcher_started_is_told_so() {
-    enter();
-    let puppet = Puppet::new();
-    assert_eq!(puppet.ask("launcher"), "error no launcher");
-    assert_has(&puppet.ask("directory anywhere"), "no launcher started this process");
+    Launch::new().start().run(|_| {
+        assert!(Bootstrap::from_launcher().unwrap().is_none());
+        let error = Bootstrap::directory_from_env("anywhere").err().unwrap();
+        assert_has(error.message(), "no launcher started this process");
+    });
 }
 
 #[test]
 fn open_mpi_ranks_meet_with_no_settings_and_can_meet_again() {
-    enter();
-    assert_rings(OPEN_MPI, &format!("launcher; {RING}; launcher; {RING}"));
+    assert_rings(OPEN_MPI, |rank, _| {
+        let first = job(rank, "", launcher());
+        assert_eq!(job(rank, "", launcher()), first);
+        first
+    });
 }
 
 #[test]
 fn open_mpi_may_be_initialised_before_us() {
-    enter();
-    assert_rings(OPEN_MPI, &format!("mpi-init libmpi.so.40; launcher; {RING}; mpi-finalize"));
+    assert_rings(OPEN_MPI, |rank, _| {
+        let mpi = Mpi::init("libmpi.so.40");
+        let report = job(rank, "", launcher());
+        mpi.finalize();
+        report
+    });
 }
 
 #[test]
 fn open_mpi_may_be_initialised_after_us_and_finalised_first() {
-    enter();
-    let around = "launcher; open fabric; mpi-init libmpi.so.40; ring; mpi-finalize; shutdown";
-    assert_rings(OPEN_MPI, &format!("{around}; launcher; {RING}"));
+    assert_rings(OPEN_MPI, |rank, _| {
+        open(rank, "", launcher()).unwrap();
+        let mpi = Mpi::init("libmpi.so.40");
+        rank.ring().unwrap();
+        mpi.finalize();
+        rank.shutdown().unwrap();
+        job(rank, "", launcher())
+    });
 }
 
 #[test]
 fn bench_joins_the_launchers_job() {
-    enter();
     let mut words = OPEN_MPI.split_whitespace();
     let mut bench = Command::new(words.next().unwrap());
     bench.args(words).arg(env!("CARGO_BIN_EXE_batch-transport"));
@@ -157,100 +207,91 @@ fn bench_joins_the_launchers_job() {
 
 #[test]
 fn an_open_mpi_rank_that_never_opens_is_named() {
-    enter();
-    // The last rank only sleeps, and `mpirun` ends it when the others fail.
-    let launcher = OPEN_MPI.replace("-n 3", "-n 1 sleep 100 : -n 1");
-    let script = format!("set bootstrap_timeout 1; launcher; {RING}");
-    let mut job = Puppet::spawn(on_fabric(&launcher).env(SCRIPT, script));
-    assert_has(&job.answer(), "error rank 0: it did not join within 1s");
-    assert!(!job.exits_cleanly());
+    // The first rank only sleeps, and `mpirun` ends it when the other fails.
+    let launch = Launch::under(&OPEN_MPI.replace("-n 3", "-n 1 sleep 100 : -n 1"));
+    let (answers, status) =
+        launch.run_each(1, (), |rank, ()| job(rank, "bootstrap_timeout=1", launcher()));
+    assert_has(&answers[0], "rank 0: it did not join within 1s");
+    assert!(!status.success());
 }
 
 #[test]
 fn mpich_ranks_meet_in_a_directory_before_and_after_mpi_init() {
-    enter();
-    let directory = tempdir().unwrap();
-    let meet = format!("directory {}; {RING}", directory.path().display());
-    let around = meet.replace("; ring", "; mpi-init libmpich.so.12; ring");
-    assert_rings(MPICH, &format!("{around}; {meet}; mpi-finalize"));
-    assert_rings(OPEN_MPI, &meet);
+    assert_rings(MPICH, |rank, directory| {
+        open(rank, "", Bootstrap::directory_from_env(&directory).unwrap()).unwrap();
+        let mpi = Mpi::init("libmpich.so.12");
+        finish(rank);
+        let report = job_in(rank, directory);
+        mpi.finalize();
+        report
+    });
+    assert_rings(OPEN_MPI, job_in);
 }
 
 #[test]
 fn mpich_without_a_directory_is_told_what_to_use() {
-    enter();
-    for answer in launch(MPICH, "launcher").0 {
+    let refusal = |_: &mut Local, ()| Bootstrap::from_launcher().err().unwrap().to_string();
+    for answer in Launch::under(MPICH).run_each(3, (), refusal).0 {
         assert_has(&answer, "MPICH started this process without PMIx");
         assert_has(&answer, "directory_from_env");
     }
 }
 
-/// Runs `ip` commands, separated by `;`, in the network namespace of `host`.
-fn ip(host: &Puppet, commands: &str) {
-    for command in commands.split(';') {
-        let mut ip = Command::new("nsenter");
-        ip.args(["-n", "-t", &host.id().to_string(), "ip"]).args(command.split_whitespace());
-        assert!(ip.status().unwrap().success(), "{ip:?}");
-    }
-}
-
 /// Gives `host` an interface that is up and leads nowhere.
-fn dead_end(host: &Puppet, name: &str, address: &str) {
-    ip(host, &format!("link add {name} type veth peer name {name}-end; link set {name}-end up"));
+fn dead_end(host: &Process, name: &str, address: &str) {
+    on(host, &format!("ip link add {name} type veth peer name {name}-end"));
+    on(host, &format!("ip link set {name}-end up"));
     bring_up(host, name, address);
 }
 
-fn bring_up(host: &Puppet, name: &str, address: &str) {
-    ip(host, &format!("address add {address} dev {name}; link set {name} up"));
+fn bring_up(host: &Process, name: &str, address: &str) {
+    on(host, &format!("ip address add {address} dev {name}"));
+    on(host, &format!("ip link set {name} up"));
 }
 
 /// Two network namespaces, joined by `wire` with the given addresses. Each also has a `docker0`
 /// with the same address as the other's, and a dead end.
-fn two_hosts(wire: [&str; 2], dead: [&str; 2]) -> [Puppet; 2] {
-    let hosts = [(); 2].map(|()| Puppet::spawn(&mut command("unshare --net")));
-    // An answer shows that the process has left our namespace.
-    hosts.iter().for_each(|host| _ = host.run(""));
-    ip(&hosts[0], &format!("link add wire type veth peer name wire netns {}", hosts[1].id()));
+fn two_hosts(wire: [&str; 2], dead: [&str; 2]) -> [Process; 2] {
+    let hosts = [new_host(), new_host()];
+    on(&hosts[0], &format!("ip link add wire type veth peer name wire netns {}", hosts[1].id()));
     for (at, host) in hosts.iter().enumerate() {
-        ip(host, "link set lo up");
         dead_end(host, "docker0", "172.17.0.1/16");
         dead_end(host, "dead", dead[at]);
         bring_up(host, "wire", wire[at]);
     }
     for host in &hosts {
-        let mut show = Command::new("nsenter");
-        show.args(["-n", "-t", &host.id().to_string(), "ip", "-brief", "link"]);
-        let up = |list: Vec<u8>| String::from_utf8(list).unwrap().matches(" UP ").count();
-        eventually("the links are up", || up(show.output().unwrap().stdout) == 5);
+        assert!(eventually(|| on(host, "ip link").matches("state UP").count() == 5));
     }
     hosts
 }
 
 /// Each host's answer to a ring under the automatic backend.
-fn ring_across(hosts: &[Puppet; 2], settings: &str) -> [String; 2] {
+fn ring_across(hosts: &[Process; 2], settings: &str) -> [String; 2] {
     let directory = tempdir().unwrap();
-    for (host, rank) in hosts.iter().zip(0..) {
-        let meet = format!("directory {} {rank} 2", directory.path().display());
-        host.tell(&format!("{settings}; {meet}; open auto; ring; shutdown; report"));
-    }
-    hosts.each_ref().map(Puppet::answer)
+    let start = |at: u32| {
+        let place = (name(&directory), at, format!("backend=auto provider=auto {settings}"));
+        hosts[at as usize].spawn(place, |host, (directory, rank, settings)| {
+            job(host, &settings, Bootstrap::directory(directory, rank, 2))
+        })
+    };
+    [0, 1].map(start).map(Running::finish)
 }
 
 #[track_caller]
-fn assert_ring_uses_the_wire(hosts: &[Puppet; 2], settings: &str) {
-    assert_eq!(
-        ring_across(hosts, settings),
-        [0, 1].map(|rank| format!("{rank} of 2: fabric {MIB}"))
-    );
+fn assert_ring_uses_the_wire(hosts: &[Process; 2], settings: &str) {
+    assert_eq!(ring_across(hosts, settings), reports());
     for host in hosts {
-        let rails = host.run("rails");
-        assert!(rails.contains(&format!("wire={MIB}")) && !rails.contains("docker0"), "{rails}");
+        host.run(|host| {
+            let rails = host.stats().rails;
+            let read_on =
+                |device| rails.iter().find(|it| it.device == device).map(|it| it.read_bytes);
+            assert_eq!([read_on("wire"), read_on("docker0")], [Some(MIB), None]);
+        });
     }
 }
 
 #[test]
 fn hosts_find_the_interface_that_joins_them_past_a_dead_end() {
-    enter();
     // The dead end has the lower subnet, so it is the first rail.
     let hosts = two_hosts(["10.2.0.1/24", "10.2.0.2/24"], ["10.1.0.1/24", "10.1.0.2/24"]);
     assert_ring_uses_the_wire(&hosts, "");
@@ -258,57 +299,65 @@ fn hosts_find_the_interface_that_joins_them_past_a_dead_end() {
 
 #[test]
 fn routed_hosts_need_a_default_route_or_the_setting() {
-    enter();
     let hosts = two_hosts(["10.2.0.1/24", "10.3.0.1/24"], ["10.4.0.1/24", "10.5.0.1/24"]);
-    hosts.iter().for_each(|host| ip(host, "route add 10.2.0.0/15 dev wire"));
+    hosts.iter().for_each(|host| _ = on(host, "ip route add 10.2.0.0/15 dev wire"));
     for answer in ring_across(&hosts, "") {
         assert_has(&answer, "BATCH_TRANSPORT_INTERFACE");
     }
-    assert_ring_uses_the_wire(&hosts, "set interface wire");
-    hosts.iter().for_each(|host| ip(host, "route add default dev wire"));
-    assert_ring_uses_the_wire(&hosts, "set interface ,");
+    assert_ring_uses_the_wire(&hosts, "interface=wire");
+    hosts.iter().for_each(|host| _ = on(host, "ip route add default dev wire"));
+    assert_ring_uses_the_wire(&hosts, "");
+}
+
+/// Opens both, and has the owner publish 1 MiB that can be shared.
+fn pair([owner, reader]: [Process; 2], settings: &str) -> [Process; 2] {
+    let [owner, reader] = [owner.opened(0, None, settings), reader.opened(1, None, settings)];
+    owner.put_allocated(1, MIB, 1);
+    reader.connect(&owner);
+    [owner, reader]
+}
+
+fn fetch_and_tell_path(reader: &mut Local) -> String {
+    let batch = reader.request(0, 1).wait().unwrap();
+    batch_transport::testing::pattern::verify(&batch, 1, 0).unwrap();
+    reader.paths()
+}
+
+fn become_nobody(_: &mut Local) {
+    // SAFETY: the call takes no pointer.
+    assert_eq!(unsafe { libc::setuid(65534) }, 0, "this test needs root");
 }
 
 #[test]
 fn the_host_backend_refuses_another_network_namespace() {
-    enter();
-    let (owner, reader) = (Puppet::new(), Puppet::spawn(&mut command("unshare --net")));
-    owner.run("manual 0; open host");
-    reader.run("manual 1; open host");
-    assert_has(&reader.connect(&owner), "error rank 0");
+    let (owner, reader) = (Path::Host.rank(0, ""), new_host().opened(1, None, "backend=host"));
+    assert_has(&reader.refusal_of(0, owner.address()), "it cannot be reached");
 }
 
 #[test]
 fn containers_that_share_a_network_but_no_process_ids_share_pages() {
-    enter();
-    let (owner, reader) =
-        (Puppet::new(), Puppet::spawn(&mut command("unshare --pid --kill-child")));
-    owner.run(&format!("manual 0; open host; publish k {MIB} 1"));
-    reader.run("manual 1; open host");
-    assert_eq!(reader.connect(&owner), "ok");
-    assert_eq!(reader.run("fetch 0 k 1"), format!("shared {MIB}"));
+    let ranks = [Launch::new(), Launch::under("unshare --pid --kill-child")].map(Launch::start);
+    let [_owner, reader] = pair(ranks, "backend=host");
+    assert_eq!(reader.run(fetch_and_tell_path), format!("shared {MIB}"));
 }
 
 #[test]
 fn another_user_goes_through_the_fabric() {
-    enter();
-    let (owner, reader) = (Puppet::new(), Puppet::new());
-    owner.run(&format!("manual 0; open auto; publish k {MIB} 1"));
-    reader.run(&format!("user {NOBODY}; manual 1; open auto"));
-    assert_eq!(reader.connect(&owner), "ok");
-    assert_eq!(reader.run("fetch 0 k 1"), format!("fabric {MIB}"));
+    let ranks = processes();
+    ranks[1].run(become_nobody);
+    let [_owner, reader] = pair(ranks, "backend=auto");
+    assert_eq!(reader.run(fetch_and_tell_path), format!("fabric {MIB}"));
 }
 
 #[test]
 fn each_end_of_a_socket_checks_the_user_of_the_other() {
-    enter();
     // The user changes after the addresses were made, so only the socket can tell.
     for changed in 0..2 {
-        let ranks = [Puppet::new(), Puppet::new()];
-        ranks[0].run(&format!("manual 0; open host; publish k {MIB} 1"));
-        ranks[1].run("set timeout 1; manual 1; open host");
-        assert_eq!(ranks[1].connect(&ranks[0]), "ok");
-        ranks[changed].run(&format!("user {NOBODY}"));
-        assert_has(&ranks[1].ask("fetch 0 k 1"), "error key \"k\" of rank 0");
+        let ranks = pair(processes(), "backend=host timeout=1");
+        ranks[changed].run(become_nobody);
+        ranks[1].run(|reader| {
+            let error = reader.request(0, 1).wait().unwrap_err();
+            assert_error(&error, &[ErrorKind::PeerLost, ErrorKind::Timeout], 0, 1);
+        });
     }
 }

@@ -10,20 +10,9 @@ use std::time::{Duration, Instant};
 use batch_transport::ErrorKind;
 use support::*;
 
-fn host() -> Process {
-    let host = Launch::under("unshare --net").start();
-    // Its first answer shows that it has left our namespace.
-    host.run(|_| _ = os::run("ip link set lo up"));
-    host
-}
-
-fn on(host: &Process, command: &str) -> String {
-    os::run(&format!("nsenter --target {} --net {command}", host.id()))
-}
-
 /// An owner and a reader, with a link `railN` between them at each of `rates`, in tc's units.
 fn linked(rates: &[&str], settings: &str) -> [Process; 2] {
-    let hosts = [host(), host()];
+    let hosts = [new_host(), new_host()];
     let rails: Vec<_> = (0..rates.len()).map(|rail| format!("rail{rail}")).collect();
     for (number, (rail, rate)) in rails.iter().zip(rates).enumerate() {
         let peer = hosts[1].id();
@@ -161,7 +150,7 @@ fn a_cut_rail_is_left_out_until_it_is_restored() {
 #[test]
 fn a_loopback_address_from_another_host_is_refused_with_the_setting_to_change() {
     let settings = Path::Fabric.settings("");
-    let [here, there] = [0, 1].map(|rank| host().opened(rank, None, &settings));
+    let [here, there] = [0, 1].map(|rank| new_host().opened(rank, None, &settings));
     let message = here.refusal_of(1, there.address());
     assert!(message.contains("loopback") && message.contains("_INTERFACE"), "{message}");
 }

@@ -45,10 +45,7 @@ def install(*needs: str) -> None:
         return
     if not shutil.which("apt-get"):
         raise Failure(f"install your system's equivalents of {', '.join(packages)}")
-    sudo: Command = ["sudo"] if os.geteuid() else []
-    apt: Command = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q"]
-    prepare([*apt, "update"])
-    prepare([*apt, "install", "-y", "--no-install-recommends", *packages])
+    prepare([ROOT / "ci/packages", *packages])
 
 
 @cache

@@ -9,6 +9,7 @@ on_both_paths!(
     case_06_a_killed_readers_batch_is_freed_once_removed,
     case_08_an_idle_or_waiting_rank_takes_under_one_percent_of_a_core,
     clear_returns_memory_to_the_system,
+    replaced_short_batches_do_not_pile_up,
     an_idle_pool_shrinks,
     peers_that_come_and_go_leave_nothing_behind,
 );
@@ -79,6 +80,22 @@ fn clear_returns_memory_to_the_system(path: Path) {
         until_memory_falls_to(&rank, before + 8 * MIB);
         assert_eq!(rank.stats(|stats| stats.stored_bytes + stats.pooled_bytes), 0);
     }
+}
+
+fn replaced_short_batches_do_not_pile_up(path: Path) {
+    let [owner, reader] = path.job("");
+    owner.put(0, KIB, 10);
+    reader.expect(&owner, 0, KIB, 10);
+    let before = owner.memory("VmRSS");
+    // With shm these are cut from huge pages, which the one that stays must not keep resident.
+    owner.put_allocated(1, 100 * KIB, 11);
+    owner.run(|owner| (1..=200).for_each(|seed| owner.put_allocated(2, 500 * KIB, seed)));
+    reader.expect(&owner, 1, 100 * KIB, 11);
+    reader.expect(&owner, 2, 500 * KIB, 200);
+    until_memory_falls_to(&owner, before + 14 * MIB);
+    owner.until_clean();
+    owner.run(|owner| owner.clear());
+    until_memory_falls_to(&owner, before + 2 * MIB);
 }
 
 fn an_idle_pool_shrinks(path: Path) {

@@ -5,7 +5,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use batch_transport::testing::pattern;
-use batch_transport::{Batch, Bootstrap, Config, Error, ErrorKind, Fetch, Rank, Result, Transport};
+use batch_transport::{
+    Batch, BatchMut, Bootstrap, Config, Counters, Error, ErrorKind, Fetch, Info, Rank, Request,
+    Result, Transport,
+};
+
+use super::MIB;
 
 /// A child's transport, and what one call leaves for the next.
 #[derive(Default)]
@@ -38,7 +43,15 @@ impl Local {
     /// Publishes the pattern of `seed`, with `seed` as its version. The memory is private, so the
     /// host backend too moves it by reads under a pin.
     pub fn put(&self, key: u64, len: u64, seed: u64) {
-        let mut batch = batch_transport::BatchMut::zeroed(len as usize).unwrap();
+        self.fill_and_publish(key, BatchMut::zeroed(len as usize).unwrap(), seed);
+    }
+
+    /// Like [`put`](Self::put), in the memory that the transport chooses.
+    pub fn put_allocated(&self, key: u64, len: u64, seed: u64) {
+        self.fill_and_publish(key, self.allocate(len as usize).unwrap(), seed);
+    }
+
+    fn fill_and_publish(&self, key: u64, mut batch: BatchMut, seed: u64) {
         pattern::fill(&mut batch, seed, 0);
         self.publish_version(key, seed, batch).unwrap();
     }
@@ -63,6 +76,24 @@ impl Local {
         let total = self.stats().total;
         let by_fabric = if self.info().backend == "fabric" { total.fetched_bytes() } else { 0 };
         assert!(total.fetched_bytes() >= len && total.fabric_bytes == by_fabric, "{total:?}");
+    }
+
+    /// Publishes 1 MiB, and fetches the next rank's.
+    pub fn ring(&self) -> Result<()> {
+        let Info { rank, ranks, .. } = *self.info();
+        let next = (rank + 1) % ranks.unwrap();
+        self.put_allocated(0, MIB, u64::from(rank) + 1);
+        let batch = self.fetch(Request::new(next, 0_u64).min_version(1)).wait()?;
+        pattern::verify(&batch, u64::from(next) + 1, 0).unwrap();
+        Ok(())
+    }
+
+    /// The bytes fetched so far by each path that has any, as in `shared 8, copied 64`.
+    pub fn paths(&self) -> String {
+        let Counters { shared_bytes, copied_bytes, fabric_bytes, .. } = self.stats().total;
+        let paths = [("shared", shared_bytes), ("copied", copied_bytes), ("fabric", fabric_bytes)];
+        let used = paths.iter().filter(|(_, bytes)| *bytes > 0);
+        used.map(|(path, bytes)| format!("{path} {bytes}")).collect::<Vec<_>>().join(", ")
     }
 
     /// Waits for the latest of `fetches`.

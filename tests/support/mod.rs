@@ -138,6 +138,25 @@ pub fn shut_down<'a>(ranks: impl IntoIterator<Item = &'a Process>) {
     closing.collect::<Vec<_>>().into_iter().for_each(Running::finish);
 }
 
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{text:?} lacks {part:?}");
+}
+
+/// A process in a network namespace of its own, which has only loopback and goes with it.
+pub fn new_host() -> Process {
+    let host = Launch::under("unshare --net").start();
+    // Its first answer shows that it has left our namespace.
+    host.run(|_| _ = os::run("ip link set lo up"));
+    host
+}
+
+/// Runs `command` in the network namespace of `host`.
+#[track_caller]
+pub fn on(host: &Process, command: &str) -> String {
+    os::run(&format!("nsenter --target {} --net {command}", host.id()))
+}
+
 /// Waits until `holds`, and says whether that happened before it counted as a hang.
 pub fn eventually(holds: impl FnMut() -> bool) -> bool {
     within(HUNG, holds)

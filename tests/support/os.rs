@@ -7,9 +7,13 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 
 /// A figure of /proc/PID/status, such as `VmRSS`, in bytes.
-pub fn memory(pid: u32, figure: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(figure)).expect(figure);
+pub fn memory(pid: u32, name: &str) -> u64 {
+    figure(&fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), name)
+}
+
+/// In bytes, what a line of `text` that starts with `name` gives in KiB.
+pub fn figure(text: &str, name: &str) -> u64 {
+    let line = text.lines().find_map(|line| line.strip_prefix(name)).expect(name);
     line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<u64>().unwrap() << 10
 }
 

@@ -21,7 +21,7 @@ impl Launch {
         Self(Command::new(std::env::current_exe().unwrap()))
     }
 
-    /// Through a command, such as `unshare --net`, that replaces itself with the child.
+    /// Through a command, such as `unshare --net` or `mpirun`.
     pub fn under(wrapper: &str) -> Self {
         let mut words = wrapper.split_whitespace();
         let mut command = Command::new(words.next().unwrap());
@@ -34,13 +34,37 @@ impl Launch {
         self
     }
 
-    pub fn start(mut self) -> Process {
-        let command = self.0.env(remote::IS_CHILD, "1").stdin(Stdio::piped());
-        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
-        let output = BufReader::new(child.stdout.take().unwrap());
+    pub fn directory(mut self, path: impl AsRef<std::path::Path>) -> Self {
+        self.0.current_dir(path);
+        self
+    }
+
+    pub fn start(self) -> Process {
+        self.start_with("")
+    }
+
+    /// Has each child that the command starts run `function` and exit. Gives the first `count`
+    /// results, and how the command ended.
+    #[track_caller]
+    pub fn run_each<A: Wire, R: Wire>(
+        self,
+        count: usize,
+        argument: A,
+        function: fn(&mut Local, A) -> R,
+    ) -> (Vec<R>, ExitStatus) {
+        let job = self.start_with(&remote::call(function, argument));
+        ((0..count).map(|_| Running(&job, PhantomData).finish()).collect(), job.exit())
+    }
+
+    fn start_with(mut self, call: &str) -> Process {
+        let command = self.0.env(remote::CALL, call).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
         let (sender, answers) = mpsc::channel();
         std::thread::spawn(move || {
-            output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            let mut answers =
+                lines.filter_map(|line| Some(line.split_once(remote::ANSWER)?.1.to_owned()));
+            answers.try_for_each(|answer| sender.send(answer))
         });
         Process { child, answers, rank: 0, address: None, patience: HUNG * 2 }
     }
@@ -166,6 +190,12 @@ impl Process {
         self.run_with((key, len, seed), |local, (key, len, seed)| local.put(key, len, seed));
     }
 
+    /// See [`Local::put_allocated`].
+    #[track_caller]
+    pub fn put_allocated(&self, key: u64, len: u64, seed: u64) {
+        self.run_with((key, len, seed), |it, (key, len, seed)| it.put_allocated(key, len, seed));
+    }
+
     /// See [`Local::expect`].
     #[track_caller]
     pub fn expect(&self, owner: &Self, key: u64, len: u64, seed: u64) {
@@ -195,6 +225,12 @@ impl Process {
     #[track_caller]
     pub fn stats(&self, figure: fn(&Stats) -> u64) -> u64 {
         self.run_with(figure, |local, figure| figure(&local.stats()))
+    }
+
+    /// See [`Local::paths`].
+    #[track_caller]
+    pub fn paths(&self) -> String {
+        self.run(|local| local.paths())
     }
 
     /// The bytes that reads have brought on each rail.
@@ -284,6 +320,11 @@ impl Process {
         self.memory("VmHWM").saturating_sub(before)
     }
 
+    /// A file of /proc/PID.
+    pub fn proc(&self, file: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{file}", self.id())).unwrap()
+    }
+
     pub fn descriptors(&self) -> u64 {
         os::descriptors(self.id()).len() as u64
     }
@@ -291,7 +332,9 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let crash = self.child.try_wait().unwrap().filter(|status| !status.success());
+        // `exit` takes the input, and leaves the status for the test to judge.
+        let ended = self.child.try_wait().unwrap().filter(|_| self.child.stdin.is_some());
+        let crash = ended.filter(|status| !status.success());
         self.child.kill().unwrap();
         self.child.wait().unwrap();
         if let Some(status) = crash {

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
@@ -14,8 +15,11 @@ use serde_json::{Value, json};
 
 use super::Local;
 
-/// Set in a child, which then serves calls in place of running tests.
-pub const IS_CHILD: &str = "BT_TEST_IS_CHILD";
+/// Set in a child, which then serves calls in place of running tests. It holds the only call, or
+/// is empty if they come on standard input.
+pub const CALL: &str = "BT_TEST_CALL";
+/// Marks an answer among whatever a launcher or an MPI prints.
+pub const ANSWER: &str = "answer: ";
 
 /// A value that can cross between processes.
 pub trait Wire {
@@ -103,9 +107,7 @@ static BEFORE_MAIN: extern "C" fn() = serve_if_child;
 
 extern "C" fn serve_if_child() {
     static LAST_PANIC: Mutex<String> = Mutex::new(String::new());
-    if std::env::var_os(IS_CHILD).is_none() {
-        return;
-    }
+    let Ok(only_call) = std::env::var(CALL) else { return };
     // A child that is stopped cannot see its input end.
     set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     std::panic::set_hook(Box::new(|panic| {
@@ -119,11 +121,17 @@ extern "C" fn serve_if_child() {
         log::set_max_level(level.parse().unwrap());
     }
     let mut local = Local::default();
-    for line in std::io::stdin().lines() {
-        let [entry, call]: [Value; 2] = serde_json::from_str(&line.unwrap()).unwrap();
+    let mut serve = |line: &str| {
+        let [entry, call]: [Value; 2] = serde_json::from_str(line).unwrap();
         let result = catch_unwind(AssertUnwindSafe(|| Entry::unpack(entry)(&mut local, call)));
         let panic = result.is_err().then(|| LAST_PANIC.lock().unwrap().clone());
-        println!("{}", json!([result.ok(), panic]));
+        // One write, so that a launcher does not mix the lines of its ranks.
+        let answer = format!("{ANSWER}{}\n", json!([result.ok(), panic]));
+        std::io::stdout().write_all(answer.as_bytes()).unwrap();
+    };
+    match &*only_call {
+        "" => std::io::stdin().lines().for_each(|line| serve(&line.unwrap())),
+        line => serve(line),
     }
     std::process::exit(0);
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::faults::Kind;
 use super::process::Pid;
-use super::provider::{Entry, Lent, Port};
+use super::provider::{Entry, Lent, Operation, Port};
 use super::world::{World, any_scale_up_to, one_in, trace};
 use crate::memory::{Batch, Remote, WeakBatch};
 use crate::ofi::calls::{Access, Context};
@@ -183,7 +183,9 @@ impl Network {
 
     fn on_packet(&mut self, world: &World, way: Way, bytes: Vec<u8>, send: Option<Context>) {
         if let Some(context) = send.filter(|_| self.ports[way.0].is_open) {
-            let is_intact = self.ports[way.0].operations[&context].buffer.to_vec() == bytes;
+            let Operation { head, buffer, .. } = self.ports[way.0].operations[&context];
+            let is_intact =
+                head.into_iter().chain([buffer]).flat_map(Lent::to_vec).eq(bytes.clone());
             world.require(is_intact, || "a send's buffer changed before its completion".into());
             self.complete(world, way.0, Entry { context, result: Ok(0), mourns: None });
         }

@@ -52,6 +52,8 @@ fn scratch(context: Context) -> *mut usize {
 }
 
 pub(super) struct Operation {
+    /// What a send in two parts has before `buffer`.
+    pub head: Option<Lent>,
     pub buffer: Lent,
     descriptor: usize,
     pub access: Access,
@@ -268,7 +270,7 @@ impl SimEndpoint {
 }
 
 fn operation(buffer: Buffer, access: Access, to: Option<Name>) -> Operation {
-    Operation { buffer: Lent(buffer.memory), descriptor: buffer.descriptor, access, to }
+    Operation { head: None, buffer: Lent(buffer.memory), descriptor: buffer.descriptor, access, to }
 }
 
 impl Endpoint for SimEndpoint {
@@ -315,7 +317,8 @@ impl Endpoint for SimEndpoint {
         let fits = bytes.len() <= self.attributes.max_msg_size;
         world().require(fits, || "a packet has more bytes than max_msg_size".into());
         let tail = Buffer { memory: NonNull::from(parts[1]), descriptor: 0 };
-        let operation = operation(tail, Access::Messages, Some(to));
+        let head = Some(Lent(NonNull::from(parts[0])));
+        let operation = Operation { head, ..operation(tail, Access::Messages, Some(to)) };
         self.post(to, Some((context, operation)), Cargo::Packet { bytes, send: Some(context) })
     }
 

@@ -59,6 +59,7 @@ macro_rules! conformance_cases {
             $($arguments)*
             store::batches_of_every_size_arrive_intact_and_aligned: Shared,
             store::sizes_around_an_odd_chunk_length_arrive_intact: Tight,
+            store::results_that_rode_in_replies_stay_intact_while_more_arrive: Shared,
             store::a_missing_batch_differs_from_an_empty_one: Shared,
             store::integers_and_names_are_different_keys: Shared,
             store::a_key_past_the_limit_is_refused: Shared,

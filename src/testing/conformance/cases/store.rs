@@ -34,6 +34,20 @@ pub fn sizes_around_an_odd_chunk_length_arrive_intact(job: &mut Job) {
     job.check(&part, 11, 7..5 * chunk);
 }
 
+pub fn results_that_rode_in_replies_stay_intact_while_more_arrive(job: &mut Job) {
+    let lens = [64 * KIB, 100, 33 * KIB, 48 * KIB];
+    job.all_offer_each(&lens);
+    // More than a backend is likely to have buffers for. A checksum moves the bytes in the reply.
+    let asks =
+        (0..200).map(|n| if n % 7 == 0 { job.ask(n % 4).checksum() } else { job.ask(n % 4) });
+    let fetches: Vec<_> = asks.map(|ask| job.fetch(ask)).collect();
+    let batches: Vec<_> = fetches.into_iter().map(|fetch| fetch.wait().unwrap()).collect();
+    for (batch, n) in batches.iter().zip((0..4).cycle()) {
+        job.check(batch, n, 0..lens[n as usize]);
+        assert_eq!(batch.as_ptr().addr() % 64, 0);
+    }
+}
+
 pub fn a_missing_batch_differs_from_an_empty_one(job: &mut Job) {
     job.all_offer("empty", 0);
     assert!(job.get(job.ask("empty")).unwrap().is_empty());
