@@ -156,6 +156,10 @@ def tuned(versions: list[str]) -> Targets:
             yield from races(f"{row} the floor", ours, floors(version), sizes, of_floor)
             yield from races(f"{row} best MPI", ours, BEST_MPI, sizes, of_mpi)
         yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, MEDIUM, None)
+        # In 1.17 the queue's descriptor stays readable, so that floor would never sleep.
+        if version == "2.6":
+            threaded = floors(version, options="threaded=yes")
+            yield from races(f"{row} the threaded floor", ours, threaded, SIZES, None)
         ours, mpi = Bench("tcp", version, "--window 16"), Mpi("tcp", "window=16")
         yield from races(
             f"tcp on {version}, {{}}, window 16, against best MPI", ours, mpi, [64], 1.5

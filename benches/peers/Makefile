@@ -6,7 +6,7 @@ MPICC ?= mpicc.openmpi
 all: $(addprefix $(OUT)/,floor mpi_pair mpi_patterns mpi_window)
 
 $(OUT)/floor: floor.c common.c common.h | $(OUT)
-	$(CC) $(CFLAGS) $< common.c -o $@ -lfabric
+	$(CC) $(CFLAGS) -pthread $< common.c -o $@ -lfabric
 
 $(OUT)/mpi_%: mpi_%.c common.c common.h mpi_common.h | $(OUT)
 	$(MPICC) $(CFLAGS) -pthread $< common.c -o $@
