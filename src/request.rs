@@ -33,15 +33,18 @@ impl Span {
     }
 
     /// The span's place in a batch of `size` bytes, or [`ErrorKind::OutOfRange`].
+    #[inline]
     pub fn within(self, size: u64) -> Result<std::ops::Range<u64>> {
         let end = self.end.unwrap_or(size);
-        if self.start <= end && end <= size {
-            return Ok(self.start..end);
-        }
+        if self.start <= end && end <= size { Ok(self.start..end) } else { Err(self.outside(size)) }
+    }
+
+    #[cold]
+    fn outside(self, size: u64) -> Error {
         let end = self.end.map(|end| end.to_string()).unwrap_or_default();
         let message =
             format!("the range {}..{end} is outside the batch's {size} bytes", self.start);
-        Err(Error::new(ErrorKind::OutOfRange, message))
+        Error::new(ErrorKind::OutOfRange, message)
     }
 }
 

@@ -12,6 +12,7 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
+    #[inline]
     pub fn of(&mut self, peer: Rank) -> &mut Counters {
         self.peers.entry(peer).or_default()
     }

@@ -113,6 +113,7 @@ impl Outbox {
         (link.is_closing, link.refused, link.linger_until) = (true, None, Duration::ZERO);
     }
 
+    #[inline]
     fn make_pending<'a>(
         links: &'a mut FxHashMap<LinkId, Link>,
         pending: &mut Vec<LinkId>,

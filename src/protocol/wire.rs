@@ -261,6 +261,7 @@ impl Message for Ask {
 }
 
 impl Ask {
+    #[inline]
     pub fn decode(r: &mut Reader<'_>) -> Option<Self> {
         Some(match r.u8()? {
             1 => Self::Trigger(Trigger::decode(r)?),
@@ -345,6 +346,7 @@ impl Message for Answer<'_> {
 }
 
 impl<'a> Answer<'a> {
+    #[inline]
     pub fn decode(r: &mut Reader<'a>) -> Option<Self> {
         Some(match r.u8()? {
             1 => Self::Reply(Reply::decode(r)?),

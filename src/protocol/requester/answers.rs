@@ -159,7 +159,7 @@ impl Requester {
                     _ if term < Duration::from_millis(1) => Err(nonsense("no lease")),
                     true => Ok(Stage::Holding(lease)),
                     false => self.plan(cx, token, range, chunk, remotes).map(|transfer| {
-                        Stage::Reading(lease, Transfer { meta, checksum, ..transfer })
+                        Stage::Reading(lease, Box::new(Transfer { meta, checksum, ..transfer }))
                     }),
                 };
                 return match stage {

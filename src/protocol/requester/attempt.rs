@@ -98,7 +98,8 @@ pub(super) enum Stage {
         term: Duration,
     },
     Holding(Lease),
-    Reading(Lease, Transfer),
+    /// Boxed, so that a fetch that reads nothing has less to move.
+    Reading(Lease, Box<Transfer>),
 }
 
 pub(super) struct Attempt {

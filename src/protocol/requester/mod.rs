@@ -105,6 +105,7 @@ impl Requester {
         self.routes.get(&rank).is_some_and(|(_, current)| *current == token).then_some(rank)
     }
 
+    #[inline]
     fn contact(&mut self, cx: &mut Context, rank: Rank) -> Option<(Token, &mut Peer)> {
         let (route, token) = self.routes.get(&rank)?;
         Some((
@@ -289,6 +290,7 @@ impl Requester {
         }
     }
 
+    #[inline]
     fn take_job(&mut self, fetch: FetchId) -> Option<Job> {
         let job = self.jobs.remove(&fetch)?;
         if let Some(deadline) = job.deadline {

@@ -56,12 +56,18 @@ impl Requester {
         self.deadlines.first().map(|&(deadline, _)| deadline)
     }
 
+    #[inline]
     pub fn expire_deadlines(&mut self, cx: &mut Context) {
         while let Some(&(_, fetch)) = self.deadlines.first().filter(|(at, _)| *at <= cx.now.real) {
-            let total = self.jobs[&fetch].options.deadline.unwrap_or_default();
-            let message = format!("the fetch did not end within its deadline of {total:?}");
-            self.fail(cx, fetch, Error::new(ErrorKind::Timeout, message));
+            self.expire(cx, fetch);
         }
+    }
+
+    #[cold]
+    fn expire(&mut self, cx: &mut Context, fetch: FetchId) {
+        let total = self.jobs[&fetch].options.deadline.unwrap_or_default();
+        let message = format!("the fetch did not end within its deadline of {total:?}");
+        self.fail(cx, fetch, Error::new(ErrorKind::Timeout, message));
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
