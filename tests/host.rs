@@ -34,14 +34,6 @@ fn pair(backend: &str) -> (Process, Process) {
     (owner, reader)
 }
 
-/// Fetches from rank 0, reads every byte and keeps the batch. Gives the paths used so far.
-fn fetch(reader: &mut Local, (key, seed): (u64, u64)) -> String {
-    let batch = reader.request(0, key).wait().unwrap();
-    pattern::verify(&batch, seed, 0).unwrap();
-    reader.keep(batch);
-    reader.paths()
-}
-
 /// Verifies the batch that was last fetched, and drops it.
 fn verify_and_drop(reader: &mut Local, seed: u64) {
     pattern::verify(&reader.take::<Batch>(), seed, 0).unwrap();
@@ -115,7 +107,7 @@ fn allocated_batches_from_one_mebibyte_are_shared_and_the_rest_are_copied() {
         for ((publish, len, path), seed) in cases.into_iter().zip(1..) {
             owner.run_with((len, seed), publish);
             let reader = reader_of(&owner, backend, seed as u32);
-            assert_eq!(reader.run_with((1, seed), fetch), format!("{path} {len}"));
+            assert_eq!(reader.run_with((1, seed), Local::fetch_and_keep), format!("{path} {len}"));
         }
     }
 }
@@ -138,7 +130,7 @@ fn four_readers_of_a_gibibyte_add_under_64_mebibytes() {
     let readers = [1, 2, 3, 4].map(|rank| reader_of(&owner, "backend=auto", rank));
     let total = || readers.iter().chain([&owner]).map(memory).sum::<u64>();
     let before = total();
-    for running in readers.each_ref().map(|reader| reader.spawn((1, 1), fetch)) {
+    for running in readers.each_ref().map(|reader| reader.spawn((1, 1), Local::fetch_and_keep)) {
         assert_eq!(running.finish(), format!("shared {GIB}"));
     }
     let after = total();
@@ -151,7 +143,10 @@ fn a_view_outlives_a_replace_a_remove_and_its_owner() {
         let (owner, reader) = pair(backend);
         for seed in 1..=3 {
             owner.put_allocated(1, 4 * MIB, seed);
-            assert_eq!(reader.run_with((1, seed), fetch), format!("shared {}", seed * 4 * MIB));
+            assert_eq!(
+                reader.run_with((1, seed), Local::fetch_and_keep),
+                format!("shared {}", seed * 4 * MIB)
+            );
         }
         assert!(owner.run(|owner| owner.remove(1)));
         owner.put_allocated(2, 4 * MIB, 9);
@@ -168,7 +163,7 @@ fn pages_return_with_the_last_view() {
     for backend in BACKENDS {
         let (owner, reader) = pair(backend);
         owner.put_allocated(1, 4 * MIB, 1);
-        reader.run_with((1, 1), fetch);
+        reader.run_with((1, 1), Local::fetch_and_keep);
         assert!(keeps_shared_pages(&owner) && memfds(&reader).is_empty());
         assert!(owner.run(|owner| owner.remove(1)));
         assert!(eventually(|| !keeps_shared_pages(&owner)), "the owner keeps them");
@@ -210,7 +205,7 @@ fn seals_stop_every_way_of_changing_a_published_batch() {
     // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
     let mapping = unsafe { libc::mmap(anywhere, 1, libc::PROT_WRITE, libc::MAP_SHARED, file, 0) };
     assert_eq!(mapping, libc::MAP_FAILED);
-    assert_eq!(reader.run_with((1, 1), fetch), format!("shared {MIB}"));
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("shared {MIB}"));
 }
 
 #[test]
@@ -221,10 +216,13 @@ fn ranks_with_no_descriptors_left_connect_and_copy() {
         owner.run_with(256, hoard);
         reader.run_with(256, hoard);
         owner.put_allocated(2, MIB, 2);
-        assert_eq!(reader.run_with((1, 1), fetch), format!("copied {MIB}"));
+        assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("copied {MIB}"));
         reader.run(|reader| drop((reader.take::<Batch>(), reader.take::<Vec<File>>())));
-        assert_eq!(reader.run_with((2, 2), fetch), format!("copied {}", 2 * MIB));
-        assert_eq!(reader.run_with((1, 1), fetch), format!("shared {MIB}, copied {}", 2 * MIB));
+        assert_eq!(reader.run_with((2, 2), Local::fetch_and_keep), format!("copied {}", 2 * MIB));
+        assert_eq!(
+            reader.run_with((1, 1), Local::fetch_and_keep),
+            format!("shared {MIB}, copied {}", 2 * MIB)
+        );
     }
 }
 
@@ -235,8 +233,8 @@ fn an_owner_that_cannot_accept_sleeps_until_it_can() {
     owner.run_with(256, hoard);
     // Eight readers use up the reserve.
     let readers: Vec<_> = (1..=9).map(|rank| reader_of(&owner, HOST, rank)).collect();
-    readers[..8].iter().for_each(|reader| _ = reader.run_with((1, 1), fetch));
-    let last = readers[8].spawn((1, 1), fetch);
+    readers[..8].iter().for_each(|reader| _ = reader.run_with((1, 1), Local::fetch_and_keep));
+    let last = readers[8].spawn((1, 1), Local::fetch_and_keep);
     owner.run(|owner| {
         let before = os::cpu_time();
         std::thread::sleep(Duration::from_secs(1));
@@ -251,8 +249,11 @@ fn many_batches_leave_the_program_half_of_its_descriptors() {
     let (owner, reader) = pair(HOST);
     owner.run(|_| limit(Resource::Nofile, 64));
     (0..64).for_each(|key| owner.put_allocated(key, MIB, key));
-    reader.run_with((0, 0), fetch);
-    assert_eq!(reader.run_with((63, 63), fetch), format!("shared {MIB}, copied {MIB}"));
+    reader.run_with((0, 0), Local::fetch_and_keep);
+    assert_eq!(
+        reader.run_with((63, 63), Local::fetch_and_keep),
+        format!("shared {MIB}, copied {MIB}")
+    );
     assert!(owner.run_with(64, hoard) >= 30);
 }
 
@@ -261,7 +262,7 @@ fn a_batch_past_the_file_size_limit_is_copied() {
     let (owner, reader) = pair(HOST);
     owner.run(|_| limit(Resource::Fsize, MIB));
     owner.put_allocated(1, 2 * MIB, 1);
-    assert_eq!(reader.run_with((1, 1), fetch), format!("copied {}", 2 * MIB));
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("copied {}", 2 * MIB));
 }
 
 #[test]

@@ -317,12 +317,6 @@ fn pair([owner, reader]: [Process; 2], settings: &str) -> [Process; 2] {
     [owner, reader]
 }
 
-fn fetch_and_tell_path(reader: &mut Local) -> String {
-    let batch = reader.request(0, 1).wait().unwrap();
-    batch_transport::testing::pattern::verify(&batch, 1, 0).unwrap();
-    reader.paths()
-}
-
 fn become_nobody(_: &mut Local) {
     // SAFETY: the call takes no pointer.
     assert_eq!(unsafe { libc::setuid(65534) }, 0, "this test needs root");
@@ -338,7 +332,7 @@ fn the_host_backend_refuses_another_network_namespace() {
 fn containers_that_share_a_network_but_no_process_ids_share_pages() {
     let ranks = [Launch::new(), Launch::under("unshare --pid --kill-child")].map(Launch::start);
     let [_owner, reader] = pair(ranks, "backend=host");
-    assert_eq!(reader.run(fetch_and_tell_path), format!("shared {MIB}"));
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("shared {MIB}"));
 }
 
 #[test]
@@ -346,7 +340,7 @@ fn another_user_goes_through_the_fabric() {
     let ranks = processes();
     ranks[1].run(become_nobody);
     let [_owner, reader] = pair(ranks, "backend=auto");
-    assert_eq!(reader.run(fetch_and_tell_path), format!("fabric {MIB}"));
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("fabric {MIB}"));
 }
 
 #[test]

@@ -58,6 +58,18 @@ class Program(ABC):
 
 
 @dataclass(frozen=True)
+class Under(Program):
+    """Another program, in a namespace with a congestion control of its own."""
+
+    congestion: str
+    program: Program
+
+    def run(self, setting: Setting, sizes: list[int]) -> list[Record]:
+        with network.namespace(self.congestion) as space:
+            return self.program.run(Setting(setting.profile, self.congestion, space), sizes)
+
+
+@dataclass(frozen=True)
 class Bench(Program):
     provider: str
     version: str

@@ -16,6 +16,7 @@ from .programs import (
     Mpi,
     Program,
     UcxGet,
+    Under,
 )
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -156,7 +157,6 @@ def tuned(versions: list[str]) -> Targets:
             yield from races(f"{row} the floor", ours, floors(version), sizes, of_floor)
             yield from races(f"{row} best MPI", ours, BEST_MPI, sizes, of_mpi)
         yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, MEDIUM, None)
-        # In 1.17 the queue's descriptor stays readable, so that floor would never sleep.
         if version == "2.6":
             threaded = floors(version, options="threaded=yes")
             yield from races(f"{row} the threaded floor", ours, threaded, SIZES, None)
@@ -164,6 +164,18 @@ def tuned(versions: list[str]) -> Targets:
         yield from races(
             f"tcp on {version}, {{}}, window 16, against best MPI", ours, mpi, [64], 1.5
         )
+
+
+def reno(versions: list[str]) -> Targets:
+    """tcp at every size under reno, against the floor and best MPI (needs root)"""
+    version = versions[-1]
+    ours, row = Under("reno", Bench("tcp", version)), f"tcp on {version} under reno, {{}}, against"
+    peers = {"the floor": floors(version), "best MPI": (BEST_MPI,)}
+    if version == "2.6":
+        peers["the threaded floor"] = floors(version, options="threaded=yes")
+    for name, programs in peers.items():
+        theirs = tuple(Under("reno", program) for program in programs)
+        yield from races(f"{row} {name}", ours, theirs, SIZES, None)
 
 
 def corners(versions: list[str]) -> Targets:
@@ -266,5 +278,5 @@ Group = Callable[[list[str]], Targets]
 CORE: list[Group] = [tcp, footprint, stream, host, rails]
 GROUPS: dict[str, Group] = {
     group.__name__: group
-    for group in [*CORE, tuned, corners, shm, auto, engine, scale, exchange, ucx, delay]
+    for group in [*CORE, tuned, reno, corners, shm, auto, engine, scale, exchange, ucx, delay]
 }

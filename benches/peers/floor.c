@@ -289,6 +289,8 @@ int main(int argc, char **argv) {
     threaded = choice_option("threaded", "no", "yes");
     finish_options();
     REQUIRE(chunk && depth);
+    if (threaded && FI_MAJOR(fi_version()) < 2)
+        fail("threaded=yes needs libfabric 2: before it, the queue's descriptor stays readable");
 
     int sockets[2];
     REQUIRE(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));

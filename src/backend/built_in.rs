@@ -11,7 +11,7 @@ use crate::engine::{Engine, Identity, Runtime};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Fetch, Resolver};
 use crate::key::{Key, Rank};
-use crate::memory::{Backing, Batch, BatchMut};
+use crate::memory::{Batch, BatchMut, Carver};
 use crate::nic::{Nic, Sharing};
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
@@ -26,6 +26,7 @@ const BURST: usize = 128;
 pub(super) struct BuiltIn {
     runtime: Arc<Runtime>,
     publisher: Publisher,
+    carver: Carver,
     contact: Contact,
     info: Info,
 }
@@ -81,7 +82,8 @@ impl BuiltIn {
         let runtime = Runtime::start(config, identity, nics)?;
         let publisher = runtime
             .command(|engine| engine.connect(rank, to_self, token).map(|()| engine.publisher()));
-        Ok(Self { publisher: publisher.and_then(|publisher| publisher)?, runtime, contact, info })
+        let publisher = publisher.and_then(|publisher| publisher)?;
+        Ok(Self { runtime, publisher, carver: Carver::default(), contact, info })
     }
 
     fn submit(&self, engine: &mut Engine<dyn Nic>, pending: &mut Pending) {
@@ -157,12 +159,11 @@ impl Transport for BuiltIn {
     }
 
     fn allocate(&self, len: usize) -> Result<BatchMut> {
-        let backing = match self.contact.host {
-            Some(_) => Backing::Shareable,
-            None if self.publisher.registrars.pin_each_read() => Backing::Huge,
-            None => Backing::Private,
-        };
-        BatchMut::allocate(len, backing)
+        if self.contact.host.is_none() && self.publisher.registrars.pin_each_read() {
+            self.runtime.check_process()?;
+            return self.carver.allocate(len);
+        }
+        BatchMut::allocate(len, self.contact.host.is_some())
     }
 
     fn store(&self, key: Key, version: u64, batch: Batch) -> Result<()> {
@@ -180,6 +181,7 @@ impl Transport for BuiltIn {
         if let Ok((published, pool)) = self.runtime.command(|it| (it.clear(), it.pool().clone())) {
             drop(published);
             pool.clear();
+            self.carver.clear();
             crate::os::trim_heap();
         }
     }

@@ -165,12 +165,13 @@ impl<N: Nic + ?Sized> Engine<N> {
     /// Polls every rail, runs the timers and flushes. Says whether a rail had anything.
     #[inline(always)]
     pub fn step(&mut self) -> Result<bool> {
-        let mut is_active = false;
+        let (mut is_active, before) = (false, self.now());
         for rail in 0..self.nics.len() {
             is_active |= self.poll(rail)?;
         }
-        // An event has just read the clock. A finished send has not, but decides nothing.
-        let State { cx, requester, .. } = if is_active { &mut self.state } else { self.command() };
+        // An event has just read the clock, if there was one.
+        let is_stale = self.now() == before;
+        let State { cx, requester, .. } = if is_stale { self.command() } else { &mut self.state };
         if is_active && cx.outbox.is_crowded() {
             cx.outbox.make_room();
         }

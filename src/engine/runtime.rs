@@ -254,7 +254,7 @@ impl Runtime {
                 let now = os::uptime();
                 let until = match engine.arm(&mut descriptors) {
                     Sleep::UntilReadable => engine.due_at(),
-                    Sleep::Nap => engine.due_at().min(now + nap(now - active_at)),
+                    Sleep::Nap => engine.due_at().min(now + nap(now.saturating_sub(active_at))),
                     Sleep::No => now,
                 };
                 *watch = Some(until);

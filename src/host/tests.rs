@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 
 use super::link::{DATA, MAX_READS, PACKET, READ};
 use super::*;
-use crate::memory::{Backing, Batch, BatchMut, Exposed, Landed, Landing, Pool, Registrars};
+use crate::memory::{Batch, BatchMut, Exposed, Landed, Landing, Pool, Registrars};
 
 const MIB: usize = 1 << 20;
 
@@ -67,7 +67,7 @@ fn settle<const N: usize>(mut ends: [&mut End; N]) {
 }
 
 fn pattern(len: usize) -> Batch {
-    let mut batch = BatchMut::allocate(len, Backing::Shareable).unwrap();
+    let mut batch = BatchMut::allocate(len, true).unwrap();
     fastrand::fill(&mut batch);
     batch.freeze()
 }

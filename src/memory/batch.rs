@@ -171,8 +171,8 @@ impl Batch {
         self.len = len;
     }
 
-    /// Whether every other handle has gone, and all that they read happened before.
-    pub(super) fn is_exclusive(&mut self) -> bool {
+    /// Whether every other handle has gone, weak ones too, and all their reads happened before.
+    pub(super) fn may_overwrite(&mut self) -> bool {
         Arc::get_mut(&mut self.storage).is_some()
     }
 
@@ -194,7 +194,11 @@ impl Batch {
     /// No other handle may exist, and only a NIC may look at the bytes afterwards.
     pub(super) unsafe fn discard(&self) {
         let mapping = match &**self.storage {
-            Storage::Mapped(mapping) | Storage::Carved(Piece { mapping, .. }) => mapping,
+            Storage::Mapped(mapping) => mapping,
+            Storage::Carved(piece) => {
+                piece.mapping.split_huge_pages();
+                &piece.mapping
+            }
             Storage::Shared(shared) => {
                 shared.close();
                 &shared.mapping

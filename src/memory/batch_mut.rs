@@ -6,7 +6,7 @@ use std::{fmt, slice};
 
 use super::batch::Storage;
 use super::carving::Piece;
-use super::mapping::{HUGE_PAGE, Mapping, check_len};
+use super::mapping::{Mapping, check_len};
 use super::shared::SharedFile;
 use super::{ALIGN, Batch};
 use crate::error::Result;
@@ -15,19 +15,6 @@ use crate::error::Result;
 pub(super) const MAPPED_FROM: usize = 128 << 10;
 /// From this length a shareable batch has a memfd.
 const SHARED_FROM: usize = 1 << 20;
-
-/// From this length a batch is carved. Each may cost the process one of its 65,530 mappings.
-const CARVED_FROM: usize = 64 << 10;
-
-/// The memory that suits how a batch will be read.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Backing {
-    Private,
-    /// A long batch gets a memfd that processes on this host can map.
-    Shareable,
-    /// Even a short batch is on huge pages.
-    Huge,
-}
 
 enum Memory {
     Heap(Vec<u8>),
@@ -40,37 +27,44 @@ enum Memory {
 pub struct BatchMut {
     memory: Memory,
     len: usize,
-    backing: Backing,
+    shareable: bool,
 }
 
 impl BatchMut {
     /// Private memory. [`Transport::allocate`](crate::Transport::allocate) gives the kind that
     /// suits a transport best.
     pub fn zeroed(len: usize) -> Result<Self> {
-        Self::allocate(len, Backing::Private)
+        Self::allocate(len, false)
     }
 
-    pub(crate) fn allocate(len: usize, backing: Backing) -> Result<Self> {
+    /// If `shareable`, a long batch gets a memfd that processes on this host can map.
+    pub(crate) fn allocate(len: usize, shareable: bool) -> Result<Self> {
         check_len(len)?;
         let memory = match len {
-            CARVED_FROM..HUGE_PAGE if backing == Backing::Huge => Memory::Carved(Piece::cut(len)?),
             ..MAPPED_FROM => Memory::Heap(vec![0; len + ALIGN]),
-            SHARED_FROM.. if backing == Backing::Shareable => match SharedFile::create(len) {
+            SHARED_FROM.. if shareable => match SharedFile::create(len) {
                 Ok(shared) => Memory::Shared(shared),
                 Err(error) => {
                     log::info!("ranks on this host will copy a batch of {len} bytes: {error}");
-                    return Self::zeroed(len);
+                    return Self::allocate(len, false);
                 }
             },
             _ => Memory::Mapped(Mapping::anonymous(len)?),
         };
-        Ok(Self { memory, len, backing })
+        Ok(Self { memory, len, shareable })
+    }
+
+    /// `len` is within the piece.
+    pub(super) fn carved(piece: Piece, len: usize) -> Self {
+        assert!(len <= piece.mapping.len());
+        Self { memory: Memory::Carved(piece), len, shareable: false }
     }
 
     /// Shortens the batch, or extends it with zeros. A long batch is not copied.
     pub fn resize(&mut self, len: usize) -> Result<()> {
-        let wants_file = self.backing == Backing::Shareable && len >= SHARED_FROM;
+        let wants_file = self.shareable && len >= SHARED_FROM;
         match &mut self.memory {
+            Memory::Heap(_) | Memory::Carved(_) if len == self.len => {}
             Memory::Shared(shared) if wants_file => shared.resize(len)?,
             Memory::Mapped(mapping) if len >= MAPPED_FROM && !wants_file => {
                 mapping.resize(len)?;
@@ -80,7 +74,7 @@ impl BatchMut {
                 self[len..].fill(0);
             }
             _ => {
-                let mut next = Self::allocate(len, self.backing)?;
+                let mut next = Self::allocate(len, self.shareable)?;
                 let kept = len.min(self.len);
                 next[..kept].copy_from_slice(&self[..kept]);
                 *self = next;
@@ -164,8 +158,8 @@ mod tests {
 
     #[test]
     fn resizing_keeps_the_start_and_extends_with_zeros() {
-        for backing in [Backing::Private, Backing::Shareable, Backing::Huge] {
-            let mut batch = BatchMut::allocate(10, backing).unwrap();
+        for shareable in [false, true] {
+            let mut batch = BatchMut::allocate(10, shareable).unwrap();
             for len in [5, 170_000, 169_000, 169_500, 3 << 20, (3 << 20) - 9, 9 << 20, 100, 0] {
                 batch.fill(7);
                 let kept = batch.len().min(len);
@@ -176,19 +170,5 @@ mod tests {
                 assert!(batch[kept..].iter().all(|&byte| byte == 0));
             }
         }
-    }
-
-    #[test]
-    fn carved_batches_start_zeroed_and_outlast_their_neighbours() {
-        let mut kept = Vec::new();
-        // Several blocks' worth, of lengths that do not divide one.
-        for number in 1..=120_u8 {
-            let len = CARVED_FROM + usize::from(number) * 16_001;
-            let mut batch = BatchMut::allocate(len, Backing::Huge).unwrap();
-            assert!(matches!(batch.memory, Memory::Carved(_)) && *batch == vec![0; len]);
-            batch.fill(number);
-            kept.extend((number % 2 == 0).then(|| (number, batch.freeze())));
-        }
-        assert!(kept.iter().all(|(number, batch)| **batch == vec![*number; batch.len()]));
     }
 }

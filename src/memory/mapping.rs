@@ -49,7 +49,7 @@ pub(super) fn no_memory(len: usize, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes: {cause}"))
 }
 
-fn whole_pages(len: usize) -> usize {
+pub(super) fn whole_pages(len: usize) -> usize {
     len.max(1).next_multiple_of(rustix::param::page_size())
 }
 
@@ -143,6 +143,12 @@ impl Mapping {
         assert!(offset + len <= self.len);
         // SAFETY: the range is within the mapping, and callers pass no advice that changes it.
         unsafe { libc::madvise(self.start.add(offset).as_ptr().cast(), len, advice) };
+    }
+
+    /// Breaks up the huge pages that reach beyond it. Until memory runs short, the kernel would
+    /// otherwise keep all of one of which any part is mapped.
+    pub fn split_huge_pages(&self) {
+        self.advise(0, self.len, libc::MADV_COLD);
     }
 
     /// Returns the pages to the system, and leaves the range readable as zeros.

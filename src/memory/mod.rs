@@ -16,12 +16,10 @@ mod writer;
 
 pub(crate) use batch::WeakBatch;
 pub use batch::{Batch, Meta};
-pub(crate) use batch_mut::Backing;
 pub use batch_mut::BatchMut;
+pub(crate) use carving::Carver;
 pub(crate) use deferred::{Deferred, Garbage, defer, deferring};
 pub(crate) use landing::{Chunk, Landed, Landing, Target};
-#[cfg(test)]
-pub(crate) use packet::INLINE_AT;
 pub(crate) use packet::PacketBuffer;
 pub(crate) use pool::Pool;
 pub(crate) use region::{Exposed, Region, Registrar, Registrars, Remote};

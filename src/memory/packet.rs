@@ -5,34 +5,32 @@ use std::ptr::NonNull;
 use super::batch::Storage;
 use super::{ALIGN, Batch};
 
-/// Where a batch's bytes start in a packet that has one reply, with no checksum.
-pub(crate) const INLINE_AT: usize = 57;
-
-/// Placed so that the byte at [`INLINE_AT`] has the alignment of a result.
 pub(crate) struct PacketBuffer {
     /// The last packet.
     packet: Batch,
     start: NonNull<u8>,
     capacity: usize,
+    aligned_at: usize,
 }
 
 // SAFETY: the pointer is into the batch's storage, which is `Send`.
 unsafe impl Send for PacketBuffer {}
 
 impl PacketBuffer {
-    /// Its pages appear only when used.
-    pub fn new(capacity: usize) -> Self {
+    /// The byte at `aligned_at` has the alignment of a result. Pages appear only when used.
+    pub fn new(capacity: usize, aligned_at: usize) -> Self {
         let mut heap = Vec::<u8>::with_capacity(capacity + ALIGN);
-        let padding = heap.as_ptr().wrapping_add(INLINE_AT).align_offset(ALIGN);
+        let padding = heap.as_ptr().wrapping_add(aligned_at).align_offset(ALIGN);
         let start = NonNull::from(&mut heap.spare_capacity_mut()[padding..]).cast();
         // SAFETY: the batch is empty.
-        Self { packet: unsafe { Batch::new(start, 0, Storage::Heap(heap)) }, start, capacity }
+        let packet = unsafe { Batch::new(start, 0, Storage::Heap(heap)) };
+        Self { packet, start, capacity, aligned_at }
     }
 
     /// Memory for the next packet. It is new if a result still has the last one's.
     pub fn vacate(&mut self) -> NonNull<[u8]> {
-        if !self.packet.is_exclusive() {
-            *self = Self::new(self.capacity);
+        if !self.packet.may_overwrite() {
+            *self = Self::new(self.capacity, self.aligned_at);
         }
         NonNull::slice_from_raw_parts(self.start, self.capacity)
     }
@@ -56,13 +54,13 @@ mod tests {
         // SAFETY: the memory is ours to write, and has 100 bytes.
         unsafe {
             buffer.vacate().cast::<u8>().write_bytes(byte, 100);
-            buffer.received(100).slice(INLINE_AT..)
+            buffer.received(100).slice(57..)
         }
     }
 
     #[test]
     fn memory_is_used_again_only_if_no_result_has_it() {
-        let mut buffer = PacketBuffer::new(100);
+        let mut buffer = PacketBuffer::new(100, 57);
         let dropped = receive(&mut buffer, 1).as_ptr();
         let [kept, next] = [2, 3].map(|byte| receive(&mut buffer, byte));
         assert_eq!(kept.as_ptr(), dropped);

@@ -10,6 +10,7 @@ use super::mapping::Mapping;
 use super::{Region, Registrars};
 use crate::error::Result;
 use crate::lock;
+use crate::os::Origin;
 
 /// Buffers in use and in the pool together stay within this much of the most ever in use.
 const SLACK: usize = 16 << 20;
@@ -52,11 +53,12 @@ impl State {
 pub(crate) struct Pool {
     registrars: Registrars,
     state: Mutex<State>,
+    origin: Origin,
 }
 
 impl Pool {
     pub fn new(registrars: Registrars) -> Arc<Self> {
-        Arc::new(Self { registrars, state: Mutex::default() })
+        Arc::new(Self { registrars, state: Mutex::default(), origin: Origin::here() })
     }
 
     pub fn registrars(&self) -> &Registrars {
@@ -149,6 +151,11 @@ impl Pooled {
 impl Drop for Pooled {
     fn drop(&mut self) {
         let Some(pool) = self.pool.upgrade() else { return };
+        if !pool.origin.is_here() {
+            // In a forked child, a thread that no longer exists may hold the lock, and the
+            // registrations are the parent's.
+            return std::mem::forget((self.buffer.take(), pool));
+        }
         let len = self.buffer().mapping.len();
         let mut state = lock(&pool.state);
         state.used_bytes -= len;

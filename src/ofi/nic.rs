@@ -9,7 +9,7 @@ use super::calls::{Buffer, Completion, Context, Endpoint, Errno, Failure};
 use super::keys::Seed;
 use super::names;
 use super::operations::Operations;
-use super::packets::{Inbox, Outbox, Outgoing};
+use super::packets::{Outgoing, ReceiveBuffers, SendBuffers};
 use super::peers::{Budget, Peers};
 use super::providers::{Medium, Provider, Teardown};
 use super::registry::Registry;
@@ -46,8 +46,8 @@ enum Operation {
 /// All that the provider may touch while an operation is in flight.
 struct Lent {
     operations: Operations<Operation>,
-    inbox: Inbox,
-    outbox: Outbox,
+    inbox: ReceiveBuffers,
+    outbox: SendBuffers,
 }
 
 pub(crate) struct FabricNic<E: Endpoint> {
@@ -88,8 +88,8 @@ impl<E: Endpoint> FabricNic<E> {
         let with = attributes.mr_mode.local.then_some(&*registry);
         let lent = Lent {
             operations: Operations::new(receives + reads.total + sends.total),
-            inbox: Inbox::new(receives, inline + PACKET_OVERHEAD, with)?,
-            outbox: Outbox::new(sends.total, inline + PACKET_OVERHEAD, with)?,
+            inbox: ReceiveBuffers::new(receives, inline + PACKET_OVERHEAD, with)?,
+            outbox: SendBuffers::new(sends.total, inline + PACKET_OVERHEAD, with)?,
         };
 
         let loopback = provider.medium == Medium::Sockets
@@ -102,8 +102,12 @@ impl<E: Endpoint> FabricNic<E> {
             provider: attributes.provider.clone(),
             device: attributes.device.clone(),
             inline,
-            // Shorter replies may share a packet, and would keep too much for their length.
-            lends_past: if provider.lends && with.is_none() { inline / 2 } else { usize::MAX },
+            // A shorter reply would keep too much memory for its length, on either side.
+            lends_past: if provider.lends && with.is_none() {
+                inline - inline / 8
+            } else {
+                usize::MAX
+            },
             chunk: provider.chunk.min(max_read),
             max_read,
             window: window(provider.window.start())..=window(provider.window.end()),
@@ -280,6 +284,7 @@ impl<E: Endpoint> Nic for FabricNic<E> {
             return Err(Refusal::Busy);
         }
         let context = self.lent.operations.next_context();
+        let call = if packet.tail.is_some() { "fi_tsendv" } else { "fi_tsend" };
         // SAFETY: the peer is in the vector, and the operation keeps the buffer and the tail.
         let post = |buffer: Buffer, tail: Option<&[u8]>| unsafe {
             match tail {
@@ -294,7 +299,7 @@ impl<E: Endpoint> Nic for FabricNic<E> {
                 self.sends.used += 1;
                 Ok(())
             }
-            Err(error) => Err(self.refusal("fi_tsend", error, idle)),
+            Err(error) => Err(self.refusal(call, error, idle)),
         }
     }
 

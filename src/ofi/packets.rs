@@ -7,7 +7,7 @@ use super::calls::{Access, Buffer, Domain};
 use super::registry::Registry;
 use crate::error::Result;
 use crate::memory::{Batch, PacketBuffer, Region};
-use crate::nic::{Arrival, Packet};
+use crate::nic::{Arrival, INLINE_AT, Packet};
 
 /// How many emptied vectors are kept for the engine to fill again.
 const SPARE_VECTORS: usize = 16;
@@ -49,18 +49,18 @@ impl Drop for Slab {
     }
 }
 
-pub(super) enum Inbox {
+pub(super) enum ReceiveBuffers {
     /// The provider receives into any memory, so a result can keep its packet's.
     Lending(Vec<PacketBuffer>),
     /// It receives only into registered memory.
     Fixed(Slab),
 }
 
-impl Inbox {
+impl ReceiveBuffers {
     /// Room for `count` packets of up to `each` bytes.
     pub fn new<D: Domain>(count: usize, each: usize, with: Option<&Registry<D>>) -> Result<Self> {
         Ok(match with {
-            None => Self::Lending((0..count).map(|_| PacketBuffer::new(each)).collect()),
+            None => Self::Lending((0..count).map(|_| PacketBuffer::new(each, INLINE_AT)).collect()),
             Some(registry) => Self::Fixed(Slab::new(count, each, registry)?),
         })
     }
@@ -96,14 +96,14 @@ pub(super) enum Outgoing {
     Slot(usize),
 }
 
-pub(super) enum Outbox {
+pub(super) enum SendBuffers {
     /// The provider sends from any memory, so we take the packet's own vector.
     Swapping { spare: Vec<Vec<u8>> },
     /// It sends only from registered memory.
     Copying { slab: Slab, free: Vec<usize> },
 }
 
-impl Outbox {
+impl SendBuffers {
     /// Room for `count` sends of up to `each` bytes.
     pub fn new<D: Domain>(count: usize, each: usize, with: Option<&Registry<D>>) -> Result<Self> {
         Ok(match with {

@@ -94,7 +94,11 @@ fn replaced_short_batches_do_not_pile_up(path: Path) {
     reader.expect(&owner, 2, 500 * KIB, 200);
     until_memory_falls_to(&owner, before + 14 * MIB);
     owner.until_clean();
-    owner.run(|owner| owner.clear());
+    owner.run(|owner| {
+        let view = owner.request(0, 1).wait().unwrap();
+        owner.keep(view);
+        owner.clear();
+    });
     until_memory_falls_to(&owner, before + 2 * MIB);
 }
 

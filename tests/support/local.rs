@@ -88,6 +88,14 @@ impl Local {
         Ok(())
     }
 
+    /// Fetches from rank 0, reads every byte and keeps the batch. Gives the paths used so far.
+    pub fn fetch_and_keep(&mut self, (key, seed): (u64, u64)) -> String {
+        let batch = self.request(0, key).wait().unwrap();
+        pattern::verify(&batch, seed, 0).unwrap();
+        self.keep(batch);
+        self.paths()
+    }
+
     /// The bytes fetched so far by each path that has any, as in `shared 8, copied 64`.
     pub fn paths(&self) -> String {
         let Counters { shared_bytes, copied_bytes, fabric_bytes, .. } = self.stats().total;

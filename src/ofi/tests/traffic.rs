@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::*;
 use crate::error::ErrorKind;
 use crate::memory::Landed;
-use crate::nic::PACKET_OVERHEAD;
+use crate::nic::{PACKET_OVERHEAD, Traits};
 use crate::ofi::providers::{Medium, Teardown};
 
 /// More than loopback sockets hold, so that a read of it takes many polls on both sides.
@@ -28,6 +28,22 @@ fn packets_of_every_length_arrive_whole() {
     }
     let refusal = pair.requester.send(pair.peer, &pattern(longest + 1));
     assert!(matches!(refusal, Err(Refusal::Failed(_))), "{refusal:?}");
+}
+
+#[test]
+fn a_lent_tail_arrives_with_its_packet_and_is_let_go() {
+    let mut pair = Pair::new();
+    let Traits { inline, lends_past, .. } = *pair.requester.nic.traits();
+    assert_eq!(lends_past < inline, provider().alias == "tcp");
+    for len in [lends_past.saturating_add(1), inline].into_iter().filter(|_| lends_past < inline) {
+        let tail = Batch::copy_from(&pattern(len)).unwrap();
+        let lent = tail.downgrade();
+        let mut packet = Packet { bytes: b"head".into(), shared: None, tail: Some(tail) };
+        pair.run_until(|pair| pair.requester.nic.send(pair.peer, &mut packet).is_ok());
+        assert!(packet.tail.is_none() && lent.upgrade().is_some());
+        pair.run_until(|pair| !pair.owner.packets.is_empty() && lent.upgrade().is_none());
+        assert!(pair.owner.packets.pop() == Some([&b"head"[..], &pattern(len)].concat()));
+    }
 }
 
 #[test]

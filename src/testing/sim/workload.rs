@@ -9,7 +9,7 @@ use super::oracle::{Publication, Watch};
 use super::process::Process;
 use super::world::{any_scale_up_to, one_in, pick, sleep, trace, up_to, world};
 use crate::key::Key;
-use crate::memory::{Backing, Batch, BatchMut, Meta};
+use crate::memory::{Batch, BatchMut, Meta};
 use crate::request::{Request, Span};
 use crate::stats::Counters;
 use crate::testing::pattern;
@@ -19,10 +19,10 @@ const KEYS: u64 = 3;
 const LONGEST: usize = 24;
 
 /// A batch in a memfd, with the pattern of seed 0. It is too slow to make one for each publish.
-static FILE: LazyLock<Batch> = LazyLock::new(|| filled(1 << 20, 0, Backing::Shareable));
+static FILE: LazyLock<Batch> = LazyLock::new(|| filled(1 << 20, 0, true));
 
-fn filled(len: usize, content: u64, backing: Backing) -> Batch {
-    let mut batch = BatchMut::allocate(len, backing).expect("batches are small");
+fn filled(len: usize, content: u64, shareable: bool) -> Batch {
+    let mut batch = BatchMut::allocate(len, shareable).expect("batches are small");
     pattern::fill(&mut batch, content, 0);
     batch.freeze()
 }
@@ -41,9 +41,7 @@ pub(super) fn publish(process: &Process, key: Key, len: usize) {
     let world = world();
     let (content, batch) = match world.setup.shares && one_in(3) {
         true => (0, FILE.clone()),
-        false => {
-            (process.generation.get(), filled(len, process.generation.get(), Backing::Private))
-        }
+        false => (process.generation.get(), filled(len, process.generation.get(), false)),
     };
     process.generation.set(process.generation.get() + 1);
     let mut oracle = world.oracle.borrow_mut();

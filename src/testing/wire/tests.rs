@@ -9,8 +9,8 @@ use super::*;
 use crate::address::{FabricAddress, HostId, RailAddress};
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_KEY_LEN, MAX_RAILS};
-use crate::memory::{INLINE_AT, Meta, Remote};
-use crate::nic::{MAX_NAME_LEN, PACKET_OVERHEAD};
+use crate::memory::{Meta, Remote};
+use crate::nic::{INLINE_AT, MAX_NAME_LEN, PACKET_OVERHEAD};
 use crate::protocol::wire::*;
 use crate::request::Span;
 

@@ -35,7 +35,7 @@ pub fn sizes_around_an_odd_chunk_length_arrive_intact(job: &mut Job) {
 }
 
 pub fn results_that_rode_in_replies_stay_intact_while_more_arrive(job: &mut Job) {
-    let lens = [64 * KIB, 100, 33 * KIB, 48 * KIB];
+    let lens = [64 * KIB, 100, 57 * KIB, 48 * KIB];
     job.all_offer_each(&lens);
     // More than a backend is likely to have buffers for. A checksum moves the bytes in the reply.
     let asks =
