@@ -180,7 +180,7 @@ impl Runtime {
 
     /// Steps the engine at least once, and then while that pays, until `is_done` at some time.
     ///
-    /// The step is inlined here, since every return after a system call is mispredicted.
+    /// The step is inlined here, since each return after a system call costs about 10 ns.
     fn poll(
         &self,
         active_at: Duration,
