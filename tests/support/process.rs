@@ -52,8 +52,11 @@ impl Launch {
         argument: A,
         function: fn(&mut Local, A) -> R,
     ) -> (Vec<R>, ExitStatus) {
-        let job = self.start_with(&remote::call(function, argument));
-        ((0..count).map(|_| Running(&job, PhantomData).finish()).collect(), job.exit())
+        let mut job = self.start_with(&remote::call(function, argument));
+        let results = (0..count).map(|_| Running(&job, PhantomData).finish()).collect();
+        // MPICH's launcher fails if its input ends just as its ranks do.
+        job.until_ended();
+        (results, job.exit())
     }
 
     fn start_with(mut self, call: &str) -> Process {
@@ -303,8 +306,13 @@ impl Process {
     #[track_caller]
     pub fn exit(mut self) -> ExitStatus {
         drop(self.child.stdin.take());
-        assert!(eventually(|| self.child.try_wait().unwrap().is_some()), "it does not exit");
+        self.until_ended();
         self.child.wait().unwrap()
+    }
+
+    #[track_caller]
+    fn until_ended(&mut self) {
+        assert!(eventually(|| self.child.try_wait().unwrap().is_some()), "it does not exit");
     }
 
     /// A figure of /proc/PID/status, such as `VmRSS`, in bytes.
