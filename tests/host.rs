@@ -44,6 +44,7 @@ fn ring(ranks: &[Process; 2], backend: &str, directory: &std::path::Path) {
     let join = |rank: &mut Local, (number, backend, directory): (u32, String, String)| {
         rank.open(&backend, Bootstrap::directory(directory, number, 2)).unwrap();
         rank.ring().unwrap();
+        assert_eq!((rank.info().rank, rank.info().ranks), (number, Some(2)));
         assert_eq!(rank.paths(), format!("shared {MIB}"));
     };
     let place = |number| (number, backend.to_owned(), directory.display().to_string());

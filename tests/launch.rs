@@ -76,10 +76,6 @@ fn member<'a>(rank: &'a Process, at: &TempDir, number: u32, settings: &str) -> R
     })
 }
 
-fn processes<const N: usize>() -> [Process; N] {
-    std::array::from_fn(|_| Launch::new().start())
-}
-
 fn files(directory: &TempDir) -> Vec<String> {
     let entries = fs::read_dir(directory).unwrap();
     entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
@@ -306,7 +302,7 @@ fn routed_hosts_need_a_default_route_or_the_setting() {
     }
     assert_ring_uses_the_wire(&hosts, "interface=wire");
     hosts.iter().for_each(|host| _ = on(host, "ip route add default dev wire"));
-    assert_ring_uses_the_wire(&hosts, "");
+    assert_ring_uses_the_wire(&hosts, "interface=,");
 }
 
 /// Opens both, and has the owner publish 1 MiB that can be shared.

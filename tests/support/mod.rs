@@ -56,7 +56,7 @@ impl Path {
 
     /// Starts a job whose ranks have each other's addresses, and have not yet used them.
     pub fn job<const N: usize>(self, settings: &str) -> [Process; N] {
-        let ranks: [_; N] = std::array::from_fn(|_| Launch::new().start());
+        let ranks = processes::<N>();
         let settings = self.settings(settings);
         let mut numbers = 0..;
         let ranks = ranks.map(|it| it.opened(numbers.next().unwrap(), Some(N as u32), &settings));
@@ -141,6 +141,11 @@ pub fn shut_down<'a>(ranks: impl IntoIterator<Item = &'a Process>) {
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{text:?} lacks {part:?}");
+}
+
+/// Children that have opened nothing yet.
+pub fn processes<const N: usize>() -> [Process; N] {
+    std::array::from_fn(|_| Launch::new().start())
 }
 
 /// A process in a network namespace of its own, which has only loopback and goes with it.
