@@ -165,6 +165,11 @@ impl Batch {
         matches!(**self.storage, Storage::Heap(_))
     }
 
+    /// The pointer that it was made with, which may reach past its length.
+    pub(super) fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
     /// # Safety
     /// As for [`new`](Self::new).
     pub(super) unsafe fn set_len(&mut self, len: usize) {

@@ -8,13 +8,9 @@ use super::{ALIGN, Batch};
 pub(crate) struct PacketBuffer {
     /// The last packet.
     packet: Batch,
-    start: NonNull<u8>,
     capacity: usize,
     aligned_at: usize,
 }
-
-// SAFETY: the pointer is into the batch's storage, which is `Send`.
-unsafe impl Send for PacketBuffer {}
 
 impl PacketBuffer {
     /// The byte at `aligned_at` has the alignment of a result. Pages appear only when used.
@@ -24,7 +20,7 @@ impl PacketBuffer {
         let start = NonNull::from(&mut heap.spare_capacity_mut()[padding..]).cast();
         // SAFETY: the batch is empty.
         let packet = unsafe { Batch::new(start, 0, Storage::Heap(heap)) };
-        Self { packet, start, capacity, aligned_at }
+        Self { packet, capacity, aligned_at }
     }
 
     /// Memory for the next packet. It is new if a result still has the last one's.
@@ -32,7 +28,7 @@ impl PacketBuffer {
         if !self.packet.may_overwrite() {
             *self = Self::new(self.capacity, self.aligned_at);
         }
-        NonNull::slice_from_raw_parts(self.start, self.capacity)
+        NonNull::slice_from_raw_parts(self.packet.start(), self.capacity)
     }
 
     /// # Safety

@@ -185,7 +185,7 @@ impl Network {
         if let Some(context) = send.filter(|_| self.ports[way.0].is_open) {
             let Operation { head, buffer, .. } = self.ports[way.0].operations[&context];
             let is_intact =
-                head.into_iter().chain([buffer]).flat_map(Lent::to_vec).eq(bytes.clone());
+                head.into_iter().chain([buffer]).flat_map(Lent::to_vec).eq(bytes.iter().copied());
             world.require(is_intact, || "a send's buffer changed before its completion".into());
             self.complete(world, way.0, Entry { context, result: Ok(0), mourns: None });
         }
