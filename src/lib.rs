@@ -33,7 +33,9 @@ pub mod limits;
 mod codec;
 mod config;
 mod error;
+mod fork;
 mod os;
+mod table;
 
 mod address;
 mod memory;
@@ -80,7 +82,7 @@ macro_rules! log_later {
     ($level:ident, $($format:tt)+) => {
         if log::Level::$level <= log::max_level() {
             let line = format!($($format)+);
-            $crate::memory::defer(move || log::log!(log::Level::$level, "{line}"));
+            $crate::memory::log(log::Level::$level, module_path!(), line);
         }
     };
 }

@@ -7,14 +7,20 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use crate::error::{Error, Result};
+use crate::fork::{ForkSafe, Origin};
 use crate::lock;
-use crate::memory::{Chunk, Registrar, Remote};
+use crate::memory::{Attachment, Chunk, Registrar, Remote};
 use crate::nic::{
     AfterLapse, Arrival, Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits,
 };
 use crate::os::Doorbell;
 
-static MAILBOXES: Mutex<BTreeMap<u64, Arc<Mailbox>>> = Mutex::new(BTreeMap::new());
+static MAILBOXES: ForkSafe<BTreeMap<u64, Arc<Mailbox>>> = ForkSafe::new(BTreeMap::new());
+
+/// A forked child also has its parent's in the table, which nobody empties there.
+fn mailbox(name: u64) -> Option<Arc<Mailbox>> {
+    MAILBOXES.lock().get(&name).filter(|mailbox| mailbox.origin.is_here()).cloned()
+}
 
 struct Mailbox {
     /// The packets, and whether their receiver may be asleep.
@@ -22,6 +28,7 @@ struct Mailbox {
     /// Changes only under the lock, and spares an idle poll from taking it.
     has_packets: AtomicBool,
     doorbell: Doorbell,
+    origin: Origin,
 }
 
 pub(crate) struct LocalNic {
@@ -34,8 +41,9 @@ impl LocalNic {
     pub fn open() -> Result<Self> {
         let name = crate::random()?;
         let (state, has_packets) = Default::default();
-        let mailbox = Arc::new(Mailbox { state, has_packets, doorbell: Doorbell::new()? });
-        lock(&MAILBOXES).insert(u64::from_le_bytes(name), mailbox.clone());
+        let (doorbell, origin) = (Doorbell::new()?, Origin::here());
+        let mailbox = Arc::new(Mailbox { state, has_packets, doorbell, origin });
+        MAILBOXES.lock().insert(u64::from_le_bytes(name), mailbox.clone());
         let traits = Traits {
             provider: "local".into(),
             device: "this process".into(),
@@ -53,7 +61,7 @@ impl LocalNic {
 
     /// Whether `name` is an open NIC of this process.
     pub fn exists(name: &[u8]) -> bool {
-        name.try_into().is_ok_and(|name| lock(&MAILBOXES).contains_key(&u64::from_le_bytes(name)))
+        name.try_into().is_ok_and(|name| mailbox(u64::from_le_bytes(name)).is_some())
     }
 }
 
@@ -81,7 +89,7 @@ impl Nic for LocalNic {
         let is_own = peer.0 == u64::from_le_bytes(self.name);
         let mailbox = match is_own {
             true => self.mailbox.clone(),
-            false => lock(&MAILBOXES).get(&peer.0).cloned().ok_or(Refusal::Gone)?,
+            false => mailbox(peer.0).ok_or(Refusal::Gone)?,
         };
         let mut state = lock(&mailbox.state);
         state.0.push_back(std::mem::take(packet));
@@ -107,6 +115,7 @@ impl Nic for LocalNic {
             std::mem::take(&mut state.0)
         };
         for Packet { bytes, shared, .. } in packets {
+            let shared = shared.map(Attachment::Batch);
             sink(Event::Packet(Arrival { bytes: &bytes, lent: None, shared }));
         }
         Ok(true)
@@ -128,6 +137,6 @@ impl Nic for LocalNic {
 
 impl Drop for LocalNic {
     fn drop(&mut self) {
-        lock(&MAILBOXES).remove(&u64::from_le_bytes(self.name));
+        MAILBOXES.lock().remove(&u64::from_le_bytes(self.name));
     }
 }

@@ -2,14 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, Once, Weak};
+use std::sync::Weak;
 use std::time::Duration;
 use std::{io, mem, ptr, thread};
 
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::error::{Error, Result};
+use crate::fork::ForkSafe;
 
 /// A descriptor that one thread makes readable to wake another.
 pub(crate) struct Doorbell(OwnedFd);
@@ -85,44 +85,21 @@ pub(crate) fn uptime() -> Duration {
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
-/// How many forks lie between the first process and this one.
-static FORKS: AtomicU64 = AtomicU64::new(0);
-
-/// The process in which something was made. Unlike a process id, it is checked with no system call.
-pub(crate) struct Origin(u64);
-
-impl Origin {
-    pub fn here() -> Self {
-        extern "C" fn in_child() {
-            FORKS.fetch_add(1, Relaxed);
-        }
-        static WATCH: Once = Once::new();
-        // SAFETY: the handler only adds to an atomic, and goes when this library is unloaded.
-        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-        Self(FORKS.load(Relaxed))
-    }
-
-    pub fn is_here(&self) -> bool {
-        self.0 == FORKS.load(Relaxed)
-    }
-}
-
 /// Something that must stop if the process exits while it runs.
 pub(crate) trait AtExit: Send + Sync {
     fn halt(&self);
 }
 
-static RUNNING: Mutex<Vec<Weak<dyn AtExit>>> = Mutex::new(Vec::new());
+static RUNNING: ForkSafe<Vec<Weak<dyn AtExit>>> = ForkSafe::new(Vec::new());
 
 /// Runs after the program's exit handlers and static destructors, which may still use a
 /// transport, and before the destructors of libraries that were loaded after this code.
 #[unsafe(link_section = ".fini_array")]
 static HALT_ALL: extern "C" fn() = {
     extern "C" fn halt_all() {
-        // In a forked child, a thread that no longer exists may hold the lock.
-        if let Ok(running) = RUNNING.try_lock() {
-            running.iter().filter_map(Weak::upgrade).for_each(|it| it.halt());
-        }
+        // A thread that exits from a signal handler may itself hold the lock.
+        let running = RUNNING.try_lock().map(|running| running.clone());
+        running.iter().flatten().filter_map(Weak::upgrade).for_each(|it| it.halt());
     }
     halt_all
 };
@@ -130,7 +107,7 @@ static HALT_ALL: extern "C" fn() = {
 pub(crate) fn at_exit(running: Weak<dyn AtExit>) {
     // This reference makes the linker take the entry from a static library too.
     std::hint::black_box(&HALT_ALL);
-    let mut all = crate::lock(&RUNNING);
+    let mut all = RUNNING.lock();
     all.retain(|other| other.strong_count() > 0);
     all.push(running);
 }

@@ -14,10 +14,11 @@ use super::{Engine, Identity};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Driver, Slot};
+use crate::fork::Origin;
 use crate::key::Rank;
-use crate::memory::{Garbage, deferring};
+use crate::memory::{Leftover, deferring};
 use crate::nic::{Nic, Sleep};
-use crate::os::{self, AtExit, Doorbell, Origin};
+use crate::os::{self, AtExit, Doorbell};
 use crate::protocol::{Chore, FetchId, Ledger};
 use crate::stats::Stats;
 use crate::{lock, log_later};
@@ -110,8 +111,7 @@ impl Runtime {
 
     /// A forked child has our sockets but not our threads, and must touch neither.
     pub fn check_process(&self) -> Result<()> {
-        let message = "the transport belongs to the parent process; open a new one after a fork";
-        self.origin.is_here().then_some(()).ok_or_else(|| Error::invalid(message))
+        self.origin.check()
     }
 
     /// Runs a command, and sends what it queued.
@@ -136,7 +136,7 @@ impl Runtime {
         is_contender: bool,
         work: impl FnOnce(&mut DynEngine, &mut Watch) -> Result<R>,
     ) -> Result<R> {
-        let ((result, chores), garbage) = deferring(|| {
+        let ((result, chores), leftovers) = deferring(|| {
             let mut guarded = lock(&self.guarded);
             if is_contender {
                 self.contenders.fetch_sub(1, Relaxed);
@@ -154,16 +154,16 @@ impl Runtime {
             }
             (result.map_err(|cause| fail(slot, &cause)), chores)
         });
-        if !garbage.is_empty() || !chores.is_empty() {
-            self.pass_on(garbage, chores);
+        if !leftovers.is_empty() || !chores.is_empty() {
+            self.pass_on(leftovers, chores);
         }
         result
     }
 
     /// A job each, so that one that blocks or panics takes no other with it.
     #[cold]
-    fn pass_on(&self, garbage: Garbage, chores: Vec<Chore>) {
-        garbage.into_iter().for_each(|value| self.helpers.run(move || drop(value)));
+    fn pass_on(&self, leftovers: Vec<Leftover>, chores: Vec<Chore>) {
+        leftovers.into_iter().for_each(|it| self.helpers.run(move || it.run()));
         chores.into_iter().for_each(|chore| self.start_chore(chore));
     }
 
@@ -269,6 +269,9 @@ impl Runtime {
     }
 
     pub fn stats(&self) -> Stats {
+        if !self.origin.is_here() {
+            return Stats::default();
+        }
         let stats = self.command(|engine| engine.stats());
         let mut stats = stats.unwrap_or_else(|_| lock(&self.last_stats).clone());
         let mut blocked = lock(&self.blocked);
@@ -374,9 +377,6 @@ impl AtExit for Runtime {
 
 impl Driver for Runtime {
     fn wait(&self, slot: &Slot, owner: Rank, until: Option<Instant>) {
-        if let Err(error) = self.check_process() {
-            return slot.set(Err(error));
-        }
         let began = os::uptime();
         let mut ended = began;
         if !self.has_caller.swap(true, SeqCst) {
@@ -401,11 +401,8 @@ impl Driver for Runtime {
         lock(&self.blocked).of(owner).blocked += ended.saturating_sub(began);
     }
 
-    fn leave(&self, slot: &Slot) {
-        match self.check_process() {
-            Ok(()) => self.hand_over(),
-            Err(error) => slot.set(Err(error)),
-        }
+    fn leave(&self) {
+        self.hand_over();
     }
 
     fn cancel(&self, id: u64) {

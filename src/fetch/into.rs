@@ -84,7 +84,7 @@ impl<B: 'static> Future for FetchInto<B> {
     type Output = Result<Filled<B>, Unfilled<B>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_ready(context).map(|()| self.take())
+        self.fetch.poll_with(context, true).map(|()| self.take())
     }
 }
 

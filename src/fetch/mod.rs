@@ -2,6 +2,7 @@
 
 mod into;
 mod slot;
+mod wakers;
 
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 pub use into::{FetchInto, Filled, Unfilled};
 pub use slot::Resolver;
 pub(crate) use slot::Slot;
+pub(crate) use wakers::Wakers;
 
 use crate::error::Result;
 use crate::key::Rank;
@@ -22,7 +24,7 @@ pub(crate) trait Driver: Send + Sync {
     /// Returns when `slot` is resolved or `until` has passed.
     fn wait(&self, slot: &Slot, owner: Rank, until: Option<Instant>);
     /// The caller will not drive: it has left a waker, or will ask again.
-    fn leave(&self, slot: &Slot);
+    fn leave(&self);
     fn cancel(&self, id: u64);
 }
 
@@ -67,7 +69,7 @@ impl Fetch {
         if !self.slot.is_ready()
             && let Some(driver) = self.driver()
         {
-            driver.leave(&self.slot);
+            driver.leave();
         }
         self.slot.is_ready()
     }
@@ -97,9 +99,13 @@ impl Fetch {
     }
 
     /// Says whether the fetch has ended, without taking its result. If not, it wakes the
-    /// context's waker when it does.
+    /// context's waker when it does. Any number of tasks may wait in this way.
     pub fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
-        self.slot.set_waker(context.waker());
+        self.poll_with(context, false)
+    }
+
+    fn poll_with(&self, context: &mut Context<'_>, is_only_task: bool) -> Poll<()> {
+        self.slot.add_waker(context.waker(), is_only_task);
         if self.is_ready() { Poll::Ready(()) } else { Poll::Pending }
     }
 }
@@ -108,7 +114,7 @@ impl Future for Fetch {
     type Output = Result<Batch>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_ready(context).map(|()| self.slot.take())
+        self.poll_with(context, true).map(|()| self.slot.take())
     }
 }
 

@@ -1,14 +1,16 @@
 //! Where a fetch's result waits for its caller.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::Instant;
 
+use super::Wakers;
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::Origin;
 use crate::key::{Key, Rank};
 use crate::lock;
-use crate::memory::{Batch, Deferred, Target, defer};
+use crate::memory::{Batch, Deferred, Target};
 use crate::request::Request;
 
 #[derive(Default)]
@@ -16,20 +18,26 @@ struct State {
     result: Option<Result<Batch>>,
     /// The caller's buffer, whenever no read refers to it.
     target: Option<Deferred<Target>>,
-    waker: Option<Waker>,
+    wakers: Wakers,
     sleepers: usize,
 }
 
-#[derive(Default)]
 pub(crate) struct Slot {
     ready: AtomicBool,
     state: Mutex<State>,
     resolved: Condvar,
+    origin: Origin,
 }
 
 impl Slot {
+    /// In a forked child, nothing more will come.
     pub fn is_ready(&self) -> bool {
-        self.ready.load(Ordering::Acquire)
+        self.ready.load(Ordering::Acquire) || !self.origin.is_here()
+    }
+
+    /// `None` in a forked child, if a thread that no longer exists has the lock.
+    fn state(&self) -> Option<MutexGuard<'_, State>> {
+        if self.origin.is_here() { Some(lock(&self.state)) } else { self.state.try_lock().ok() }
     }
 
     /// Sleeps until the slot is resolved or `until` has passed.
@@ -49,35 +57,38 @@ impl Slot {
         state.sleepers -= 1;
     }
 
-    pub(super) fn set_waker(&self, waker: &Waker) {
+    /// Wakes `waker` when the slot is resolved. If it `is_only_one`, earlier wakers are forgotten.
+    pub(super) fn add_waker(&self, waker: &Waker, is_only_one: bool) {
         if !self.is_ready() {
-            let waker = waker.clone();
-            // Bound to a name, so that the earlier waker is dropped after the guard.
-            let _earlier = lock(&self.state).waker.replace(waker);
+            let mut state = lock(&self.state);
+            let _dropped_unlocked = is_only_one.then(|| std::mem::take(&mut state.wakers));
+            state.wakers.add(waker);
+            drop(state);
         }
     }
 
     pub(super) fn take(&self) -> Result<Batch> {
-        let result = lock(&self.state).result.take();
-        result.unwrap_or_else(|| Err(Error::invalid("the fetch's result was already taken")))
+        self.state().and_then(|mut state| state.result.take()).unwrap_or_else(|| {
+            self.origin.check()?;
+            Err(Error::invalid("the fetch's result was already taken"))
+        })
     }
 
     pub(super) fn take_target(&self) -> Option<Target> {
-        lock(&self.state).target.take().map(Deferred::into_inner)
+        self.state()?.target.take().map(Deferred::into_inner)
     }
 
-    pub fn set(&self, result: Result<Batch>) {
-        let mut state = lock(&self.state);
+    fn set(&self, result: Result<Batch>) {
+        let Some(mut state) = self.state() else { return };
         state.result = Some(result);
         self.ready.store(true, Ordering::Release);
-        let (waker, sleepers) = (state.waker.take(), state.sleepers);
+        let wakers = (!state.wakers.is_empty()).then(|| std::mem::take(&mut state.wakers));
+        let sleepers = state.sleepers;
         drop(state);
         if sleepers > 0 {
             self.resolved.notify_all();
         }
-        if let Some(waker) = waker {
-            defer(move || waker.wake());
-        }
+        wakers.into_iter().for_each(Wakers::wake_all);
     }
 }
 
@@ -93,7 +104,8 @@ impl Resolver {
     pub(super) fn new(request: &mut Request) -> Self {
         let has_target = request.target.is_some();
         let state = Mutex::new(State { target: request.target.take(), ..State::default() });
-        let slot = Arc::new(Slot { state, ..Slot::default() });
+        let (ready, resolved) = Default::default();
+        let slot = Arc::new(Slot { ready, state, resolved, origin: Origin::here() });
         Self { slot, owner: request.owner, key: request.key.clone(), has_target }
     }
 

@@ -3,14 +3,14 @@
 //! A frame is one byte for its kind, and a body. Reads are answered in the order they were asked.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
 
 use super::regions::Regions;
 use super::socket::{self, Name};
 use crate::codec::Reader;
-use crate::memory::{Batch, Chunk, Remote, WeakBatch};
+use crate::memory::{Attachment, Batch, Chunk, Remote, WeakBatch};
 use crate::nic::{Arrival, Event, Packet, Refusal};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
@@ -97,8 +97,10 @@ impl Link {
         match sent {
             Ok(()) => Ok(()),
             Err(Errno::AGAIN) if self.queue.len() < MAX_QUEUED => {
-                let shared = shared.map(Batch::downgrade);
-                self.queue.push_back(Queued { kind, body: body.to_vec(), shared });
+                let (mut copy, shared) = (Vec::new(), shared.map(Batch::downgrade));
+                copy.try_reserve_exact(body.len()).map_err(|_| Refusal::Busy)?;
+                copy.extend_from_slice(body);
+                self.queue.push_back(Queued { kind, body: copy, shared });
                 Ok(())
             }
             // A closed link goes once the peer's last frames have been received.
@@ -186,13 +188,7 @@ impl Link {
                 self.peer = Some(Name(peer));
             }
             (PACKET, Some(_)) => {
-                let shared = frame.file.and_then(|file| {
-                    let view = Batch::view(file.as_fd());
-                    view.inspect_err(|error| {
-                        crate::log_later!(Info, "cannot map a shared batch: {error}")
-                    })
-                    .ok()
-                });
+                let shared = frame.file.map(Attachment::File);
                 sink(Event::Packet(Arrival { bytes: body.0, lent: None, shared }));
             }
             (READ, Some(_)) if self.serving.len() < MAX_READS => {

@@ -1,16 +1,17 @@
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use super::link::{DATA, MAX_READS, PACKET, READ};
 use super::*;
-use crate::memory::{Batch, BatchMut, Exposed, Landed, Landing, Pool, Registrars};
+use crate::memory::{
+    Attachment, Batch, BatchMut, Exposed, Landed, Landing, Pool, Registrars, Views,
+};
 
 const MIB: usize = 1 << 20;
 
 /// A NIC, and the events that it has given.
 struct End {
     nic: HostNic,
-    packets: Vec<(Vec<u8>, Option<Batch>)>,
+    packets: Vec<(Vec<u8>, Option<Attachment>)>,
     reads: Vec<(u64, bool)>,
     broken: Vec<Handle>,
 }
@@ -88,7 +89,8 @@ fn an_answer_brings_its_batch_on_the_connection_that_asked() {
     owner.send(back, b"whole", Some(batch.clone())).unwrap();
     owner.send(back, b"part", Some(batch.slice(1..))).unwrap();
     settle([&mut reader]);
-    assert!(reader.packets[0].1.as_deref() == Some(&*batch));
+    let attachment = reader.packets[0].1.take().unwrap();
+    assert!(*Views::default().get(attachment, (0, 0), MIB + 1, 0..MIB + 1).unwrap() == *batch);
     assert!(reader.packets[1].0 == b"part" && reader.packets[1].1.is_none());
     assert_eq!((reader.nic.links.len(), owner.nic.links.len()), (1, 1));
 
@@ -191,17 +193,6 @@ fn silent_connections_do_not_pile_up_or_keep_a_peer_out() {
     reader.send(handle, b"hello", None).unwrap();
     settle([&mut owner]);
     assert_eq!((owner.packets.len(), owner.nic.links.len()), (1, MAX_STRANGERS + 1));
-}
-
-#[test]
-fn a_file_that_is_not_sealed_is_not_mapped() {
-    let mut reader = End::new();
-    let file = rustix::fs::memfd_create("open", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-    rustix::fs::ftruncate(&file, 4096).unwrap();
-    let socket = reader.dial(true);
-    socket::send(&socket, PACKET, b"reply", Some(file.as_fd())).unwrap();
-    settle([&mut reader]);
-    assert!(matches!(&reader.packets[..], [(_, None)]));
 }
 
 #[test]

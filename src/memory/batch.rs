@@ -12,9 +12,10 @@ use super::carving::Piece;
 use super::deferred::Deferred;
 use super::mapping::{FileMode, Mapping};
 use super::pool::Pooled;
-use super::shared::{self, SharedFile};
-use super::{ALIGN, BatchMut};
-use crate::error::Result;
+use super::quota::Quota;
+use super::shared::SealedFile;
+use super::{ALIGN, BatchMut, headroom, view};
+use crate::error::{Error, Result};
 
 /// What the owner says about the batch that some bytes came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,7 +33,10 @@ pub(super) enum Storage {
     Heap(#[expect(dead_code, reason = "held for its destructor")] Vec<u8>),
     Mapped(Mapping),
     Carved(Piece),
-    Shared(SharedFile),
+    Shared(SealedFile),
+    /// A private mapping of a memfd.
+    View(Mapping, #[expect(dead_code, reason = "held for its destructor")] Quota),
+    Guarded(Batch, Arc<dyn Send + Sync>),
     Pooled(#[expect(dead_code, reason = "held for its destructor")] Pooled),
     Foreign(#[expect(dead_code, reason = "held for its destructor")] Box<dyn Send + Sync>),
 }
@@ -83,7 +87,9 @@ impl Batch {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
         }
         let len = metadata.len() as usize;
-        let mapping = Mapping::file(std::os::fd::AsFd::as_fd(file), len, FileMode::CopyOnWrite)?;
+        let mapping = Mapping::file(std::os::fd::AsFd::as_fd(file), 0..len, FileMode::Read)?;
+        // Nothing writes to it, but verbs' registration cache takes only writable memory.
+        mapping.allow_writes();
         // SAFETY: the mapping covers the file, which the caller keeps unchanged.
         Ok(unsafe { Self::new(mapping.start(), len, Storage::Mapped(mapping)) })
     }
@@ -95,21 +101,59 @@ impl Batch {
             copy.copy_from_slice(bytes);
             return Ok(copy.freeze());
         }
-        let mut heap = Vec::<u8>::with_capacity(bytes.len() + ALIGN);
+        let mut heap = headroom::vector(bytes.len() + ALIGN)?;
         let padding = heap.as_ptr().align_offset(ALIGN);
         heap.resize(padding, 0);
         heap.extend_from_slice(bytes);
-        let start = NonNull::from(&heap[padding..]).cast();
+        let start = NonNull::from(&mut heap[padding..]).cast();
         // SAFETY: a vector's contents stay in place when it moves, and nothing writes them again.
         Ok(unsafe { Self::new(start, bytes.len(), Storage::Heap(heap)) })
     }
 
-    /// Maps a sealed memfd that another process sent.
-    pub(crate) fn view(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let (mapping, len) = shared::view(file)?;
-        // SAFETY: the seals stop the file from shrinking and from gaining writers, and its one
-        // writable mapping belongs to a `Batch` in a member of the job.
-        Ok(unsafe { Self::new(mapping.start(), len, Storage::Mapped(mapping)) })
+    /// The same bytes in memory that nothing else sees, to change in place. The batch comes back
+    /// with an error.
+    ///
+    /// A fetched batch that has no clone or slice is not copied, and pages that are shared on this
+    /// host are copied only as they are written. Anything else is copied once.
+    pub fn into_mut(mut self) -> Result<BatchMut, (Error, Self)> {
+        if !(self.is_aligned() && self.make_writable()) {
+            self = match self.private_copy(&self) {
+                Ok(copy) => copy,
+                Err(error) => return Err((error, self)),
+            };
+        }
+        // SAFETY: either way it is aligned and writable, and has no other handle.
+        Ok(unsafe { BatchMut::from_unique(self) })
+    }
+
+    /// Says whether this is the only handle, to memory that no other process sees a write to.
+    fn make_writable(&mut self) -> bool {
+        match Arc::get_mut(&mut self.storage).map(|storage| &mut **storage) {
+            Some(Storage::Heap(_) | Storage::Carved(_) | Storage::Pooled(_)) => true,
+            Some(Storage::Mapped(mapping) | Storage::View(mapping, _)) => mapping.allow_writes(),
+            Some(Storage::Guarded(inner, _)) => inner.make_writable(),
+            Some(Storage::Shared(_) | Storage::Foreign(_)) | None => false,
+        }
+    }
+
+    /// An aligned, writable copy of `part` of this batch, with the same guards.
+    fn private_copy(&self, part: &[u8]) -> Result<Self> {
+        let mapped = match &**self.storage {
+            Storage::Guarded(inner, guard) => {
+                return Ok(inner.private_copy(part)?.guarded_by(guard.clone()));
+            }
+            Storage::Shared(shared) if part.len() >= super::batch_mut::MAPPED_FROM => {
+                let start = part.as_ptr().addr() - shared.mapping.start().addr().get();
+                let map = |file: BorrowedFd<'_>| {
+                    view::map(file, start..start + part.len(), Quota::take(part.len())?)
+                };
+                shared.with_file(map).and_then(io::Result::ok)
+            }
+            _ => None,
+        };
+        let mapped =
+            mapped.and_then(|mut it| (it.is_aligned() && it.make_writable()).then_some(it));
+        mapped.map_or_else(|| Self::copy_from(part), Ok)
     }
 
     /// Lends the sealed memfd that holds exactly this batch, if there is one.
@@ -117,6 +161,9 @@ impl Batch {
         match &**self.storage {
             Storage::Shared(shared) if shared.holds_exactly(self.start, self.len) => {
                 shared.with_file(work)
+            }
+            Storage::Guarded(inner, _) if (inner.start, inner.len) == (self.start, self.len) => {
+                inner.with_file(work)
             }
             _ => None,
         }
@@ -137,9 +184,13 @@ impl Batch {
     /// Ties `guard` to these bytes: it is dropped with the last clone or slice of the result.
     #[must_use]
     pub fn with_guard(self, guard: impl Send + Sync + 'static) -> Self {
+        self.guarded_by(Arc::new(guard))
+    }
+
+    fn guarded_by(self, guard: Arc<dyn Send + Sync>) -> Self {
         let (start, len, meta) = (self.start, self.len, self.meta);
         // SAFETY: the new storage contains the old one.
-        unsafe { Self::new(start, len, Storage::Foreign(Box::new((self, guard)))) }.with_meta(meta)
+        unsafe { Self::new(start, len, Storage::Guarded(self, guard)) }.with_meta(meta)
     }
 
     /// A part of the bytes, sharing their memory.
@@ -208,6 +259,7 @@ impl Batch {
                 shared.close();
                 &shared.mapping
             }
+            Storage::View(mapping, _) => mapping,
             _ => return,
         };
         // SAFETY: passed on from the caller.
@@ -228,6 +280,10 @@ unsafe impl Send for WeakBatch {}
 unsafe impl Sync for WeakBatch {}
 
 impl WeakBatch {
+    pub fn is_alive(&self) -> bool {
+        self.storage.strong_count() > 0
+    }
+
     pub fn upgrade(&self) -> Option<Batch> {
         let storage = self.storage.upgrade()?;
         Some(Batch { start: self.start, len: self.len, meta: Meta::default(), storage })

@@ -7,8 +7,8 @@ use std::{fmt, slice};
 use super::batch::Storage;
 use super::carving::Piece;
 use super::mapping::{Mapping, check_len};
-use super::shared::SharedFile;
-use super::{ALIGN, Batch};
+use super::shared::UnsealedFile;
+use super::{ALIGN, Batch, Meta, headroom};
 use crate::error::Result;
 
 /// From this length a batch has pages of its own, which return to the system with it.
@@ -20,10 +20,13 @@ enum Memory {
     Heap(Vec<u8>),
     Mapped(Mapping),
     Carved(Piece),
-    Shared(SharedFile),
+    Shared(UnsealedFile),
+    /// See [`BatchMut::from_unique`].
+    Unique(Batch),
 }
 
-/// Zeroed, 64-byte aligned memory to fill in place and then publish.
+/// 64-byte aligned memory to fill in place and then publish. After a fork, parent and child each
+/// have their own.
 pub struct BatchMut {
     memory: Memory,
     len: usize,
@@ -41,8 +44,12 @@ impl BatchMut {
     pub(crate) fn allocate(len: usize, shareable: bool) -> Result<Self> {
         check_len(len)?;
         let memory = match len {
-            ..MAPPED_FROM => Memory::Heap(vec![0; len + ALIGN]),
-            SHARED_FROM.. if shareable => match SharedFile::create(len) {
+            ..MAPPED_FROM => {
+                let mut heap = headroom::vector(len + ALIGN)?;
+                heap.resize(len + ALIGN, 0);
+                Memory::Heap(heap)
+            }
+            SHARED_FROM.. if shareable => match UnsealedFile::create(len) {
                 Ok(shared) => Memory::Shared(shared),
                 Err(error) => {
                     log::info!("ranks on this host will copy a batch of {len} bytes: {error}");
@@ -60,44 +67,91 @@ impl BatchMut {
         Self { memory: Memory::Carved(piece), len, shareable: false }
     }
 
+    /// # Safety
+    /// The bytes must be aligned and writable, and nothing else may see them.
+    pub(super) unsafe fn from_unique(batch: Batch) -> Self {
+        Self { len: batch.len(), memory: Memory::Unique(batch), shareable: false }
+    }
+
     /// Shortens the batch, or extends it with zeros. A long batch is not copied.
     pub fn resize(&mut self, len: usize) -> Result<()> {
+        check_len(len)?;
         let wants_file = self.shareable && len >= SHARED_FROM;
-        match &mut self.memory {
-            Memory::Heap(_) | Memory::Carved(_) if len == self.len => {}
-            Memory::Shared(shared) if wants_file => shared.resize(len)?,
+        let is_done = match &mut self.memory {
+            _ if len == self.len => true,
+            Memory::Shared(file) if wants_file => file.resize(len),
             Memory::Mapped(mapping) if len >= MAPPED_FROM && !wants_file => {
                 mapping.resize(len)?;
                 // The last page stays, and what was cut from it must not come back on growth.
                 let kept = self.len.min(mapping.len());
                 self.len = kept.max(len);
                 self[len..].fill(0);
+                true
             }
-            _ => {
-                let mut next = Self::allocate(len, self.shareable)?;
-                let kept = len.min(self.len);
-                next[..kept].copy_from_slice(&self[..kept]);
-                *self = next;
-            }
+            _ => false,
+        };
+        if !is_done {
+            *self = self.copy(len)?;
         }
         self.len = len;
         Ok(())
     }
 
+    /// New memory of the same kind, with as many of these bytes as fit in `len`.
+    fn copy(&self, len: usize) -> Result<Self> {
+        let mut copy = Self::allocate(len, self.shareable)?;
+        let kept = len.min(self.len);
+        copy[..kept].copy_from_slice(&self[..kept]);
+        Ok(copy)
+    }
+
     /// Makes the batch immutable. Publishing does this for you.
-    pub fn freeze(self) -> Batch {
-        let start = NonNull::from(&*self).cast();
-        let storage = match self.memory {
-            Memory::Heap(heap) => Storage::Heap(heap),
-            Memory::Mapped(mapping) => Storage::Mapped(mapping),
-            Memory::Carved(piece) => Storage::Carved(piece),
-            Memory::Shared(shared) => {
-                shared.seal();
-                Storage::Shared(shared)
-            }
-        };
+    pub fn freeze(mut self) -> Batch {
+        let (start, len) = (NonNull::from(&mut *self).cast(), self.len);
         // SAFETY: the bytes stay in place when their owner moves, and the only writer is consumed.
-        unsafe { Batch::new(start, self.len, storage) }
+        let frozen = |storage| unsafe { Batch::new(start, len, storage) };
+        match self.memory {
+            Memory::Heap(heap) => frozen(Storage::Heap(heap)),
+            Memory::Mapped(mapping) => frozen(Storage::Mapped(mapping)),
+            Memory::Carved(piece) => frozen(Storage::Carved(piece)),
+            Memory::Unique(batch) => batch.with_meta(Meta { size: len as u64, ..Meta::default() }),
+            Memory::Shared(file) => match file.seal() {
+                Ok(sealed) => frozen(Storage::Shared(sealed)),
+                Err((mapping, quota)) => {
+                    let private = frozen(Storage::View(mapping, quota));
+                    // Readers on this host can map only a file of its own. Without one they copy.
+                    let Ok(mut copy) = Self::allocate(len, true) else { return private };
+                    copy.copy_from_slice(&private);
+                    copy.freeze()
+                }
+            },
+        }
+    }
+
+    /// An immutable batch of the bytes as they are now. This memory keeps its address and its
+    /// contents, and a later write to it changes nothing else.
+    ///
+    /// Pages that can be shared on this host are not copied the first time.
+    pub fn snapshot(&mut self) -> Result<Batch> {
+        let sealed = match &mut self.memory {
+            Memory::Shared(file) => file.seal_apart(),
+            _ => None,
+        };
+        let Some(sealed) = sealed else {
+            return Ok(self.copy(self.len)?.freeze());
+        };
+        // SAFETY: the mapping covers the file, which no mapping of ours writes to any more.
+        Ok(unsafe { Batch::new(sealed.mapping.start(), self.len, Storage::Shared(sealed)) })
+    }
+
+    fn start(&self) -> NonNull<u8> {
+        match &self.memory {
+            Memory::Heap(_) => unreachable!("a vector is borrowed as a slice"),
+            Memory::Mapped(mapping)
+            | Memory::Carved(Piece { mapping, .. })
+            | Memory::Shared(UnsealedFile { mapping, .. }) => mapping.start(),
+            Memory::Unique(batch) => batch.start(),
+        }
     }
 }
 
@@ -107,29 +161,21 @@ impl Deref for BatchMut {
     fn deref(&self) -> &[u8] {
         match &self.memory {
             Memory::Heap(heap) => &heap[heap.as_ptr().align_offset(ALIGN)..][..self.len],
-            Memory::Mapped(mapping)
-            | Memory::Carved(Piece { mapping, .. })
-            | Memory::Shared(SharedFile { mapping, .. }) => {
-                // SAFETY: the mapping is at least `len` long, and only this value refers to it.
-                unsafe { slice::from_raw_parts(mapping.start().as_ptr(), self.len) }
-            }
+            // SAFETY: the memory is at least `len` long, and only this value refers to it.
+            _ => unsafe { slice::from_raw_parts(self.start().as_ptr(), self.len) },
         }
     }
 }
 
 impl DerefMut for BatchMut {
     fn deref_mut(&mut self) -> &mut [u8] {
-        match &mut self.memory {
-            Memory::Heap(heap) => {
+        match self.memory {
+            Memory::Heap(ref mut heap) => {
                 let padding = heap.as_ptr().align_offset(ALIGN);
                 &mut heap[padding..][..self.len]
             }
-            Memory::Mapped(mapping)
-            | Memory::Carved(Piece { mapping, .. })
-            | Memory::Shared(SharedFile { mapping, .. }) => {
-                // SAFETY: as in `deref`, and the mapping is writable.
-                unsafe { slice::from_raw_parts_mut(mapping.start().as_ptr(), self.len) }
-            }
+            // SAFETY: as in `deref`, and the memory is writable.
+            _ => unsafe { slice::from_raw_parts_mut(self.start().as_ptr(), self.len) },
         }
     }
 }
@@ -169,6 +215,42 @@ mod tests {
                 assert!(batch[..kept].iter().all(|&byte| byte == 7));
                 assert!(batch[kept..].iter().all(|&byte| byte == 0));
             }
+        }
+    }
+
+    const LENGTHS: [usize; 5] = [0, 100, 200_000, 1 << 20, (5 << 20) + 3];
+
+    #[test]
+    fn a_snapshot_and_its_source_change_apart() {
+        for len in LENGTHS {
+            let mut batch = BatchMut::allocate(len, true).unwrap();
+            batch.fill(1);
+            let (address, first) = (batch.as_ptr(), batch.snapshot().unwrap());
+            assert!(batch.as_ptr() == address && *batch == vec![1; len]);
+            batch.fill(2);
+            let second = batch.snapshot().unwrap();
+            batch.resize(len + 1).unwrap();
+            batch.fill(3);
+            assert!(*first == vec![1; len] && *second == vec![2; len]);
+            assert_eq!(first.with_file(|_| ()).is_some(), len >= SHARED_FROM);
+            assert!(*batch.freeze() == vec![3; len + 1]);
+        }
+    }
+
+    #[test]
+    fn a_batch_made_mutable_changes_alone_and_keeps_its_guard() {
+        for (len, skipped) in LENGTHS.into_iter().flat_map(|len| [(len, 0), (len + 65, 64)]) {
+            let mut batch = BatchMut::allocate(len, true).unwrap();
+            batch.fill(1);
+            let (batch, guard) = (batch.freeze(), std::sync::Arc::new(()));
+            let mut own = batch.slice(skipped..).with_guard(guard.clone()).into_mut().unwrap();
+            assert!(*own == batch[skipped..]);
+            own.fill(2);
+            assert!(*batch == vec![1; len]);
+            assert_eq!(std::sync::Arc::strong_count(&guard), 2);
+
+            let (address, only) = (own.as_ptr(), own.freeze());
+            assert_eq!(only.into_mut().unwrap().as_ptr(), address, "a lone handle was copied");
         }
     }
 }

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, Weak};
 use super::BatchMut;
 use super::mapping::{HUGE_PAGE, Mapping, whole_pages};
 use crate::error::Result;
+use crate::fork::Origin;
 use crate::lock;
-use crate::os::Origin;
 
 const CARVED: Range<usize> = 64 << 10..HUGE_PAGE;
 /// Each piece may cost the process one of its 65,530 mappings.

@@ -1,9 +1,10 @@
 //! An owned range of address space, aligned for huge pages.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{io, mem};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -16,8 +17,6 @@ const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 pub(super) enum FileMode {
     Read,
     Write,
-    /// For memory that is only read, but that verbs' registration cache insists could be written.
-    CopyOnWrite,
 }
 
 /// Whole pages, unmapped on drop.
@@ -33,13 +32,18 @@ unsafe impl Sync for Mapping {}
 
 /// Refuses a length that this host cannot hold, which the kernel would grant and later kill for.
 pub(super) fn check_len(len: usize) -> Result<()> {
-    static MOST: LazyLock<u64> = LazyLock::new(super::capacity::of_this_process);
+    // Not a `LazyLock`, which a fork could catch half made.
+    static MOST: AtomicU64 = AtomicU64::new(0);
+    if MOST.load(Relaxed) == 0 {
+        MOST.store(super::capacity::of_this_process(), Relaxed);
+    }
+    let most = MOST.load(Relaxed);
     if len as u64 > MAX_BATCH_LEN {
         let message = format!("cannot allocate {len} bytes: the limit for a batch is 4 TiB");
         return Err(Error::new(ErrorKind::Limit, message));
     }
-    if len as u64 > *MOST {
-        let cause = format_args!("this host, or the job's memory limit, has {} bytes", *MOST);
+    if len as u64 > most {
+        let cause = format_args!("this host, or the job's memory limit, has {most} bytes");
         return Err(no_memory(len, cause));
     }
     Ok(())
@@ -63,33 +67,66 @@ impl Mapping {
     pub fn anonymous(len: usize) -> Result<Self> {
         check_len(len)?;
         let mapping = Self::reserve(len).map_err(|error| no_memory(len, error))?;
-        // SAFETY: the range is ours, and nothing refers to it yet.
-        if unsafe { libc::mprotect(mapping.address(), mapping.len, READ_WRITE) } != 0 {
+        if !mapping.allow_writes() {
             return Err(no_memory(len, io::Error::last_os_error()));
         }
         mapping.advise(0, mapping.len, libc::MADV_HUGEPAGE);
+        super::headroom::take(len)?;
         Ok(mapping)
     }
 
-    /// The first `len` bytes of `file`, shared with everyone else who maps it.
-    pub fn file(file: BorrowedFd<'_>, len: usize, mode: FileMode) -> io::Result<Self> {
+    /// Whether the process's limits allow `len` more bytes of memory.
+    pub fn would_fit(len: usize) -> bool {
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let start = unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, ANONYMOUS, -1, 0) };
+        mapped(start).map(|start| Self { start, len }).is_ok()
+    }
+
+    /// A range of `file` that starts on a page, shared with everyone else who maps it.
+    pub fn file(file: BorrowedFd<'_>, range: Range<usize>, mode: FileMode) -> io::Result<Self> {
         let (protection, flags) = match mode {
             FileMode::Write => (READ_WRITE, libc::MAP_SHARED),
             // Before Linux 6.7, a write-sealed file refuses even a read-only shared mapping.
-            FileMode::Read => (libc::PROT_READ, libc::MAP_PRIVATE),
-            FileMode::CopyOnWrite => (libc::PROT_READ, libc::MAP_PRIVATE | libc::MAP_NORESERVE),
+            FileMode::Read => (libc::PROT_READ, libc::MAP_PRIVATE | libc::MAP_NORESERVE),
         };
         // The kernel may unmap the range before it fails, and then it is no longer ours to unmap.
-        let mapping = mem::ManuallyDrop::new(Self::reserve(len)?);
-        let (flags, file) = (flags | libc::MAP_FIXED, file.as_raw_fd());
+        let mapping = mem::ManuallyDrop::new(Self::reserve(range.len())?);
+        let (flags, file, offset) = (flags | libc::MAP_FIXED, file.as_raw_fd(), range.start as _);
         // SAFETY: this replaces only the range that `mapping` owns, which nothing refers to yet.
-        mapped(unsafe { libc::mmap(mapping.address(), mapping.len, protection, flags, file, 0) })?;
-        if matches!(mode, FileMode::CopyOnWrite) {
-            // A limit on writable memory may refuse this, which matters only to verbs.
-            // SAFETY: the range is ours, and a write would not reach the file.
-            unsafe { libc::mprotect(mapping.address(), mapping.len, READ_WRITE) };
-        }
+        mapped(unsafe {
+            libc::mmap(mapping.address(), mapping.len, protection, flags, file, offset)
+        })?;
         Ok(mem::ManuallyDrop::into_inner(mapping))
+    }
+
+    /// Makes the pages writable, unless a limit refuses that. Under [`FileMode::Read`], a write
+    /// then copies its page and does not reach the file.
+    pub fn allow_writes(&self) -> bool {
+        // SAFETY: the range is ours, and its contents stay as they are.
+        unsafe { libc::mprotect(self.address(), self.len, READ_WRITE) == 0 }
+    }
+
+    /// Turns a [`FileMode::Write`] mapping into a copy-on-write one of the same bytes, even while
+    /// other threads use it. If there is no room for that, it says so, and leaves the mapping out
+    /// of forked children instead.
+    ///
+    /// # Safety
+    /// `address` must be that of a live mapping of the first `len` bytes of `file`.
+    pub unsafe fn make_private(address: usize, len: usize, file: BorrowedFd<'_>) -> bool {
+        let (to, len) = (ptr::without_provenance_mut::<c_void>(address), whole_pages(len));
+        // Made elsewhere first, since a call that fails may already have unmapped its target.
+        let private = Self::file(file, 0..len, FileMode::Read).ok().filter(Self::allow_writes);
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: the target is the caller's, and gets the same contents in one step.
+        let moved = |private: &Self| unsafe {
+            libc::mremap(private.address(), len, len, flags, to) != libc::MAP_FAILED
+        };
+        let is_private = private.filter(moved).map(mem::forget).is_some();
+        if !is_private {
+            // SAFETY: the advice changes nothing in this process.
+            unsafe { libc::madvise(to, len, libc::MADV_DONTFORK) };
+        }
+        is_private
     }
 
     /// Inaccessible address space that starts on a huge page, if it is long enough to hold one.

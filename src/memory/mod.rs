@@ -6,23 +6,27 @@ mod batch_mut;
 mod capacity;
 mod carving;
 mod deferred;
+pub(crate) mod headroom;
 mod landing;
 mod mapping;
 mod packet;
 mod pool;
+mod quota;
 mod region;
 mod shared;
+mod view;
 mod writer;
 
 pub(crate) use batch::WeakBatch;
 pub use batch::{Batch, Meta};
 pub use batch_mut::BatchMut;
 pub(crate) use carving::Carver;
-pub(crate) use deferred::{Deferred, Garbage, defer, deferring};
+pub(crate) use deferred::{Deferred, Leftover, deferring, log, wake};
 pub(crate) use landing::{Chunk, Landed, Landing, Target};
 pub(crate) use packet::PacketBuffer;
 pub(crate) use pool::Pool;
 pub(crate) use region::{Exposed, Region, Registrar, Registrars, Remote};
+pub(crate) use view::{Attachment, Views};
 pub use writer::BatchWriter;
 
 /// Results and allocations start at a multiple of this.

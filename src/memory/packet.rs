@@ -3,7 +3,9 @@
 use std::ptr::NonNull;
 
 use super::batch::Storage;
+use super::mapping::no_memory;
 use super::{ALIGN, Batch};
+use crate::error::Result;
 
 pub(crate) struct PacketBuffer {
     /// The last packet.
@@ -14,21 +16,22 @@ pub(crate) struct PacketBuffer {
 
 impl PacketBuffer {
     /// The byte at `aligned_at` has the alignment of a result. Pages appear only when used.
-    pub fn new(capacity: usize, aligned_at: usize) -> Self {
-        let mut heap = Vec::<u8>::with_capacity(capacity + ALIGN);
+    pub fn new(capacity: usize, aligned_at: usize) -> Result<Self> {
+        let mut heap = Vec::<u8>::new();
+        heap.try_reserve_exact(capacity + ALIGN).map_err(|error| no_memory(capacity, error))?;
         let padding = heap.as_ptr().wrapping_add(aligned_at).align_offset(ALIGN);
         let start = NonNull::from(&mut heap.spare_capacity_mut()[padding..]).cast();
         // SAFETY: the batch is empty.
         let packet = unsafe { Batch::new(start, 0, Storage::Heap(heap)) };
-        Self { packet, capacity, aligned_at }
+        Ok(Self { packet, capacity, aligned_at })
     }
 
     /// Memory for the next packet. It is new if a result still has the last one's.
-    pub fn vacate(&mut self) -> NonNull<[u8]> {
+    pub fn vacate(&mut self) -> Result<NonNull<[u8]>> {
         if !self.packet.may_overwrite() {
-            *self = Self::new(self.capacity, self.aligned_at);
+            *self = Self::new(self.capacity, self.aligned_at)?;
         }
-        NonNull::slice_from_raw_parts(self.packet.start(), self.capacity)
+        Ok(NonNull::slice_from_raw_parts(self.packet.start(), self.capacity))
     }
 
     /// # Safety
@@ -49,14 +52,14 @@ mod tests {
     fn receive(buffer: &mut PacketBuffer, byte: u8) -> Batch {
         // SAFETY: the memory is ours to write, and has 100 bytes.
         unsafe {
-            buffer.vacate().cast::<u8>().write_bytes(byte, 100);
+            buffer.vacate().unwrap().cast::<u8>().write_bytes(byte, 100);
             buffer.received(100).slice(57..)
         }
     }
 
     #[test]
     fn memory_is_used_again_only_if_no_result_has_it() {
-        let mut buffer = PacketBuffer::new(100, 57);
+        let mut buffer = PacketBuffer::new(100, 57).unwrap();
         let dropped = receive(&mut buffer, 1).as_ptr();
         let [kept, next] = [2, 3].map(|byte| receive(&mut buffer, byte));
         assert_eq!(kept.as_ptr(), dropped);

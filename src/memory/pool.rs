@@ -9,8 +9,8 @@ use super::deferred::Deferred;
 use super::mapping::Mapping;
 use super::{Region, Registrars};
 use crate::error::Result;
+use crate::fork::Origin;
 use crate::lock;
-use crate::os::Origin;
 
 /// Buffers in use and in the pool together stay within this much of the most ever in use.
 const SLACK: usize = 16 << 20;

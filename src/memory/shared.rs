@@ -1,30 +1,58 @@
-//! Memory in a sealed memfd, which processes on one host can map.
+//! An owner's memory in a memfd, which processes on its host can map once it is sealed.
 
+use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
-use std::sync::Mutex;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
-use super::mapping::{FileMode, HUGE_PAGE, Mapping, check_len, no_memory};
-use crate::error::Result;
+use super::mapping::{FileMode, HUGE_PAGE, Mapping};
+use super::quota::Quota;
+use crate::fork::{self, ForkSafe};
 
-const SEALS: SealFlags = SealFlags::FUTURE_WRITE.union(SealFlags::SHRINK).union(SealFlags::GROW);
+pub(super) const SEALS: SealFlags =
+    SealFlags::FUTURE_WRITE.union(SealFlags::SHRINK).union(SealFlags::GROW);
 /// Since Linux 6.1. The `libc` crate has it for glibc only.
 const MADV_COLLAPSE: i32 = 25;
 
-/// The owner's side: a file of its own, and the one writable mapping of it.
-pub(super) struct SharedFile {
-    /// `None` once the file cannot be offered to others.
-    file: Mutex<Option<OwnedFd>>,
-    len: usize,
-    pub mapping: Mapping,
+/// The descriptor and length of each [`UnsealedFile`] whose writes still reach the file, by the
+/// address of its mapping.
+static WRITING: ForkSafe<BTreeMap<usize, (RawFd, usize)>> = ForkSafe::new(BTreeMap::new());
+
+/// Parent and child would go on sharing a writable mapping. So each becomes copy-on-write, as the
+/// rest of their memory does.
+fn make_all_private() {
+    for (address, (file, len)) in std::mem::take(&mut *WRITING.lock()) {
+        // SAFETY: an entry is removed before its mapping moves or goes and before its file closes,
+        // and no other thread gets the lock until the fork is over.
+        unsafe { Mapping::make_private(address, len, BorrowedFd::borrow_raw(file)) };
+    }
 }
 
-impl SharedFile {
+/// Removes its entry in [`WRITING`] when dropped.
+struct Listed(usize);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        WRITING.lock().remove(&self.0);
+    }
+}
+
+/// A file that is being filled through its one mapping.
+pub(super) struct UnsealedFile {
+    // Declared first, so removed before the file and the mapping go.
+    listed: Listed,
+    file: OwnedFd,
+    len: usize,
+    pub mapping: Mapping,
+    quota: Quota,
+}
+
+impl UnsealedFile {
     pub fn create(len: usize) -> io::Result<Self> {
+        let quota = Quota::take(len)?;
         let file =
             fs::memfd_create("batch-transport", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         // A new descriptor takes the lowest free number, so batches never fill the upper half.
@@ -34,10 +62,13 @@ impl SharedFile {
             return Err(io::Error::other(cause));
         }
         set_len(file.as_fd(), len)?;
-        let mapping = Mapping::file(file.as_fd(), len, FileMode::Write)?;
-        let shared = Self { file: Mutex::new(Some(file)), len, mapping };
-        shared.back_with_huge_pages(0);
-        Ok(shared)
+        let mapping = Mapping::file(file.as_fd(), 0..len, FileMode::Write)?;
+        fork::before_each_fork(make_all_private);
+        let listed = Listed(mapping.start().addr().get());
+        WRITING.lock().insert(listed.0, (file.as_raw_fd(), len));
+        let unsealed = Self { listed, file, len, mapping, quota };
+        unsealed.back_with_huge_pages(0);
+        Ok(unsealed)
     }
 
     /// Makes filling, mapping and freeing the bytes past `from` several times cheaper.
@@ -55,34 +86,80 @@ impl SharedFile {
         }
     }
 
-    pub fn resize(&mut self, len: usize) -> Result<()> {
-        check_len(len)?;
-        let resized = self.with_file(|file| set_len(file, len));
-        resized.expect("open until sealed").map_err(|error| no_memory(len, error))?;
+    /// Changes the length with no copy, and says whether it could. If not, the bytes are unchanged.
+    pub fn resize(&mut self, len: usize) -> bool {
+        let mut writing = WRITING.lock();
+        if !writing.contains_key(&self.listed.0) || set_len(self.file.as_fd(), len).is_err() {
+            return false;
+        }
+        if self.mapping.resize(len).is_err() {
+            // Only growth fails, and a file can always shrink back.
+            let _ = set_len(self.file.as_fd(), self.len);
+            return false;
+        }
+        writing.remove(&self.listed.0);
+        self.listed.0 = self.mapping.start().addr().get();
+        writing.insert(self.listed.0, (self.file.as_raw_fd(), len));
+        drop(writing);
         let before = std::mem::replace(&mut self.len, len);
-        self.mapping.resize(len)?;
         self.back_with_huge_pages(before);
-        Ok(())
+        true
+    }
+
+    /// Seals the file. After a fork the file no longer has the bytes, so this gives the mapping.
+    pub fn seal(self) -> Result<SealedFile, (Mapping, Quota)> {
+        let Self { listed, file, len, mapping, quota } = self;
+        let is_current = WRITING.lock().remove(&listed.0).is_some();
+        drop(listed);
+        match is_current {
+            true => Ok(SealedFile::new(file, len, mapping, quota)),
+            false => Err((mapping, quota)),
+        }
+    }
+
+    /// Seals the file under a new mapping, and makes this one copy-on-write. It changes nothing if
+    /// it gives `None`.
+    pub fn seal_apart(&mut self) -> Option<SealedFile> {
+        let (quota, file) = (Quota::take(self.len).ok()?, self.file.try_clone().ok()?);
+        let mut writing = WRITING.lock();
+        writing.get(&self.listed.0)?;
+        let mapping = Mapping::file(file.as_fd(), 0..self.len, FileMode::Write).ok()?;
+        // SAFETY: this is our own mapping of that file, and the lock keeps a fork from moving it.
+        unsafe { Mapping::make_private(self.listed.0, self.len, file.as_fd()) }.then_some(())?;
+        writing.remove(&self.listed.0);
+        drop(writing);
+        Some(SealedFile::new(file, self.len, mapping, quota))
+    }
+}
+
+/// A file that can no longer change by way of its descriptor, and the owner's mapping of it.
+pub(super) struct SealedFile {
+    /// `None` once the file cannot be offered to others.
+    file: ForkSafe<Option<OwnedFd>>,
+    len: usize,
+    /// It stays writable, for the NICs that insist on that.
+    pub mapping: Mapping,
+    _quota: Quota,
+}
+
+impl SealedFile {
+    fn new(file: OwnedFd, len: usize, mapping: Mapping, _quota: Quota) -> Self {
+        let sealed = fs::fcntl_add_seals(&file, SEALS).inspect_err(|error| {
+            log::info!("cannot seal a batch, so ranks on this host will copy it: {error}");
+        });
+        Self { file: ForkSafe::new(sealed.ok().map(|()| file)), len, mapping, _quota }
     }
 
     pub fn holds_exactly(&self, start: NonNull<u8>, len: usize) -> bool {
         (start, len) == (self.mapping.start(), self.len)
     }
 
-    /// Forbids every later change by way of the descriptor. An unsealed file is never offered.
-    pub fn seal(&self) {
-        if let Some(Err(error)) = self.with_file(|file| fs::fcntl_add_seals(file, SEALS)) {
-            log::warn!("cannot seal a batch, so ranks on this host will copy it: {error}");
-            self.close();
-        }
-    }
-
     pub fn with_file<R>(&self, work: impl FnOnce(BorrowedFd<'_>) -> R) -> Option<R> {
-        crate::lock(&self.file).as_ref().map(|file| work(file.as_fd()))
+        self.file.lock().as_ref().map(|file| work(file.as_fd()))
     }
 
     pub fn close(&self) {
-        crate::lock(&self.file).take();
+        let _closed_unlocked = self.file.lock().take();
     }
 }
 
@@ -92,13 +169,4 @@ fn set_len(file: BorrowedFd<'_>, len: usize) -> io::Result<()> {
         return Err(io::Error::other("shared memory counts as a file; raise `ulimit -f`"));
     }
     Ok(fs::ftruncate(file, len as u64)?)
-}
-
-/// A reader's side: maps a file, if its seals show that it can neither shrink nor be written.
-pub(super) fn view(file: BorrowedFd<'_>) -> io::Result<(Mapping, usize)> {
-    if !fs::fcntl_get_seals(file)?.contains(SEALS) {
-        return Err(io::Error::other("the file is not sealed"));
-    }
-    let len = fs::fstat(file)?.st_size as usize;
-    Ok((Mapping::file(file, len, FileMode::Read)?, len))
 }

@@ -7,7 +7,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::memory::{Batch, Chunk, Registrar, Remote};
+use crate::memory::{Attachment, Batch, Chunk, Registrar, Remote};
 
 /// The room that a packet has beyond its inline bytes, for headers and the longest message.
 pub(crate) const PACKET_OVERHEAD: usize = 1024;
@@ -87,7 +87,7 @@ pub(crate) struct Arrival<'a> {
     /// The same bytes, if a result may keep them.
     pub lent: Option<&'a Batch>,
     /// `None` if there was no attachment, or it was lost.
-    pub shared: Option<Batch>,
+    pub shared: Option<Attachment>,
 }
 
 /// Why a NIC did not take an operation. It may be tried again later.

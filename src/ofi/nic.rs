@@ -142,7 +142,8 @@ impl<E: Endpoint> FabricNic<E> {
     /// Posts all but `reserve` of the receives.
     fn post_receives(&mut self, reserve: usize) -> Result<()> {
         while let Some(&index) = self.unposted.last().filter(|_| self.unposted.len() > reserve) {
-            let buffer = self.lent.inbox.vacate(index);
+            // With no memory, the other receives serve until the next poll.
+            let Ok(buffer) = self.lent.inbox.vacate(index) else { break };
             // SAFETY: the buffer and the context are left alone until the completion.
             match unsafe { self.endpoint.trecv(buffer, self.lent.operations.next_context()) } {
                 Ok(()) => self.lent.operations.start(Operation::Receive { index }),

@@ -60,17 +60,19 @@ impl ReceiveBuffers {
     /// Room for `count` packets of up to `each` bytes.
     pub fn new<D: Domain>(count: usize, each: usize, with: Option<&Registry<D>>) -> Result<Self> {
         Ok(match with {
-            None => Self::Lending((0..count).map(|_| PacketBuffer::new(each, INLINE_AT)).collect()),
+            None => Self::Lending(
+                (0..count).map(|_| PacketBuffer::new(each, INLINE_AT)).collect::<Result<_>>()?,
+            ),
             Some(registry) => Self::Fixed(Slab::new(count, each, registry)?),
         })
     }
 
     /// The memory to post a receive with.
-    pub fn vacate(&mut self, index: usize) -> Buffer {
-        match self {
-            Self::Lending(buffers) => Buffer { memory: buffers[index].vacate(), descriptor: 0 },
+    pub fn vacate(&mut self, index: usize) -> Result<Buffer> {
+        Ok(match self {
+            Self::Lending(buffers) => Buffer { memory: buffers[index].vacate()?, descriptor: 0 },
             Self::Fixed(slab) => slab.buffer(index, slab.each),
-        }
+        })
     }
 
     /// # Safety

@@ -11,6 +11,7 @@ use super::calls::{Access, Attributes, Call, Domain, Errno, MemoryRegion};
 use super::keys::{Keys, Seed};
 use super::providers::{Medium, Provider};
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::Origin;
 use crate::lock;
 use crate::memory::{Batch, Region, Registrar, Remote};
 
@@ -33,11 +34,15 @@ struct Regions<R> {
 struct Ticket<D: Domain> {
     registry: Weak<Registry<D>>,
     number: u64,
+    origin: Origin,
 }
 
 impl<D: Domain> Drop for Ticket<D> {
     fn drop(&mut self) {
-        if let Some(registry) = self.registry.upgrade() {
+        // In a forked child, the region is the parent's.
+        if self.origin.is_here()
+            && let Some(registry) = self.registry.upgrade()
+        {
             let _open = registry.domain.read();
             let region = lock(&registry.regions).open.remove(&self.number);
             drop(region);
@@ -91,7 +96,7 @@ impl<D: Domain> Registry<D> {
         regions.tickets_made += 1;
         let number = regions.tickets_made;
         regions.open.insert(number, (region, memory.len()));
-        let ticket = Ticket { registry: self.this.clone(), number };
+        let ticket = Ticket { registry: self.this.clone(), number, origin: Origin::here() };
         Ok(Region { remote, descriptor, _guard: Box::new(ticket) })
     }
 

@@ -5,9 +5,8 @@
 //! together, after the last of them, and the name of one that has closed is refused.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 
-use crate::lock;
+use crate::fork::ForkSafe;
 use crate::ofi::calls::{Call, Errno};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,15 +22,15 @@ struct Siblings {
     parked: Vec<Box<dyn Send>>,
 }
 
-static SIBLINGS: Mutex<Siblings> =
-    Mutex::new(Siblings { by_name: BTreeMap::new(), parked: Vec::new() });
+static SIBLINGS: ForkSafe<Siblings> =
+    ForkSafe::new(Siblings { by_name: BTreeMap::new(), parked: Vec::new() });
 
 /// One open shm endpoint's place in the table.
 pub(super) struct Sibling(Vec<u8>);
 
 impl Sibling {
     pub fn new(name: &[u8]) -> Self {
-        lock(&SIBLINGS).by_name.insert(name.into(), State::Alone);
+        SIBLINGS.lock().by_name.insert(name.into(), State::Alone);
         Self(name.into())
     }
 
@@ -42,7 +41,7 @@ impl Sibling {
     /// crashes on the sibling's first long message. With a slash, it maps the same file as it
     /// would another process's.
     pub fn meet(&self, name: &[u8]) -> Call<&'static str> {
-        let by_name = &mut lock(&SIBLINGS).by_name;
+        let by_name = &mut SIBLINGS.lock().by_name;
         match by_name.get(name) {
             None => Ok(""),
             Some(State::Closed) => Err(Errno::GONE),
@@ -56,7 +55,7 @@ impl Sibling {
     /// Drops `endpoint`, now or when no sibling can reach its memory.
     pub fn close(self, endpoint: Box<dyn Send>) {
         crate::ofi::shm::unlink(&self.0);
-        let mut siblings = lock(&SIBLINGS);
+        let mut siblings = SIBLINGS.lock();
         if siblings.by_name.insert(self.0, State::Closed) == Some(State::Met) {
             siblings.parked.push(endpoint);
         }

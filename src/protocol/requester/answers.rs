@@ -174,11 +174,11 @@ impl Requester {
                 let kept = lent.and_then(|lent| lent.slice_of(bytes)).filter(Batch::is_aligned);
                 kept.map_or_else(|| Batch::copy_from(bytes), Ok).map(|it| (it, path_of(cx, rail)))
             }
-            (Body::Shared, Ok(range)) => match shared {
-                Some(whole) if whole.len() as u64 == meta.size => {
-                    Ok((whole.slice(range), Path::Shared))
-                }
-                Some(_) => Err(nonsense("pages of the wrong length")),
+            (Body::Shared, Ok(range)) => match shared.and_then(|attachment| {
+                let id = (token.0, meta.generation);
+                self.views.get(attachment, id, meta.size as usize, range).ok()
+            }) {
+                Some(view) => Ok((view, Path::Shared)),
                 None => {
                     self.jobs.get_mut(&fetch).expect("just seen").must_copy = true;
                     return self.restart(cx, fetch, "its pages could not be shared");

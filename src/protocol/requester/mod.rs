@@ -29,7 +29,7 @@ use crate::fetch::Resolver;
 use crate::key::Rank;
 use crate::limits::{MAX_FETCHES, MAX_PEERS};
 use crate::log_later;
-use crate::memory::{Landed, Landing};
+use crate::memory::{Landed, Landing, Views};
 use crate::nic::Refusal;
 use crate::request::Options;
 use crate::stats::{Counters, Stats};
@@ -57,6 +57,7 @@ pub(crate) struct Requester {
     /// The shortest lease that an owner has given us.
     pub shortest_term: Option<Duration>,
     pub has_new_term: bool,
+    views: Views,
     last_id: u64,
     is_closing: bool,
 }

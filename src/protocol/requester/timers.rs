@@ -71,6 +71,7 @@ impl Requester {
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
+        self.views.sweep();
         for id in self.review_reads(cx) {
             if let Some(fetch) = self.attempts.get(&id).and_then(|attempt| attempt.fetch) {
                 self.restart(cx, fetch, "a rail stopped carrying its reads");

@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::engine::{Engine, Identity};
 use crate::key::Rank;
 use crate::local::LocalNic;
-use crate::memory::deferring;
+use crate::memory::{Leftover, deferring};
 use crate::nic::Nic;
 use crate::ofi::FabricNic;
 use crate::protocol::Route;
@@ -197,14 +197,14 @@ impl Process {
         let world = world();
         let mut engine = self.engine.borrow_mut();
         let engine = engine.as_mut()?;
-        let (result, garbage) = deferring(|| work(engine));
-        self.follow_up(&world, engine, garbage);
+        let (result, leftovers) = deferring(|| work(engine));
+        self.follow_up(&world, engine, leftovers);
         Some(result)
     }
 
-    fn follow_up(&self, world: &World, engine: &mut Engine<dyn Nic>, garbage: Vec<Box<dyn Send>>) {
-        if !garbage.is_empty() {
-            self.help(world, move |_| drop(garbage));
+    fn follow_up(&self, world: &World, engine: &mut Engine<dyn Nic>, leftovers: Vec<Leftover>) {
+        if !leftovers.is_empty() {
+            self.help(world, move |_| leftovers.into_iter().for_each(Leftover::run));
         }
         for chore in engine.take_chores() {
             self.help(world, move |process| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::world::{one_in, world};
 use crate::error::Result;
-use crate::memory::{Chunk, Registrar, Remote};
+use crate::memory::{Attachment, Chunk, Registrar, Remote};
 use crate::nic::{Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits};
 
 pub(super) struct SharingNic<N> {
@@ -61,7 +61,8 @@ impl<N: Nic> Nic for SharingNic<N> {
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
         self.inner.poll(&mut |mut event| {
             if let Event::Packet(packet) = &mut event {
-                packet.shared = world().network.borrow_mut().attachments.remove(packet.bytes);
+                let attached = world().network.borrow_mut().attachments.remove(packet.bytes);
+                packet.shared = attached.map(Attachment::Batch);
             }
             sink(event);
         })

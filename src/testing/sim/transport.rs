@@ -61,7 +61,7 @@ impl Driver for SimTransport {
         unreachable!("a simulated caller awaits, and never blocks");
     }
 
-    fn leave(&self, _: &Slot) {}
+    fn leave(&self) {}
 
     fn cancel(&self, id: u64) {
         if !std::thread::panicking() {

@@ -22,7 +22,7 @@ use super::network::Network;
 use super::oracle::Oracle;
 use super::process::{Pid, Process};
 use super::setup::Setup;
-use crate::memory::deferring;
+use crate::memory::{Leftover, deferring};
 
 /// A run that takes this many events is going round in circles.
 const MAX_EVENTS: u64 = 2_000_000;
@@ -176,10 +176,10 @@ impl World {
         match event.on.map(|id| self.process(id)).filter(|process| process.is_paused()) {
             Some(process) => process.backlog.borrow_mut().push(event),
             None => {
-                // Inside a paused call, what this event drops must not join that call's garbage.
-                let mut garbage = deferring(|| (event.run)(self)).1;
-                while !garbage.is_empty() {
-                    garbage = deferring(|| drop(garbage)).1;
+                // Inside a paused call, what this event drops must not join that call's leftovers.
+                let mut leftovers = deferring(|| (event.run)(self)).1;
+                while !leftovers.is_empty() {
+                    leftovers = deferring(|| leftovers.into_iter().for_each(Leftover::run)).1;
                 }
             }
         }

@@ -1,0 +1,157 @@
+//! Surviving a fork. The child has the parent's memory but only one of its threads, so a lock
+//! that another thread held at that moment would stay locked for ever.
+//!
+//! State that the child has no use for records its [`Origin`], and is left alone there. State
+//! that the child may use is in a [`ForkSafe`] lock, which makes the fork wait.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::thread;
+
+use crate::error::{Error, Result};
+
+/// How many forks lie between the first process and this one.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+/// How many threads hold [`ForkSafe`] locks, or [`FORKING`].
+static HOLDERS: AtomicUsize = AtomicUsize::new(0);
+const FORKING: usize = usize::MAX;
+static BEFORE_FORK: OnceLock<fn()> = OnceLock::new();
+
+thread_local! {
+    /// How many [`ForkSafe`] locks this thread holds. A fork that it is making counts as one.
+    static HELD: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Installs the handlers once. Unlike `std::sync::Once`, `pthread_once` survives a fork.
+#[inline]
+fn watch_forks() {
+    extern "C" fn install() {
+        // SAFETY: the handlers have no preconditions, and go when this library is unloaded.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
+    }
+    static ONCE: AtomicI32 = AtomicI32::new(libc::PTHREAD_ONCE_INIT);
+    // SAFETY: only this call touches the control word.
+    unsafe { libc::pthread_once(ONCE.as_ptr(), install) };
+}
+
+extern "C" fn before_fork() {
+    // A signal handler may fork on a thread that holds a lock, and must not wait for itself.
+    if HELD.replace(HELD.get() + 1) == 0 {
+        while HOLDERS.compare_exchange_weak(0, FORKING, Acquire, Relaxed).is_err() {
+            thread::yield_now();
+        }
+        if let Some(work) = BEFORE_FORK.get() {
+            work();
+        }
+    }
+}
+
+extern "C" fn after_fork() {
+    if HELD.replace(HELD.get() - 1) == 1 {
+        HOLDERS.store(0, Release);
+    }
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Relaxed);
+    after_fork();
+}
+
+/// Has `work` run just before each fork, while no other thread holds a [`ForkSafe`] lock. Only the
+/// first call counts.
+pub(crate) fn before_each_fork(work: fn()) {
+    let _no_fork = NoFork::begin();
+    BEFORE_FORK.get_or_init(|| work);
+}
+
+/// The process in which something was made. Unlike a process id, it is checked with no system call.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin(u64);
+
+impl Origin {
+    #[inline]
+    pub fn here() -> Self {
+        watch_forks();
+        Self(FORKS.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_here(self) -> bool {
+        self.0 == FORKS.load(Relaxed)
+    }
+
+    /// Refuses the use of something that a forked child has inherited.
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        let message = "the transport belongs to the parent process; open a new one after a fork";
+        self.is_here().then_some(()).ok_or_else(|| Error::invalid(message))
+    }
+}
+
+/// Makes other threads' forks wait while it lives. A fork that is only waiting keeps nobody out,
+/// so holders may wait for each other.
+struct NoFork(PhantomData<*const ()>);
+
+impl NoFork {
+    fn begin() -> Self {
+        watch_forks();
+        if HELD.replace(HELD.get() + 1) == 0 {
+            while HOLDERS.fetch_update(Acquire, Relaxed, |count| count.checked_add(1)).is_err() {
+                thread::yield_now();
+            }
+        }
+        Self(PhantomData)
+    }
+}
+
+impl Drop for NoFork {
+    fn drop(&mut self) {
+        if HELD.replace(HELD.get() - 1) == 1 {
+            HOLDERS.fetch_sub(1, Release);
+        }
+    }
+}
+
+/// A lock that is never held at a fork. Hold it briefly, and run none of the user's code under it.
+pub(crate) struct ForkSafe<T>(Mutex<T>);
+
+pub(crate) struct Guard<'a, T> {
+    // Declared first, so unlocked before a fork may go ahead.
+    guard: MutexGuard<'a, T>,
+    _no_fork: NoFork,
+}
+
+impl<T> ForkSafe<T> {
+    pub const fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> Guard<'_, T> {
+        let _no_fork = NoFork::begin();
+        Guard { guard: crate::lock(&self.0), _no_fork }
+    }
+
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let _no_fork = NoFork::begin();
+        Some(Guard { guard: self.0.try_lock().ok()?, _no_fork })
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}
