@@ -1,6 +1,7 @@
 //! How one rank tells another where it is.
 
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use base64::Engine as _;
@@ -11,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_RAILS;
 
 /// The version of addresses and packets. Peers must agree on it.
-pub(crate) const WIRE_VERSION: u8 = 1;
+pub(crate) const WIRE_VERSION: u8 = 2;
 const PREFIX: &str = "bt-";
 const MAX_LEN: usize = 16 << 10;
 
@@ -87,38 +88,63 @@ impl fmt::Debug for Address {
 pub(crate) type Secret = [u8; 16];
 
 /// What decides whether two processes share a loopback interface and abstract sockets.
+///
+/// A container or a hardened service may hide parts of /proc. What cannot be read there is 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct HostId {
     /// A hash of the kernel's boot id.
     pub boot: u64,
+    /// A hash of the host's name, which stands in for a hidden boot id.
+    pub name: u64,
     /// The inode of the network namespace.
     pub network: u64,
+    /// As the process sees it, which in a container need not be as the host does.
     pub user: u32,
 }
 
 impl HostId {
-    pub fn current() -> Result<Self> {
-        let unknown = |error: std::io::Error| Error::os("identify this host through /proc", error);
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map_err(unknown)?;
-        let network = std::fs::metadata("/proc/thread-self/ns/net").map_err(unknown)?;
-        Ok(Self {
-            boot: twox_hash::XxHash3_64::oneshot(&boot),
-            network: std::os::unix::fs::MetadataExt::ino(&network),
+    pub fn current() -> Self {
+        let hash = twox_hash::XxHash3_64::oneshot;
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let network = std::fs::metadata("/proc/thread-self/ns/net");
+        Self {
+            boot: if boot.is_empty() { 0 } else { hash(&boot) },
+            name: hash(rustix::system::uname().nodename().to_bytes()),
+            network: network.map_or(0, |it| std::os::unix::fs::MetadataExt::ino(&it)),
             user: rustix::process::geteuid().as_raw(),
-        })
+        }
+    }
+
+    /// What tells its loopback interface from others, as far as all of `ids` can say.
+    pub fn loopback_among(ids: impl Iterator<Item = Self> + Clone) -> impl Fn(Self) -> (u64, u64) {
+        let has_boots = ids.clone().all(|id| id.boot != 0);
+        let has_networks = ids.into_iter().all(|id| id.network != 0);
+        move |id| (if has_boots { id.boot } else { id.name }, id.network * u64::from(has_networks))
     }
 
     pub fn shares_loopback(self, other: Self) -> bool {
-        (self.boot, self.network) == (other.boot, other.network)
+        let loopback = Self::loopback_among([self, other].into_iter());
+        loopback(self) == loopback(other)
     }
 
     pub fn encode(self, out: &mut Vec<u8>) {
-        out.u64(self.boot).u64(self.network).u32(self.user);
+        out.u64(self.boot).u64(self.name).u64(self.network).u32(self.user);
     }
 
-    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        Some(Self { boot: reader.u64()?, network: reader.u64()?, user: reader.u32()? })
+    pub fn decode(r: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { boot: r.u64()?, name: r.u64()?, network: r.u64()?, user: r.u32()? })
     }
+}
+
+/// Reads a `sockaddr_in` or `sockaddr_in6`.
+pub(crate) fn socket_address(name: &[u8]) -> Option<SocketAddr> {
+    let (&[a, b, high, low], rest) = name.split_first_chunk()?;
+    let ip: IpAddr = match (i32::from(u16::from_ne_bytes([a, b])), name.len()) {
+        (libc::AF_INET, 16) => <[u8; 4]>::try_from(&rest[..4]).ok()?.into(),
+        (libc::AF_INET6, 28) => <[u8; 16]>::try_from(&rest[4..20]).ok()?.into(),
+        _ => return None,
+    };
+    Some(SocketAddr::new(ip, u16::from_be_bytes([high, low])))
 }
 
 /// The libfabric side of an address.

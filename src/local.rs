@@ -55,6 +55,7 @@ impl LocalNic {
             max_reads: 0,
             after_lapse: AfterLapse::Free,
             sharing: Sharing::All,
+            has_ports: false,
         };
         Ok(Self { name, traits, mailbox })
     }

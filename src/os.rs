@@ -8,7 +8,7 @@ use std::{io, mem, ptr, thread};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::fork::ForkSafe;
 
 /// A descriptor that one thread makes readable to wake another.
@@ -77,6 +77,18 @@ pub(crate) fn trim_heap() {
     unsafe {
         libc::malloc_trim(0);
     }
+}
+
+/// Every interface's addresses.
+pub(crate) fn interfaces() -> Result<Vec<if_addrs::Interface>> {
+    if_addrs::get_if_addrs().map_err(|error| {
+        let message = format!(
+            "cannot list the network interfaces: {error}; allow netlink sockets (systemd: add \
+             AF_NETLINK to RestrictAddressFamilies), or give this host's IP address in the \
+             `interface` setting (BATCH_TRANSPORT_INTERFACE)"
+        );
+        Error::new(ErrorKind::Unavailable, message)
+    })
 }
 
 /// The time since boot. Unlike `Instant`, it runs while the host is suspended, as leases do.

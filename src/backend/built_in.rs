@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::wiring::{Job, Kind, Wiring, route};
+use super::routing::route;
+use super::wiring::{Hello, Wiring};
 use crate::address::{Address, Contact};
 use crate::bootstrap::Bootstrap;
-use crate::bootstrap::interfaces::Site;
 use crate::config::Config;
 use crate::engine::{Engine, Identity, Runtime};
 use crate::error::{Error, ErrorKind, Result};
@@ -36,34 +36,57 @@ fn random_u64() -> Result<u64> {
 }
 
 impl BuiltIn {
-    /// Gathers where the ranks are, binds, and gathers their addresses. A rank that fails still
-    /// takes part in the round that follows, so that the others hear of it.
     pub fn open(config: Config, mut bootstrap: Bootstrap<'_>) -> Result<Self> {
-        let timeout = config.bootstrap_timeout;
-        let mine = config.check().and_then(|()| Ok((Kind::of(&config)?, Site::current()?)));
-        let hello = mine.as_ref().map_err(Error::clone).map(|(kind, site)| {
-            let wants_fabric = *kind == Kind::Fabric || !config.interface.is_empty();
-            [vec![u8::from(wants_fabric)], site.encode()].concat()
-        });
-        let hellos = bootstrap.exchange(hello.as_deref().map_err(Error::clone), timeout)?;
-        let (kind, site) = mine?;
-
-        let opened = read_hellos(hellos)
-            .and_then(|job| Wiring::open(kind, &config, &site, &job))
-            .and_then(|wiring| Self::start(config, wiring, &bootstrap));
-        let address = opened.as_ref().map(Self::address);
-        let address = address.as_ref().map(Address::as_bytes).map_err(|&error| error.clone());
-        let addresses = bootstrap.exchange(address, timeout)?;
-        let transport = opened?;
-        for (rank, address) in (0..).map(Rank).zip(addresses.unwrap_or_default()) {
-            transport.connect(rank, &Address::from_bytes(address))?;
+        let (mut transport, mut addresses, is_split) = Self::meet(&config, &mut bootstrap, false)?;
+        if is_split {
+            drop(transport);
+            (transport, addresses, _) = Self::meet(&config, &mut bootstrap, true)?;
+        }
+        // Where no rank was cut off from the next, all can reach each other.
+        let must_probe = is_split || transport.contact.fabric.is_some();
+        for (rank, address) in (0..).map(Rank).zip(addresses) {
+            transport.add_route(rank, &address, must_probe)?;
         }
         log::info!("rank {} is open: {}", transport.info.rank, transport.info.reason);
         Ok(transport)
     }
 
-    fn start(config: Config, wiring: Wiring, bootstrap: &Bootstrap<'_>) -> Result<Self> {
-        let Wiring { nics, contact, reason } = wiring;
+    /// Gathers where the ranks are, binds, and gathers their addresses. A rank that fails still
+    /// takes part in the round that follows, so that the others hear of it.
+    ///
+    /// It also says whether the ranks meant to share pages and have found that some cannot.
+    fn meet(
+        config: &Config,
+        bootstrap: &mut Bootstrap<'_>,
+        needs_fabric: bool,
+    ) -> Result<(Self, Vec<Address>, bool)> {
+        let timeout = config.bootstrap_timeout;
+        let wiring = config.check().and_then(|()| Wiring::begin(config, needs_fabric));
+        let hello = wiring.as_ref().map(|wiring| wiring.hello.encode());
+        let hellos = bootstrap.exchange(hello.as_deref().map_err(|&it| it.clone()), timeout)?;
+        let mut wiring = wiring?;
+
+        let opened = hellos.map(read_hellos).transpose().and_then(|job| {
+            let reason = wiring.finish(config, job.as_deref())?;
+            let is_cut_off = job.is_some_and(|job| wiring.is_cut_off(bootstrap.rank(), &job));
+            Ok((Self::start(config.clone(), wiring, reason, bootstrap)?, is_cut_off))
+        });
+        let mine = opened.as_ref().map(|(transport, is_cut_off)| {
+            [&[u8::from(*is_cut_off)], transport.address().as_bytes()].concat()
+        });
+        let all = bootstrap.exchange(mine.as_deref().map_err(|&it| it.clone()), timeout)?;
+        let all = all.iter().flatten().map(|entry| entry.split_at(entry.len().min(1)));
+        let is_split = all.clone().any(|(is_cut_off, _)| is_cut_off == [1]);
+        Ok((opened?.0, all.map(|(_, address)| Address::from_bytes(address)).collect(), is_split))
+    }
+
+    fn start(
+        config: Config,
+        wiring: Wiring,
+        reason: String,
+        bootstrap: &Bootstrap<'_>,
+    ) -> Result<Self> {
+        let Wiring { nics, contact, .. } = wiring;
         let (rank, ranks, secret) = (bootstrap.rank(), bootstrap.ranks(), contact.secret);
         let fabric = contact.fabric.as_ref();
         let rails = nics.iter().map(|nic| nic.traits()).filter(|it| it.sharing == Sharing::None);
@@ -86,6 +109,21 @@ impl BuiltIn {
         Ok(Self { runtime, publisher, carver: Carver::default(), contact, info })
     }
 
+    fn add_route(&self, rank: Rank, address: &Address, must_probe: bool) -> Result<()> {
+        let add = || {
+            self.runtime.check_process()?;
+            let theirs = Contact::decode(address)?;
+            if rank.0 == self.info.rank {
+                let message = "that is this rank's own number; give the peer another";
+                return (theirs == self.contact).then_some(()).ok_or(Error::invalid(message));
+            }
+            let route = route(&self.contact, &theirs, rank, must_probe)?;
+            let token = Token(random_u64()?);
+            self.runtime.command(|engine| engine.connect(rank, route, token))?
+        };
+        add().map_err(|error| error.with_peer(rank))
+    }
+
     fn submit(&self, engine: &mut Engine<dyn Nic>, pending: &mut Pending) {
         if let Some(resolver) = pending.resolver.take() {
             let id = engine.submit(resolver, pending.request.options);
@@ -94,17 +132,13 @@ impl BuiltIn {
     }
 }
 
-fn read_hellos(hellos: Option<Vec<Vec<u8>>>) -> Result<Job> {
-    let mut job = Job { sites: Vec::new(), wants_fabric: hellos.is_none() };
-    for (rank, hello) in (0..).map(Rank).zip(hellos.unwrap_or_default()) {
-        let read = hello.split_first().and_then(|(flag, site)| Some((*flag, Site::decode(site)?)));
+fn read_hellos(hellos: Vec<Vec<u8>>) -> Result<Vec<Hello>> {
+    let read = |(rank, hello): (u32, Vec<u8>)| {
         let message = "it opened another backend, or another version of batch-transport";
-        let (flag, site) =
-            read.ok_or(Error::new(ErrorKind::Incompatible, message).with_peer(rank))?;
-        job.wants_fabric |= flag != 0;
-        job.sites.push(site);
-    }
-    Ok(job)
+        Hello::decode(&hello)
+            .ok_or_else(|| Error::new(ErrorKind::Incompatible, message).with_peer(Rank(rank)))
+    };
+    (0..).zip(hellos).map(read).collect()
 }
 
 /// A fetch on its way to the engine.
@@ -139,16 +173,7 @@ impl Transport for BuiltIn {
     }
 
     fn connect(&self, rank: Rank, address: &Address) -> Result<()> {
-        let connect = || {
-            let theirs = Contact::decode(address)?;
-            if rank.0 == self.info.rank {
-                let message = "that is this rank's own number; give the peer another";
-                return (theirs == self.contact).then_some(()).ok_or(Error::invalid(message));
-            }
-            let (route, token) = (route(&self.contact, &theirs)?, Token(random_u64()?));
-            self.runtime.command(|engine| engine.connect(rank, route, token))?
-        };
-        connect().map_err(|error| error.with_peer(rank))
+        self.add_route(rank, address, true)
     }
 
     fn disconnect(&self, rank: Rank) {
@@ -170,7 +195,7 @@ impl Transport for BuiltIn {
         // Registering with a closed NIC would give a less helpful error.
         self.runtime.command(|_| ())?;
         let generation = self.publisher.prepare(key, version, batch)?;
-        self.runtime.command(|engine| engine.publish(generation)).map(drop)
+        self.runtime.command(|engine| engine.publish(generation))?.map(drop)
     }
 
     fn unpublish(&self, key: &Key) -> bool {

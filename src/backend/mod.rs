@@ -1,6 +1,7 @@
 //! Opening a transport by its backend's name.
 
 mod built_in;
+mod routing;
 mod wiring;
 
 use std::collections::BTreeMap;

@@ -1,12 +1,13 @@
-//! Which NICs a built-in backend opens, and which of them reach a given peer.
+//! Which NICs a built-in backend opens.
 
-use crate::address::{Contact, FabricAddress, RailAddress};
+use crate::address::{Contact, HostId, WIRE_VERSION};
 use crate::bootstrap::interfaces::{Site, tcp_interfaces};
+use crate::codec::{Reader, Writer};
 use crate::config::Config;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
+use crate::key::Rank;
 use crate::local::LocalNic;
 use crate::nic::Nic;
-use crate::protocol::{Route, Way};
 use crate::{host, ofi};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,145 +41,122 @@ impl Kind {
     }
 }
 
-/// What the first round of a bootstrap tells about the job.
-pub(super) struct Job {
-    pub sites: Vec<Site>,
-    /// Some rank has asked for the fabric, or others may join by hand from anywhere.
+/// What a rank tells the others in the first round of a bootstrap.
+#[derive(Clone)]
+pub(super) struct Hello {
+    /// It was told to use the fabric, or has found that it must.
     pub wants_fabric: bool,
+    /// The name of its same-host NIC, or nothing.
+    pub host: Vec<u8>,
+    pub site: Site,
+}
+
+impl Hello {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = vec![WIRE_VERSION, self.wants_fabric.into()];
+        out.short(&self.host).put(&self.site.encode());
+        out
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader(bytes.strip_prefix(&[WIRE_VERSION])?);
+        let (wants_fabric, host) = (reader.u8()? != 0, reader.short()?.to_vec());
+        Some(Self { wants_fabric, host, site: Site::decode(reader.0)? })
+    }
 }
 
 /// The NICs of one rank. The in-process one is rail 0, and the same-host one follows it.
 pub(super) struct Wiring {
+    kind: Kind,
     pub nics: Vec<Box<dyn Nic>>,
     pub contact: Contact,
-    pub reason: String,
+    pub hello: Hello,
+    /// Why `auto` has no same-host NIC.
+    no_host: Option<Error>,
 }
 
 impl Wiring {
-    pub fn open(kind: Kind, config: &Config, site: &Site, job: &Job) -> Result<Self> {
-        let local = LocalNic::open()?;
+    /// Opens all but the fabric, which depends on where the other ranks are.
+    pub fn begin(config: &Config, needs_fabric: bool) -> Result<Self> {
+        let (kind, site, local) = (Kind::of(config)?, Site::current(), LocalNic::open()?);
         let mut contact =
             Contact { secret: crate::random()?, host_id: site.host_id, ..Contact::default() };
         contact.local = (kind == Kind::Local).then(|| local.name().to_vec());
-        let mut nics: Vec<Box<dyn Nic>> = vec![Box::new(local)];
+        let (mut nics, mut no_host) = (vec![Box::new(local) as Box<dyn Nic>], None);
         if matches!(kind, Kind::Auto | Kind::Host) {
-            let host = host::open()?;
-            contact.host = Some(host.name().to_vec());
-            nics.push(host);
+            match host::open() {
+                Ok(host) => {
+                    contact.host = Some(host.name().to_vec());
+                    nics.push(host);
+                }
+                Err(error) if kind == Kind::Auto => no_host = Some(error),
+                Err(error) => return Err(error),
+            }
         }
+        let wants_fabric = needs_fabric || kind == Kind::Fabric || !config.interface.is_empty();
+        let hello = Hello { wants_fabric, host: contact.host.clone().unwrap_or_default(), site };
+        Ok(Self { kind, nics, contact, hello, no_host })
+    }
 
-        let can_all_share = job.sites.iter().all(|other| other.host_id == site.host_id);
-        let spans_hosts =
-            !job.sites.iter().all(|other| other.host_id.shares_loopback(site.host_id));
+    /// Opens the fabric if it may be needed, and says why the NICs are what they are. `job` has
+    /// every rank's hello, or is `None` if peers may join by hand from anywhere.
+    pub fn finish(&mut self, config: &Config, job: Option<&[Hello]>) -> Result<String> {
+        let (ours, others) = (self.hello.site.host_id, job.unwrap_or_default());
+        let spans_hosts = !others.iter().all(|other| other.site.host_id.shares_loopback(ours));
+        let obstacle = match &self.no_host {
+            _ if others.len() == 1 => None,
+            Some(error) => Some(error.to_string()),
+            None if spans_hosts => Some("the job spans hosts or network namespaces".into()),
+            None => {
+                (0..).zip(others).find_map(|(rank, other): (u32, _)| match other.site.host_id {
+                    _ if other.host.is_empty() => Some(format!("rank {rank} does not share pages")),
+                    HostId { user, .. } if user != ours.user => Some(format!(
+                        "rank {rank} runs as user {user}, and this rank as {}",
+                        ours.user
+                    )),
+                    _ => None,
+                })
+            }
+        };
+        let is_wanted = job.is_none() || others.iter().any(|other| other.wants_fabric);
+        let sharing = match &self.no_host {
+            Some(error) => format!("no pages are shared ({error});"),
+            None => "ranks on this host share pages where they may; for others,".into(),
+        };
         let mut open_fabric = || {
-            let fabric = ofi::open(config, spans_hosts, tcp_interfaces(site, &job.sites))?;
-            nics.extend(fabric.nics);
-            contact.fabric = Some(fabric.address);
+            let sites = Vec::from_iter(others.iter().map(|other| other.site.clone()));
+            let fabric = ofi::open(config, spans_hosts, tcp_interfaces(&self.hello.site, &sites))?;
+            self.nics.extend(fabric.nics);
+            self.contact.fabric = Some(fabric.address);
             Ok::<_, Error>(fabric.reason)
         };
-        let reason = match kind {
+        Ok(match self.kind {
             Kind::Local => "the local backend was asked for".into(),
             Kind::Host => "the host backend was asked for".into(),
             Kind::Fabric => open_fabric()?,
-            Kind::Auto if can_all_share && !job.wants_fabric => {
+            Kind::Auto if obstacle.is_none() && !is_wanted => {
                 "all ranks are on this host, so they share pages and need no fabric".into()
             }
-            Kind::Auto => match open_fabric() {
-                Ok(reason) => format!("ranks on this host share pages; for others, {reason}"),
-                Err(error) if can_all_share && config.interface.is_empty() => {
+            Kind::Auto => match (open_fabric(), obstacle) {
+                (Ok(reason), _) => format!("{sharing} {reason}"),
+                (Err(error), Some(obstacle)) => {
+                    let message = format!("{error}; the network is needed because {obstacle}");
+                    return Err(Error::new(error.kind(), message));
+                }
+                (Err(error), None) if !config.interface.is_empty() => return Err(error),
+                (Err(error), None) => {
                     format!("ranks on this host share pages; others cannot be reached: {error}")
                 }
-                Err(error) => return Err(error),
             },
-        };
-        Ok(Self { nics, contact, reason })
-    }
-}
-
-fn incompatible(message: String) -> Error {
-    Error::new(ErrorKind::Incompatible, message)
-}
-
-fn offers(contact: &Contact) -> String {
-    match (&contact.fabric, &contact.host) {
-        (Some(FabricAddress { provider, version: (major, minor), .. }), _) => {
-            format!("provider {provider} of libfabric {major}.{minor}")
-        }
-        (None, Some(_)) => "only the host backend, for its own host and user".into(),
-        (None, None) => "the local backend, for its own process".into(),
-    }
-}
-
-/// The best way from `ours` to `theirs`.
-pub(super) fn route(ours: &Contact, theirs: &Contact) -> Result<Route> {
-    let by = |rail, names| Ok(Route::in_order(theirs.secret, rail, names));
-    if let (Some(_), Some(name)) = (&ours.local, &theirs.local)
-        && LocalNic::exists(name)
-    {
-        return by(0, vec![name.clone()]);
-    }
-    if let (Some(_), Some(name)) = (&ours.host, &theirs.host)
-        && ours.host_id == theirs.host_id
-    {
-        return by(1, vec![name.clone()]);
-    }
-    let (Some(our_fabric), Some(their_fabric)) = (&ours.fabric, &theirs.fabric) else {
-        let (ours, theirs) = (offers(ours), offers(theirs));
-        return Err(incompatible(format!(
-            "it cannot be reached: it uses {theirs}, and this rank {ours}"
-        )));
-    };
-    ofi::check_compatible(our_fabric, their_fabric)?;
-    if !ours.host_id.shares_loopback(theirs.host_id)
-        && (our_fabric.loopback || their_fabric.loopback)
-    {
-        let who = if their_fabric.loopback { "it" } else { "this rank" };
-        return Err(incompatible(format!(
-            "it is on another host, and {who} listens on loopback only; name a network interface \
-             on both sides with the interface setting (BATCH_TRANSPORT_INTERFACE or --interface)"
-        )));
-    }
-    let first_rail = 1 + usize::from(ours.host.is_some());
-    let way = |(rail, place): (usize, usize)| Way {
-        rail: first_rail + rail,
-        place,
-        name: their_fabric.rails[place].name.clone(),
-    };
-    let ways = pair_rails(&our_fabric.rails, &their_fabric.rails).into_iter().map(way).collect();
-    Ok(Route { secret: theirs.secret, ways })
-}
-
-/// Pairs rails in order. Where one side only lacks some of the other's devices, it pairs them by
-/// name, since each rail may be a network of its own.
-fn pair_rails(ours: &[RailAddress], theirs: &[RailAddress]) -> Vec<(usize, usize)> {
-    let fewest = ours.len().min(theirs.len());
-    let namesake = |rail: &RailAddress| theirs.iter().position(|it| it.device == rail.device);
-    let mut by_name: Vec<_> =
-        ours.iter().enumerate().filter_map(|(at, rail)| Some((at, namesake(rail)?))).collect();
-    // Several addresses of one interface have one name.
-    by_name.dedup_by_key(|(_, place)| *place);
-    match ours.len() != theirs.len() && by_name.len() == fewest {
-        true => by_name,
-        false => (0..fewest).map(|at| (at, at)).collect(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pairs(ours: &str, theirs: &str) -> Vec<(usize, usize)> {
-        let rail = |device: &str| RailAddress { device: device.into(), name: Vec::new() };
-        let rails = |devices: &str| devices.split(' ').map(rail).collect::<Vec<_>>();
-        pair_rails(&rails(ours), &rails(theirs))
+        })
     }
 
-    #[test]
-    fn a_missing_device_does_not_shift_the_others() {
-        assert_eq!(pairs("a b c", "a c"), [(0, 0), (2, 1)]);
-        assert_eq!(pairs("b", "a b"), [(0, 1)]);
-        assert_eq!(pairs("a b", "b a"), [(0, 0), (1, 1)]);
-        assert_eq!(pairs("a b c", "x y"), [(0, 0), (1, 1)]);
-        assert_eq!(pairs("lo lo lo", "lo lo"), [(0, 0), (1, 1)]);
+    /// Whether this rank has no fabric, and is kept from the next rank's pages. If the ranks of a
+    /// host fall into groups that are kept apart, the last of some group finds that out.
+    pub fn is_cut_off(&self, rank: Rank, job: &[Hello]) -> bool {
+        let next = job.iter().cycle().nth(rank.0 as usize + 1);
+        self.kind == Kind::Auto
+            && self.contact.fabric.is_none()
+            && next.is_some_and(|next| host::probe(&next.host).is_err())
     }
 }

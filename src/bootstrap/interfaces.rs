@@ -10,6 +10,7 @@ use if_addrs::IfAddr;
 use crate::address::HostId;
 use crate::codec::{Reader, Writer};
 use crate::error::{Error, ErrorKind, Result};
+use crate::os;
 
 const MAX_CHOSEN: usize = 4;
 /// Bounds what each rank sends to all others.
@@ -42,11 +43,9 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    pub fn current() -> Result<Self> {
+    pub fn current() -> Self {
         // A job on one host needs none, so a sandbox that hides them is no error yet.
-        let mut found = if_addrs::get_if_addrs()
-            .inspect_err(|error| log::warn!("cannot list the network interfaces: {error}"))
-            .unwrap_or_default();
+        let mut found = os::interfaces().unwrap_or_default();
         found.retain(|found| found.is_oper_up() && !found.is_loopback() && !found.is_link_local());
         found.sort_by_key(|found| found.ip().is_ipv6());
         let mut names = HashSet::new();
@@ -67,7 +66,7 @@ impl Site {
                 name: found.name,
             }
         });
-        Ok(Self { host_id: HostId::current()?, interfaces: interfaces.collect() })
+        Self { host_id: HostId::current(), interfaces: interfaces.collect() }
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -111,8 +110,12 @@ pub(crate) fn tcp_interfaces(mine: &Site, all: &[Site]) -> Result<Vec<String>> {
     if all.iter().all(|site| site.host_id.shares_loopback(mine.host_id)) {
         return Ok(vec!["lo".into()]);
     }
+    if mine.interfaces.is_empty() {
+        os::interfaces()?;
+    }
+    let loopback = HostId::loopback_among(all.iter().map(|site| site.host_id));
     let mut seen = HashSet::new();
-    let is_new = |site: &&Site| seen.insert((site.host_id.boot, site.host_id.network));
+    let is_new = |site: &&Site| seen.insert(loopback(site.host_id));
     let hosts: Vec<_> = all.iter().filter(is_new).collect();
 
     // An address that two hosts have, as on container bridges, leads to neither from outside.
@@ -221,7 +224,7 @@ mod tests {
 
     #[test]
     fn a_site_survives_encoding_and_a_cut_one_is_refused() {
-        for site in [Site::current().unwrap(), host(1, "wan=10.0.1.1 ib0=10.0.2.1")] {
+        for site in [Site::current(), host(1, "wan=10.0.1.1 ib0=10.0.2.1")] {
             let bytes = site.encode();
             assert_eq!(Site::decode(&bytes[..bytes.len() - 1]), None);
             assert_eq!(Site::decode(&bytes), Some(site));

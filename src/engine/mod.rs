@@ -21,14 +21,16 @@ pub(crate) use self::runtime::Runtime;
 use self::state::State;
 use crate::address::Secret;
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Driver, Resolver};
 use crate::key::{Key, Rank};
 use crate::log_later;
 use crate::memory::{Deferred, Exposed, Pool, Registrars};
 use crate::nic::{Nic, Refusal, Sharing, Sleep};
 use crate::protocol::wire::Token;
-use crate::protocol::{Barrier, Chore, Context, Done, FetchId, Owner, Rail, Requester, Route};
+use crate::protocol::{
+    Barrier, Chore, Context, Done, FetchId, LinkId, Owner, Rail, Requester, Route,
+};
 use crate::request::Options;
 use crate::stats::{RailStats, Stats};
 use crate::store::{Generation, Published, Publisher, Store};
@@ -52,6 +54,8 @@ pub(crate) struct Engine<N: Nic + ?Sized> {
     state: State,
     /// In awake time.
     tick_at: Duration,
+    /// Before this awake time, a tick leaves the timers alone.
+    timers_at: Duration,
     is_closing: bool,
     is_finished: bool,
 }
@@ -88,7 +92,8 @@ impl<N: Nic + ?Sized> Engine<N> {
         let owner = Owner::new(Store::new(identity.seed));
         let (requester, barrier) = (Requester::default(), Barrier::new(identity.ranks));
         let state = State { clock, cx, owner, requester, barrier };
-        Self { nics, state, tick_at: Duration::ZERO, is_closing: false, is_finished: false }
+        let (tick_at, timers_at) = Default::default();
+        Self { nics, state, tick_at, timers_at, is_closing: false, is_finished: false }
     }
 
     pub fn publisher(&self) -> Publisher {
@@ -124,7 +129,7 @@ impl<N: Nic + ?Sized> Engine<N> {
     }
 
     /// Returns the generation that was replaced, for the caller to drop.
-    pub fn publish(&mut self, generation: Generation) -> Option<Arc<Generation>> {
+    pub fn publish(&mut self, generation: Generation) -> Result<Option<Arc<Generation>>> {
         let State { cx, owner, .. } = self.command();
         owner.publish(cx, generation)
     }
@@ -134,6 +139,8 @@ impl<N: Nic + ?Sized> Engine<N> {
     }
 
     pub fn clear(&mut self) -> Published {
+        self.state.owner.shrink();
+        self.state.requester.shrink();
         self.state.owner.store.clear()
     }
 
@@ -155,10 +162,9 @@ impl<N: Nic + ?Sized> Engine<N> {
     pub fn finish(&mut self, done: Done) {
         let State { cx, owner, requester, .. } = self.command();
         match done {
-            Done::Prepared { id, landing } => requester.on_prepared(cx, id, landing),
+            Done::Prepared(id, landing) => requester.on_prepared(cx, id, landing),
             Done::Hashed(hashed) => owner.on_hashed(cx, hashed),
-            Done::Delivered(outcome) => outcome.finish(cx),
-            Done::Nothing => {}
+            Done::Delivered(fetch, delivered) => requester.on_delivered(cx, fetch, delivered),
         }
     }
 
@@ -184,7 +190,7 @@ impl<N: Nic + ?Sized> Engine<N> {
         if self.is_closing && (is_tick || is_active) {
             self.advance_shutdown();
         }
-        if !self.state.cx.outbox.is_idle() || self.state.requester.has_work() {
+        if !self.state.cx.outbox.is_idle(self.state.cx.now) || self.state.requester.has_work() {
             self.flush()?;
         }
         Ok(is_active)
@@ -219,13 +225,23 @@ impl<N: Nic + ?Sized> Engine<N> {
 
     #[cold]
     fn tick(&mut self) {
+        let interval = self.state.tick_interval();
+        let longest_rest = self.state.shortest_term() / 16;
         let State { cx, owner, requester, .. } = &mut self.state;
+        self.tick_at = cx.now.awake + interval;
+        if cx.now.awake < self.timers_at {
+            return;
+        }
+        // Running the timers takes time for each record. With very many, it is done less often, or
+        // it would leave no time for the work itself.
+        let rest = Duration::from_micros((owner.records() + requester.records()) as u64);
+        self.timers_at = cx.now.awake + rest.min(longest_rest).saturating_sub(interval);
         owner.tick(cx);
         requester.tick(cx);
+        cx.outbox.shrink();
         cx.pool.shrink(cx.now.awake, cx.config.pool_idle);
         let served: FxHashSet<Rank> = owner.ranks().collect();
         cx.ledger.sweep(|rank| requester.knows(rank) || served.contains(&rank));
-        self.tick_at = self.state.cx.now.awake + self.state.tick_interval();
     }
 
     /// Hands the NICs every packet and read that is due.
@@ -250,7 +266,8 @@ impl<N: Nic + ?Sized> Engine<N> {
     /// Returns the in-process rail, if a packet went to it.
     #[inline]
     fn send_packets(&mut self) -> Option<usize> {
-        if self.state.cx.outbox.is_idle() { None } else { self.send_pending_packets() }
+        let Context { outbox, now, .. } = &self.state.cx;
+        if outbox.is_idle(*now) { None } else { self.send_pending_packets() }
     }
 
     fn send_pending_packets(&mut self) -> Option<usize> {
@@ -260,7 +277,11 @@ impl<N: Nic + ?Sized> Engine<N> {
             let nic = &mut self.nics[to.rail];
             let handle = match (&cx.rails[to.rail].failure, to.handle) {
                 (None, Some(handle)) => Ok(handle),
-                (None, None) => nic.insert(&to.name).map_err(|it| Refusal::Failed(it.to_string())),
+                (None, None) => nic.insert(&to.name).map_err(|error| match error.kind() {
+                    ErrorKind::PeerLost => Refusal::Gone,
+                    ErrorKind::Limit => Refusal::Limit(error.to_string()),
+                    _ => Refusal::Failed(error.to_string()),
+                }),
                 (Some(cause), _) => Err(Refusal::Failed(cause.clone())),
             };
             let sent = handle.and_then(|handle| nic.send(*to.handle.insert(handle), packet));
@@ -313,7 +334,11 @@ impl<N: Nic + ?Sized> Engine<N> {
             pooled_bytes: cx.pool.idle_bytes(),
             ..Stats::default()
         };
-        owner.report(&mut stats);
+        owner.report(&mut stats, |link: LinkId| {
+            let to = cx.outbox.destination(link);
+            let in_nic = to.handle.map_or(0, |handle| self.nics[to.rail].unsent_bytes(handle));
+            (cx.outbox.queued_bytes(link) + in_nic) as u64
+        });
         requester.report(&mut stats);
         cx.ledger.report(&mut stats);
         stats

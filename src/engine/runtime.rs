@@ -62,7 +62,7 @@ pub(crate) struct Runtime {
     finished: Condvar,
     doorbell: Doorbell,
     spinner: Spinner,
-    helpers: Arc<Helpers>,
+    helpers: Helpers,
     thread: Mutex<Option<JoinHandle<()>>>,
     is_stopping: AtomicBool,
     /// Apart from the engine's counters, so that a caller never waits for the lock to return.
@@ -88,7 +88,7 @@ impl Runtime {
                 finished: Condvar::new(),
                 doorbell,
                 spinner: Spinner::default(),
-                helpers: Arc::default(),
+                helpers: Helpers::new(),
                 thread: Mutex::new(None),
                 is_stopping: AtomicBool::new(false),
                 blocked: Mutex::default(),
@@ -163,18 +163,26 @@ impl Runtime {
     /// A job each, so that one that blocks or panics takes no other with it.
     #[cold]
     fn pass_on(&self, leftovers: Vec<Leftover>, chores: Vec<Chore>) {
-        leftovers.into_iter().for_each(|it| self.helpers.run(move || it.run()));
+        leftovers.into_iter().for_each(|leftover| self.helpers.run(leftover));
         chores.into_iter().for_each(|chore| self.start_chore(chore));
     }
 
     fn start_chore(&self, chore: Chore) {
+        let Helpers { short_chores, long_chores, .. } = &self.helpers;
+        let threads = if chore.is_long() { long_chores } else { short_chores };
+        let client = u64::from(chore.peer.0) << 1 | u64::from(chore.is_for_reader());
         let runtime = self.this.clone();
-        self.helpers.run(move || {
-            let done = chore.run();
-            // If the engine has gone, dropping `done` fails the fetch that it carries.
-            if let Some(runtime) = runtime.upgrade() {
-                let _ = runtime.command(|engine| engine.finish(done));
-            }
+        threads.run(client, move || {
+            // A chore may drop the last handle to the user's buffer.
+            let (done, leftovers) = deferring(|| catch_unwind(AssertUnwindSafe(|| chore.run())));
+            let Some(runtime) = runtime.upgrade() else { return };
+            runtime.pass_on(leftovers, Vec::new());
+            // An engine that has gone has failed the fetch that the chore was for.
+            let _ = match done {
+                Ok(None) => Ok(()),
+                Ok(Some(done)) => runtime.command(|engine| engine.finish(done)),
+                Err(panic) => runtime.locked(false, |_, _| Err(panicked(&*panic))),
+            };
         });
     }
 
@@ -322,7 +330,7 @@ impl Runtime {
         let readable = engine.and_then(Result::ok).map_or(Vec::new(), |engine| engine.close());
         if !readable.is_empty() {
             let lease = self.lease;
-            self.helpers.run(move || {
+            self.helpers.long_chores.run(0, move || {
                 thread::sleep(lease);
                 readable.iter().for_each(|memory| memory.discard());
                 std::mem::forget(readable);

@@ -26,10 +26,14 @@ fn is_same(ours: Secret, theirs: Secret) -> bool {
 }
 
 impl State {
-    pub fn tick_interval(&self) -> Duration {
+    /// The shortest of our timeout and of the leases that we give and are given.
+    pub fn shortest_term(&self) -> Duration {
         let own = self.cx.config.timeout.min(self.cx.config.lease);
-        let shortest = self.requester.shortest_term.map_or(own, |term| term.min(own));
-        (shortest / 16).clamp(SHORTEST_TICK, LONGEST_TICK)
+        self.requester.shortest_term.map_or(own, |term| term.min(own))
+    }
+
+    pub fn tick_interval(&self) -> Duration {
+        (self.shortest_term() / 16).clamp(SHORTEST_TICK, LONGEST_TICK)
     }
 
     pub fn read_clock(&mut self) {
@@ -52,9 +56,13 @@ impl State {
             Event::Read { token, result } => self.requester.on_read(&mut self.cx, token, result),
             Event::Broken { peer, cause } => {
                 for party in self.cx.outbox.parties(rail, peer) {
-                    self.on_refusal(party, rail, &Refusal::Failed(cause.clone()));
-                    if let Party::Owner(token) = party {
-                        self.requester.suspect(&self.cx, token);
+                    match party {
+                        Party::Owner(token) => {
+                            self.requester.on_broken(&self.cx, token, rail, &cause)
+                        }
+                        Party::Requester(token) => {
+                            self.owner.on_broken(&mut self.cx, token, &cause)
+                        }
                     }
                 }
             }

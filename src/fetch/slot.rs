@@ -120,7 +120,7 @@ impl Resolver {
     }
 
     /// Copies `batch` into the caller's buffer, if there is one, and gives the result to set.
-    pub(crate) fn fill_target(&self, batch: Batch) -> Result<Batch> {
+    fn fill_target(&self, batch: Batch) -> Result<Batch> {
         let Some(mut target) = self.take_target() else { return Ok(batch) };
         let copied = target.bytes().get_mut(..batch.len()).map(|to| to.copy_from_slice(&batch));
         target.filled = batch.len();

@@ -69,6 +69,10 @@ impl Link {
         !self.queue.is_empty()
     }
 
+    pub fn queued_bytes(&self) -> usize {
+        self.queue.iter().map(|queued| queued.body.len()).sum()
+    }
+
     pub fn has_output(&self) -> bool {
         self.has_queued() || !self.serving.is_empty()
     }

@@ -94,7 +94,33 @@ struct HostNic {
 /// Starts listening under a new random name.
 pub(crate) fn open() -> Result<Box<dyn Nic>> {
     let nic = HostNic::new(Name(crate::random()?));
-    Ok(Box::new(nic.map_err(|error| Error::os("listen for ranks on this host", error))?))
+    Ok(Box::new(
+        nic.map_err(|error| Error::os("listen on a Unix socket for ranks on this host", error))?,
+    ))
+}
+
+/// Why this process may not use the NIC called `name`.
+pub(crate) enum Barred {
+    /// Nothing listens there: it has closed, or is not on this host after all.
+    Absent,
+    Refused(String),
+}
+
+/// Connects and hangs up, which shows whether a sandbox or another user id is in the way. Trouble
+/// that may pass, such as a lack of descriptors, does not count.
+pub(crate) fn probe(name: &[u8]) -> Result<(), Barred> {
+    let Ok(name) = name.try_into().map(Name) else { return Ok(()) };
+    let Ok(socket) = socket::create() else { return Ok(()) };
+    match socket::connect(&socket, &name).map(|()| socket::admit(&socket)) {
+        Err(Errno::CONNREFUSED) => Err(Barred::Absent),
+        Err(error @ (Errno::ACCESS | Errno::PERM)) => {
+            Err(Barred::Refused(format!("this process may not connect to its socket: {error}")))
+        }
+        Ok(Err(Errno::ACCESS)) => {
+            Err(Barred::Refused("outside their containers, the two run as different users".into()))
+        }
+        _ => Ok(()),
+    }
 }
 
 impl HostNic {
@@ -111,6 +137,7 @@ impl HostNic {
                 max_reads: 1024,
                 after_lapse: AfterLapse::Free,
                 sharing: Sharing::Files,
+                has_ports: false,
             },
             name,
             listener: socket::listen(&name)?,
@@ -346,6 +373,11 @@ impl Nic for HostNic {
         self.skips = 0;
         descriptors.push(self.epoll.as_raw_fd());
         Sleep::UntilReadable
+    }
+
+    fn unsent_bytes(&self, peer: Handle) -> usize {
+        let watched = self.peers.get(&peer).and_then(|peer| self.links.get(&peer.route?));
+        watched.map_or(0, |watched| watched.link.queued_bytes())
     }
 
     fn is_sending(&self) -> bool {

@@ -62,6 +62,8 @@ pub(crate) struct Traits {
     pub max_reads: usize,
     pub after_lapse: AfterLapse,
     pub sharing: Sharing,
+    /// Whether endpoint names are socket addresses.
+    pub has_ports: bool,
 }
 
 /// Control messages for one peer, sent as one tagged message.
@@ -100,6 +102,8 @@ pub(crate) enum Refusal {
     Unconnected,
     /// The peer is known to have exited.
     Gone,
+    /// The NIC or the peer can take no more peers, as the text says. Trying again does not help.
+    Limit(String),
     /// The call failed. The text gives the cause and, where there is one, the fix.
     Failed(String),
 }
@@ -163,6 +167,11 @@ pub(crate) trait Nic: Send {
 
     /// Prepares to sleep, and adds the descriptors to watch. They stay open until the NIC drops.
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep;
+
+    /// The bytes of the packets that it has taken for `peer`, and that have yet to leave.
+    fn unsent_bytes(&self, _peer: Handle) -> usize {
+        0
+    }
 
     /// Whether a packet that was taken has yet to leave.
     fn is_sending(&self) -> bool;

@@ -18,6 +18,10 @@ impl Errno {
     pub const NO_MEMORY: Self = Self(libc::ENOMEM);
     /// A name belongs to an endpoint that is known to have closed.
     pub const GONE: Self = Self(libc::ESHUTDOWN);
+    /// This endpoint has had all the peers that it can.
+    pub const FULL: Self = Self(libc::EMLINK);
+    /// The endpoint that a name belongs to has.
+    pub const PEER_IS_FULL: Self = Self(libc::EUSERS);
     /// The completion queue has an error entry.
     pub const AVAILABLE: Self = Self(libfabric_sys::FI_EAVAIL as i32);
 }

@@ -7,7 +7,7 @@ use super::FabricNic;
 use super::calls::Version;
 use super::devices::{Device, Search, unavailable};
 use super::providers::{Medium, Provider};
-use super::real::{RealEndpoint, library, memlock_limit, version};
+use super::real::{RealEndpoint, Starting, library, memlock_limit, version};
 use super::registry::memlock_advice;
 use super::shm;
 use crate::address::{FabricAddress, RailAddress};
@@ -33,7 +33,7 @@ pub(crate) fn open(
 ) -> Result<Fabric> {
     // A misspelt name is the better error, even where libfabric is missing.
     candidates(&config.provider, Version::default())?;
-    let library = library()?;
+    let (_starting, library) = (Starting::begin()?, library()?);
     let (mut fabric, reason) = choose(config, version(library), |provider| {
         let wanted = match provider.medium {
             Medium::SharedMemory if spans_hosts => {

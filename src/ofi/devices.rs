@@ -1,6 +1,6 @@
 //! Finding the devices that a provider can use on this host.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use libfabric_sys::Library;
 
@@ -30,7 +30,7 @@ fn preference(ip: IpAddr) -> Option<u8> {
 
 /// Each interface's usable addresses, the best first.
 fn interfaces() -> Result<Vec<(String, IpAddr)>> {
-    let all = if_addrs::get_if_addrs().map_err(|error| Error::os("list the interfaces", error))?;
+    let all = crate::os::interfaces()?;
     let mut all: Vec<_> = all.into_iter().map(|found| (found.name.clone(), found.ip())).collect();
     all.retain(|&(_, ip)| preference(ip).is_some());
     all.sort_by(|a, b| (&a.0, preference(a.1)).cmp(&(&b.0, preference(b.1))));
@@ -39,8 +39,13 @@ fn interfaces() -> Result<Vec<(String, IpAddr)>> {
 
 /// The interface and address that `wanted` names, by either.
 fn resolve(wanted: &str) -> Result<(String, IpAddr)> {
-    let all = interfaces()?;
     let address = wanted.parse::<IpAddr>().ok();
+    let all = match (interfaces(), address) {
+        // A hardened service may be allowed to listen, but not to list its interfaces.
+        (Err(_), Some(ip)) => return Ok((wanted.into(), ip)),
+        (Err(_), None) if wanted == "lo" => return Ok((wanted.into(), Ipv4Addr::LOCALHOST.into())),
+        (all, _) => all?,
+    };
     let found = all.iter().find(|(name, ip)| name == wanted || Some(*ip) == address).cloned();
     found.or(address.filter(IpAddr::is_loopback).map(|ip| ("lo".into(), ip))).ok_or_else(|| {
         let all: Vec<_> = all.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
@@ -66,10 +71,12 @@ impl Search<'_> {
             Medium::SharedMemory => vec![self.shared_memory()?],
             Medium::Rdma => self.rdma(wanted)?,
             Medium::Sockets => {
-                let mut all = interfaces()?;
-                all.dedup_by(|later, first| later.0 == first.0);
-                let named = wanted.iter().map(|name| resolve(name)).collect::<Result<Vec<_>>>()?;
-                let chosen = if wanted.is_empty() { all } else { named };
+                let mut chosen: Vec<_> =
+                    wanted.iter().map(|it| resolve(it)).collect::<Result<_>>()?;
+                if wanted.is_empty() {
+                    chosen = interfaces()?;
+                    chosen.dedup_by(|later, first| later.0 == first.0);
+                }
                 chosen.into_iter().map(|(name, ip)| self.bind(name, ip)).collect::<Result<_>>()?
             }
         };

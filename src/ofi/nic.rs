@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use super::calls::{Buffer, Completion, Context, Endpoint, Errno, Failure};
 use super::keys::Seed;
-use super::names;
 use super::operations::Operations;
 use super::packets::{Outgoing, ReceiveBuffers, SendBuffers};
 use super::peers::{Budget, Peers};
-use super::providers::{Medium, Provider, Teardown};
+use super::providers::{Medium, Naming, Provider, Teardown};
 use super::registry::Registry;
+use crate::address::socket_address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_CHUNK_LEN;
 use crate::memory::{Chunk, Registrar, Remote};
@@ -39,7 +39,7 @@ const LOOPBACK_WINDOW: u32 = 2;
 
 enum Operation {
     Receive { index: usize },
-    Send { peer: Handle, outgoing: Outgoing },
+    Send { peer: Handle, outgoing: Outgoing, len: usize },
     Read { peer: Handle, token: u64, chunk: Chunk },
 }
 
@@ -93,7 +93,7 @@ impl<E: Endpoint> FabricNic<E> {
         };
 
         let loopback = provider.medium == Medium::Sockets
-            && names::socket_address(&attributes.name).is_some_and(|name| name.ip().is_loopback());
+            && socket_address(&attributes.name).is_some_and(|name| name.ip().is_loopback());
         let window = |reads_in_flight: &u32| {
             (if loopback { LOOPBACK_WINDOW } else { *reads_in_flight }).min(reads.per_peer as u32)
         };
@@ -117,6 +117,7 @@ impl<E: Endpoint> FabricNic<E> {
                 false => provider.after_lapse,
             },
             sharing: Sharing::None,
+            has_ports: provider.naming == Naming::Socket,
         };
         let mut nic = Self {
             endpoint: ManuallyDrop::new(endpoint),
@@ -199,11 +200,12 @@ impl<E: Endpoint> FabricNic<E> {
                     _ => crate::log_later!(Debug, "a packet was lost: {result:?}"),
                 }
             }
-            Some(Operation::Send { peer, outgoing }) => {
+            Some(Operation::Send { peer, outgoing, len }) => {
                 self.lent.outbox.recycle(outgoing);
                 self.sends.used -= 1;
                 self.peers.update(&mut *self.endpoint, &self.provider, peer, |peer| {
                     peer.sends -= 1;
+                    peer.unsent_bytes -= len;
                     peer.injected = 0;
                 });
                 if let Err(cause) = result {
@@ -295,8 +297,9 @@ impl<E: Endpoint> Nic for FabricNic<E> {
         };
         match self.lent.outbox.send(packet, post) {
             Ok(outgoing) => {
-                self.lent.operations.start(Operation::Send { peer: handle, outgoing });
+                self.lent.operations.start(Operation::Send { peer: handle, outgoing, len });
                 peer.sends += 1;
+                peer.unsent_bytes += len;
                 self.sends.used += 1;
                 Ok(())
             }
@@ -361,6 +364,10 @@ impl<E: Endpoint> Nic for FabricNic<E> {
         }
     }
 
+    fn unsent_bytes(&self, peer: Handle) -> usize {
+        self.peers.unsent_bytes(peer)
+    }
+
     fn is_sending(&self) -> bool {
         self.sends.used > 0
     }
@@ -387,7 +394,7 @@ impl<E: Endpoint> Drop for FabricNic<E> {
         if stopped {
             // SAFETY: the field is not used again, and the provider has let go of it.
             unsafe { ManuallyDrop::drop(&mut self.lent) };
-        } else {
+        } else if self.reads.used > 0 {
             let (provider, reads) = (&self.traits.provider, self.reads.used);
             crate::log_later!(
                 Warn,

@@ -12,6 +12,8 @@ pub(super) struct Peer {
     /// Its `fi_addr_t`.
     pub address: u64,
     pub sends: usize,
+    /// The length of those sends.
+    pub unsent_bytes: usize,
     pub reads: usize,
     /// Packets injected since a send to it last completed.
     pub injected: usize,
@@ -60,6 +62,10 @@ impl Peers {
         self.by_handle.get_mut(&handle)
     }
 
+    pub fn unsent_bytes(&self, handle: Handle) -> usize {
+        self.by_handle.get(&handle).map_or(0, |peer| peer.unsent_bytes)
+    }
+
     pub fn insert(
         &mut self,
         endpoint: &mut impl Endpoint,
@@ -76,19 +82,33 @@ impl Peers {
         }
         // SAFETY: the name was just checked.
         let address = unsafe { endpoint.av_insert(name) }.map_err(|error| {
-            if error == Errno::GONE {
-                return Error::new(ErrorKind::PeerLost, "the peer has shut down");
-            }
             let (name, count) = (provider.name, self.by_name.len());
-            Error::new(
-                ErrorKind::Limit,
-                format!("{name} has {count} peers, and refused another: {error}"),
-            )
+            let full = |whose| {
+                let limit = super::shm::MAX_PEERS;
+                format!(
+                    "{whose} has had {limit} peers, departed ones included, which is the limit of \
+                     {name}; the default backend has no such limit"
+                )
+            };
+            let message = match error {
+                Errno::GONE => return Error::new(ErrorKind::PeerLost, "the peer has shut down"),
+                Errno::PEER_IS_FULL => full("it"),
+                Errno::FULL => full("this rank"),
+                _ => format!("{name} has {count} peers on this rank, and refused another: {error}"),
+            };
+            Error::new(ErrorKind::Limit, message)
         })?;
         self.handles_made += 1;
         let handle = Handle(self.handles_made);
-        let peer =
-            Peer { address, sends: 0, reads: 0, injected: 0, insertions: 1, name: name.into() };
+        let peer = Peer {
+            address,
+            sends: 0,
+            unsent_bytes: 0,
+            reads: 0,
+            injected: 0,
+            insertions: 1,
+            name: name.into(),
+        };
         self.by_handle.insert(handle, peer);
         self.by_name.insert(name.into(), handle);
         Ok(handle)

@@ -3,7 +3,7 @@
 use super::choose::{choose, open_provider};
 use super::devices::Search;
 use super::providers::{Medium, Provider};
-use super::real::{library, memlock_limit, version};
+use super::real::{Starting, library, memlock_limit, version};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -48,8 +48,8 @@ pub struct ProviderSurvey {
 /// unless `config` names an interface.
 pub fn survey(config: &Config) -> Survey {
     let memlock = memlock_limit();
-    let library = match library() {
-        Ok(library) => library,
+    let (_starting, library) = match Starting::begin().and_then(|it| Ok((it, library()?))) {
+        Ok(started) => started,
         Err(error) => {
             let (providers, reason) = (Vec::new(), error.to_string());
             return Survey { library: Err(error), providers, choice: None, reason, memlock };

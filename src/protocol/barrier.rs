@@ -124,7 +124,12 @@ impl Barrier {
         is_there &= neighbour.silent_since.is_none_or(|since| cx.since(since) < cx.config.timeout);
         if !is_there && !std::mem::replace(&mut neighbour.is_lost, true) && phase != Phase::Released
         {
-            log_later!(Warn, "rank {rank} is lost, so rank {} shuts down without it", cx.rank);
+            let place = requester.place(cx, rank);
+            log_later!(
+                Warn,
+                "rank {rank}{place} is lost, so rank {} shuts down without it",
+                cx.rank
+            );
         }
         is_there
     }

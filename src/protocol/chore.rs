@@ -1,152 +1,121 @@
 //! Work that is too slow for the polling thread: registering, hashing, copying and unmapping.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
-use super::Context;
+use super::requester::{Arrived, Delivered, FetchId};
 use super::wire::{RequestId, Token};
-use crate::error::{Error, ErrorKind, Result};
-use crate::fetch::Resolver;
-use crate::memory::{Batch, Deferred, Exposed, Landed, Landing, Meta, Pool, Target};
-use crate::store::{Generation, checksum};
+use crate::error::{Error, Result};
+use crate::key::Rank;
+use crate::lock;
+use crate::memory::{Deferred, Exposed, Landing, Pool, Target};
+use crate::store::{BLOCK, Generation};
 
-pub(crate) enum Chore {
-    /// Gets the buffer that an attempt reads into.
-    Prepare { id: RequestId, pool: Arc<Pool>, len: usize, target: Option<Deferred<Target>> },
+/// The protocol's handle on a chore's input. Dropping it calls the chore off: one that has not
+/// begun does nothing, and one that has stops at its next block.
+pub(crate) struct Order<T>(Arc<Mutex<Option<T>>>);
+
+/// The chore's handle on its input.
+pub(crate) struct Input<T>(Weak<Mutex<Option<T>>>);
+
+impl<T> Order<T> {
+    pub fn new(input: T) -> (Self, Input<T>) {
+        let shared = Arc::new(Mutex::new(Some(input)));
+        let input = Input(Arc::downgrade(&shared));
+        (Self(shared), input)
+    }
+
+    /// Calls the chore off, and gives the input back unless the chore has it.
+    pub fn recall(self) -> Option<T> {
+        lock(&self.0).take()
+    }
+}
+
+impl<T> Input<T> {
+    fn take(&self) -> Option<T> {
+        lock(&*self.0.upgrade()?).take()
+    }
+
+    fn is_wanted(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}
+
+pub(crate) struct Chore {
+    /// Whom it is for. Peers take turns, so that one cannot keep the helpers from the others.
+    pub peer: Rank,
+    /// How many bytes it works on.
+    pub len: usize,
+    pub work: Work,
+}
+
+pub(crate) enum Work {
+    /// Gets the buffer that an attempt reads into: the caller's, or else a new one.
+    Prepare { id: RequestId, pool: Arc<Pool>, target: Input<Option<Deferred<Target>>> },
     /// Hashes what an owner is about to offer.
-    Hash { token: Token, id: RequestId, generation: Arc<Generation>, range: Range<usize> },
+    Hash { token: Token, id: RequestId, generation: Input<Arc<Generation>>, range: Range<usize> },
     /// Checks or copies bytes that have arrived.
-    Deliver(Delivery),
+    Deliver { fetch: FetchId, arrived: Input<Arrived> },
     /// Frees the pages of memory that must stay mapped.
     Discard(Arc<Deferred<Exposed>>),
 }
 
+/// A buffer to read into, or why there is none and the caller's buffer if there was one.
+pub(crate) type Prepared = Result<Landing, (Error, Option<Deferred<Target>>)>;
+
 /// What a chore gives back to the protocol.
 pub(crate) enum Done {
-    Prepared { id: RequestId, landing: Result<Landing, (Error, Option<Deferred<Target>>)> },
+    Prepared(RequestId, Prepared),
     Hashed(Hashed),
-    Delivered(Outcome),
-    Nothing,
+    Delivered(FetchId, Delivered),
 }
 
 pub(crate) struct Hashed {
     pub(super) token: Token,
     pub(super) id: RequestId,
-    pub(super) generation: Arc<Generation>,
+    /// The number of the generation that was hashed.
+    pub(super) generation: u64,
     pub(super) checksum: u64,
 }
 
+/// Slow if a rail registers the buffer.
+pub(super) fn prepare(pool: &Arc<Pool>, target: Option<Deferred<Target>>, len: usize) -> Prepared {
+    match target {
+        Some(target) => Landing::in_target(pool, target.into_inner(), len)
+            .map_err(|(error, target)| (error, Some(Deferred::new(target)))),
+        None => Landing::allocate(pool, len).map_err(|error| (error, None)),
+    }
+}
+
 impl Chore {
-    pub fn run(self) -> Done {
-        match self {
-            Self::Prepare { id, pool, len, target } => {
-                let landing = match target {
-                    Some(target) => Landing::in_target(&pool, target.into_inner(), len)
-                        .map_err(|(error, target)| (error, Some(Deferred::new(target)))),
-                    None => Landing::allocate(&pool, len).map_err(|error| (error, None)),
-                };
-                Done::Prepared { id, landing }
+    /// Whether short chores should not have to wait for it.
+    pub fn is_long(&self) -> bool {
+        self.len > BLOCK
+    }
+
+    /// Whether it serves a peer's fetch, and not one of this rank's.
+    pub fn is_for_reader(&self) -> bool {
+        matches!(self.work, Work::Hash { .. } | Work::Discard(_))
+    }
+
+    pub fn run(self) -> Option<Done> {
+        match self.work {
+            Work::Prepare { id, pool, target } => {
+                Some(Done::Prepared(id, prepare(&pool, target.take()?, self.len)))
             }
-            Self::Hash { token, id, generation, range } => {
-                Done::Hashed(Hashed { token, id, checksum: generation.checksum(range), generation })
+            Work::Hash { token, id, generation: input, range } => {
+                let generation = input.take()?;
+                let checksum = generation.checksum(range, || input.is_wanted())?;
+                let generation = generation.meta().generation;
+                Some(Done::Hashed(Hashed { token, id, generation, checksum }))
             }
-            Self::Deliver(delivery) => Done::Delivered(delivery.run()),
-            Self::Discard(memory) => {
+            Work::Deliver { fetch, arrived } => {
+                Some(Done::Delivered(fetch, arrived.take()?.deliver(|| arrived.is_wanted())))
+            }
+            Work::Discard(memory) => {
                 memory.discard();
-                Done::Nothing
+                None
             }
         }
-    }
-}
-
-/// How bytes reached this rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Path {
-    Fabric,
-    Shared,
-    Copied,
-}
-
-/// Bytes that have arrived, on their way to the caller.
-pub(crate) struct Delivery {
-    pub(super) resolver: Resolver,
-    pub(super) bytes: Landed,
-    pub(super) meta: Meta,
-    pub(super) path: Path,
-    pub(super) checksum: Option<u64>,
-    /// The bytes are a view that starts off the alignment that results promise.
-    pub(super) realign: bool,
-}
-
-/// A fetch's result, yet to be counted and handed over.
-pub(crate) struct Outcome {
-    resolver: Resolver,
-    result: Result<Batch>,
-    path: Path,
-    len: u64,
-}
-
-impl Delivery {
-    /// Resolves the fetch now if that is quick, and otherwise through a chore.
-    pub(super) fn start(self, cx: &mut Context) {
-        let copies = self.realign || self.resolver.has_target();
-        let is_slow = match &self.bytes {
-            Landed::Batch(batch) => copies && batch.len() > 64 << 10,
-            Landed::Caller(_) => false,
-        };
-        match is_slow || self.checksum.is_some() {
-            true => cx.chores.push(Chore::Deliver(self)),
-            false => self.run().finish(cx),
-        }
-    }
-
-    fn run(self) -> Outcome {
-        let Self { resolver, bytes, meta, mut path, realign, checksum: expected } = self;
-        let verify = |bytes: &[u8]| match expected.is_none_or(|sum| sum == checksum(bytes)) {
-            true => Ok(()),
-            false => Err(Error::new(
-                ErrorKind::Checksum,
-                "the bytes do not match the owner's checksum: they were damaged on the way, or \
-                 the owner's memory changed after it was published",
-            )),
-        };
-        let (len, result) = match bytes {
-            Landed::Caller(target) => {
-                let mut target = target.into_inner();
-                let len = target.filled;
-                let verified = verify(&target.bytes()[..len]);
-                resolver.return_target(target);
-                (len, verified.map(|()| Batch::default()))
-            }
-            Landed::Batch(batch) => {
-                if path == Path::Shared && (realign || resolver.has_target()) {
-                    path = Path::Copied;
-                }
-                let hand_over = |batch: Batch| match realign && !resolver.has_target() {
-                    true => Batch::copy_from(&batch),
-                    false => resolver.fill_target(batch),
-                };
-                (batch.len(), verify(&batch).and_then(|()| hand_over(batch)))
-            }
-        };
-        let result = result.map(|batch| batch.with_meta(meta));
-        Outcome { resolver, result, path, len: len as u64 }
-    }
-}
-
-impl Outcome {
-    pub fn finish(self, cx: &mut Context) {
-        let counters = cx.ledger.of(self.resolver.owner());
-        if self.result.is_ok() {
-            counters.fetches += 1;
-            *match self.path {
-                Path::Fabric => &mut counters.fabric_bytes,
-                Path::Shared => &mut counters.shared_bytes,
-                Path::Copied => &mut counters.copied_bytes,
-            } += self.len;
-        } else {
-            counters.errors += 1;
-        }
-        self.resolver.set(self.result);
     }
 }

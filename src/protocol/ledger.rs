@@ -22,6 +22,7 @@ impl Ledger {
         for (_, counters) in self.peers.extract_if(|&peer, _| !known(peer)) {
             self.departed += counters;
         }
+        crate::table::shrink(&mut self.peers);
     }
 
     /// Adds these counters to `stats`.

@@ -11,6 +11,7 @@ mod owner;
 mod requester;
 pub(crate) mod wire;
 
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -18,7 +19,7 @@ use std::time::Duration;
 pub(crate) use barrier::Barrier;
 pub(crate) use chore::{Chore, Done};
 pub(crate) use ledger::Ledger;
-pub(crate) use outbox::{Outbox, Party};
+pub(crate) use outbox::{LinkId, Outbox, Party};
 pub(crate) use owner::Owner;
 pub(crate) use requester::{FetchId, Requester, Route, Way};
 
@@ -70,6 +71,16 @@ impl Context {
     /// The awake time since `then`.
     fn since(&self, then: Duration) -> Duration {
         self.now.awake.saturating_sub(then)
+    }
+
+    /// " at HOST:PORT" for a link whose endpoint has those, to follow a rank's number in a message.
+    fn place(&self, link: LinkId) -> String {
+        self.socket_address(link).map_or(String::new(), |address| format!(" at {address}"))
+    }
+
+    fn socket_address(&self, link: LinkId) -> Option<SocketAddr> {
+        let to = self.outbox.destination(link);
+        self.rails[to.rail].traits.has_ports.then(|| crate::address::socket_address(&to.name))?
     }
 
     /// How often a silent peer is asked for a sign of life.

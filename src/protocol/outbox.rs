@@ -1,6 +1,6 @@
 //! Packets waiting to leave: one queue for each peer and rail, so a stuck peer delays no other.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -9,6 +9,7 @@ use super::wire::{Header, MAX_MESSAGE, Message, Token};
 use super::{Backoff, Now, Rail};
 use crate::memory::Batch;
 use crate::nic::{Handle, PACKET_OVERHEAD, Packet, Refusal};
+use crate::table;
 
 /// Past this many bytes in one queue, messages are dropped as if the network had lost them.
 const MAX_QUEUED: usize = 32 << 20;
@@ -16,7 +17,7 @@ const MAX_SPARES: usize = 32;
 /// How long a message that nobody waits for may wait to share a packet with the next.
 const LINGER: Duration = Duration::from_micros(200);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LinkId(u64);
 
 /// Who is at the other end of a link.
@@ -52,28 +53,25 @@ struct Link {
     queued_bytes: usize,
     /// Set while the NIC refuses the first packet.
     refused: Option<Backoff>,
-    /// The refusal was for a full queue, which a completion may empty.
-    is_crowded_out: bool,
     linger_until: Duration,
+    /// It is among the pending links or the stuck ones.
     is_pending: bool,
     is_closing: bool,
-}
-
-impl Link {
-    fn due_at(&self) -> Duration {
-        self.refused.map_or(self.linger_until, |backoff| backoff.retry_at)
-    }
 }
 
 #[derive(Default)]
 pub(crate) struct Outbox {
     links: FxHashMap<LinkId, Link>,
+    /// The links that each rail knows by each handle.
+    by_handle: FxHashMap<(usize, Handle), Vec<LinkId>>,
     last_id: u64,
-    /// The links that have packets, or are closing.
+    /// The links that have packets or are closing, and are not `stuck`.
     pending: Vec<LinkId>,
+    /// The links that were refused, by when to try them again. A flush looks at none before that.
+    stuck: BTreeSet<(Duration, LinkId)>,
+    /// Those of them that met a full queue, which a completion may empty, by when they first did.
+    crowded_out: BTreeSet<(Duration, LinkId)>,
     spares: Vec<Vec<u8>>,
-    /// Some link has been crowded out since the last `make_room`.
-    is_crowded: bool,
     /// What closed links had inserted, for the engine to remove from their rails.
     pub closed: Vec<(usize, Handle)>,
 }
@@ -97,7 +95,6 @@ impl Outbox {
             queue: VecDeque::new(),
             queued_bytes: 0,
             refused: None,
-            is_crowded_out: false,
             linger_until: Duration::ZERO,
             is_pending: false,
             is_closing: false,
@@ -109,8 +106,19 @@ impl Outbox {
 
     /// The link goes after one more try at sending what it has.
     pub(super) fn close(&mut self, id: LinkId) {
+        self.retry(id);
         let link = Self::make_pending(&mut self.links, &mut self.pending, id);
         (link.is_closing, link.refused, link.linger_until) = (true, None, Duration::ZERO);
+    }
+
+    /// Has the next flush try a link, if it is stuck.
+    fn retry(&mut self, id: LinkId) {
+        if let Some(Backoff { since, retry_at }) = self.links[&id].refused
+            && self.stuck.remove(&(retry_at, id))
+        {
+            self.crowded_out.remove(&(since, id));
+            self.pending.push(id);
+        }
     }
 
     #[inline]
@@ -143,9 +151,16 @@ impl Outbox {
             Enclosure::Pages(_) if last.shared.is_some() => false,
             _ => last.bytes.len() + message.inline().len() + MAX_MESSAGE <= link.max_packet,
         };
-        if !link.queue.back().is_some_and(fits) {
+        let copied =
+            if matches!(enclosure, Enclosure::Tail(_)) { 0 } else { message.inline().len() };
+        // With no memory too, the message is as good as lost.
+        if link.queue.back().is_some_and(fits) {
+            let last = link.queue.back_mut().expect("just seen");
+            let Ok(()) = last.bytes.try_reserve(MAX_MESSAGE + copied) else { return };
+        } else {
             let mut bytes = self.spares.pop().unwrap_or_default();
             bytes.clear();
+            let Ok(()) = bytes.try_reserve(PACKET_OVERHEAD + copied) else { return };
             bytes.extend_from_slice(&link.header);
             link.queued_bytes += bytes.len();
             link.queue.push_back(Packet { bytes, ..Packet::default() });
@@ -181,31 +196,50 @@ impl Outbox {
         self.links[&id].to.handle
     }
 
+    pub fn destination(&self, id: LinkId) -> &Destination {
+        &self.links[&id].to
+    }
+
+    /// The bytes of the packets that wait on a link.
+    pub fn queued_bytes(&self, id: LinkId) -> usize {
+        self.links[&id].queued_bytes
+    }
+
     /// Everyone whom `rail` knows as `handle`.
     pub fn parties(&self, rail: usize, handle: Handle) -> Vec<Party> {
-        let all = self.links.values().map(|link| &link.to);
-        all.filter(|to| (to.rail, to.handle) == (rail, Some(handle))).map(|to| to.party).collect()
+        let ids = self.by_handle.get(&(rail, handle)).into_iter().flatten();
+        ids.map(|id| self.links[id].to.party).collect()
+    }
+
+    /// A requester that has stopped must not keep a batch past its lease. If it goes on and finds
+    /// no pages with a reply, it asks again.
+    pub(super) fn drop_attachments(&mut self, id: LinkId) {
+        let link = self.links.get_mut(&id).expect("a link is not used after it is closed");
+        link.queue.iter_mut().for_each(|packet| packet.shared = None);
+    }
+
+    /// Frees what a burst has left behind.
+    pub fn shrink(&mut self) {
+        table::shrink(&mut self.links);
+        table::shrink(&mut self.by_handle);
     }
 
     /// A NIC may have room again. Those who have waited longest for it go first, since our asks
     /// and our answers to one peer share its queue, and either could keep it full.
     pub fn make_room(&mut self) {
-        self.is_crowded = false;
-        for id in &self.pending {
-            let link = self.links.get_mut(id).expect("pending links exist");
-            if let Some(backoff) = link.refused.as_mut().filter(|_| link.is_crowded_out) {
-                backoff.retry_at = Duration::ZERO;
-            }
-        }
-        self.pending.sort_by_key(|id| self.links[id].refused.map_or(Duration::MAX, |it| it.since));
+        let others = std::mem::take(&mut self.pending);
+        std::mem::take(&mut self.crowded_out).into_iter().for_each(|(_, id)| self.retry(id));
+        self.pending.extend(others);
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.is_crowded
+        !self.crowded_out.is_empty()
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.pending.is_empty()
+    /// Whether [`flush`](Self::flush) surely has nothing to do.
+    #[inline]
+    pub fn is_idle(&self, now: Now) -> bool {
+        self.pending.is_empty() && self.stuck.first().is_none_or(|(at, _)| *at > now.awake)
     }
 
     /// Offers `send` each packet that is due. A queue refused for `patience` is dropped.
@@ -215,16 +249,23 @@ impl Outbox {
         patience: Duration,
         mut send: impl FnMut(&mut Destination, &mut Packet) -> Result<(), Refusal>,
     ) {
+        while let Some(&(_, id)) = self.stuck.first().filter(|(at, _)| *at <= now.awake) {
+            self.retry(id);
+        }
         self.pending.retain(|id| {
             let link = self.links.get_mut(id).expect("pending links exist");
-            if link.due_at() > now.awake {
+            if link.linger_until > now.awake && link.refused.is_none() {
                 return true;
             }
+            let mut is_crowded_out = false;
             while let Some(packet) = link.queue.front_mut() {
-                let len = packet.len();
-                if let Err(refusal) = send(&mut link.to, packet) {
-                    link.is_crowded_out = refusal == Refusal::Busy;
-                    self.is_crowded |= link.is_crowded_out;
+                let (len, was_inserted) = (packet.len(), link.to.handle.is_some());
+                let sent = send(&mut link.to, packet);
+                if let (false, Some(handle)) = (was_inserted, link.to.handle) {
+                    self.by_handle.entry((link.to.rail, handle)).or_default().push(*id);
+                }
+                if let Err(refusal) = sent {
+                    is_crowded_out = refusal == Refusal::Busy;
                     link.refused = Some(Backoff::after(link.refused, now));
                     break;
                 }
@@ -235,15 +276,27 @@ impl Outbox {
                 link.queue.pop_front();
             }
             if link.is_closing {
-                self.closed.extend(link.to.handle.map(|handle| (link.to.rail, handle)));
+                if let Some(endpoint) = link.to.handle.map(|handle| (link.to.rail, handle)) {
+                    self.closed.push(endpoint);
+                    let ids = self.by_handle.get_mut(&endpoint).expect("it was listed");
+                    ids.retain(|other| other != id);
+                    if ids.is_empty() {
+                        self.by_handle.remove(&endpoint);
+                    }
+                }
                 self.links.remove(id);
                 return false;
             }
             if link.refused.is_some_and(|backoff| now.awake - backoff.since > patience) {
                 (link.queue, link.queued_bytes, link.refused) = (VecDeque::new(), 0, None);
             }
-            link.is_pending = !link.queue.is_empty();
-            link.is_pending
+            table::shrink_queue(&mut link.queue);
+            if let Some(Backoff { since, retry_at }) = link.refused {
+                self.stuck.insert((retry_at, *id));
+                self.crowded_out.extend(is_crowded_out.then_some((since, *id)));
+            }
+            link.is_pending = link.refused.is_some();
+            false
         });
     }
 
@@ -254,13 +307,14 @@ impl Outbox {
 
     /// When, in awake time, [`flush`](Self::flush) next has something to offer.
     pub fn due_at(&self) -> Option<Duration> {
-        self.pending.iter().map(|id| self.links[id].due_at()).min()
+        let pending = self.pending.iter().map(|id| self.links[id].linger_until);
+        pending.chain(self.stuck.first().map(|&(at, _)| at)).min()
     }
 }
 
 #[cfg(feature = "testing")]
 impl Outbox {
     pub fn census(&self) -> [(&'static str, usize); 1] {
-        [("links", self.links.len())]
+        [("links", self.links.len() + self.by_handle.len())]
     }
 }

@@ -9,11 +9,11 @@ use crate::memory::{Meta, Remote};
 use crate::request::Span;
 
 /// A requester's random name for its dealings with one owner. Answers are addressed to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Token(pub u64);
 
 /// One attempt at a fetch. Never reused, not even when a fetch starts over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct RequestId(pub u64);
 
 /// One pin of one owner. Never reused.
@@ -55,6 +55,28 @@ pub(crate) struct Trigger {
     pub hold: bool,
     /// An attachment was lost, so the bytes must be copied.
     pub copy: bool,
+    pub earlier: Option<Earlier>,
+}
+
+/// What the owner has already said about a fetch, in case it has forgotten the request since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Earlier {
+    /// It was waiting, when the owner had counted this many removals.
+    Waited { removals: u64 },
+    /// It was offered this generation, or with 0 one whose number it was not told.
+    Offered { generation: u64 },
+}
+
+/// Why an owner has not replied yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    /// Nothing is published under the key.
+    Absent,
+    /// The key has only this version.
+    Older(u64),
+    Hashing,
+    /// The requester has yet to release earlier replies.
+    Queued,
 }
 
 /// From a requester to an owner.
@@ -85,6 +107,8 @@ pub(crate) struct Reply<'a> {
     pub stamp: Stamp,
     pub meta: Meta,
     pub checksum: Option<u64>,
+    /// The owner keeps the generation until this is released. [`Body::Read`] always has one.
+    pub pin: Option<PinId>,
     pub body: Body<'a>,
 }
 
@@ -95,7 +119,7 @@ pub(crate) enum Body<'a> {
     /// The whole batch is attached to the packet.
     Shared,
     /// `remotes` has the batch's first byte for each rail, or nothing for a hold.
-    Pinned { pin: PinId, lease: Duration, chunk: u64, remotes: Vec<Remote> },
+    Read { lease: Duration, chunk: u64, remotes: Vec<Remote> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +129,7 @@ pub(crate) enum Denial {
     OutOfRange { size: u64 },
     Closing,
     Overloaded,
+    OutOfMemory,
 }
 
 /// From an owner to a requester.
@@ -115,11 +140,14 @@ pub(crate) enum Answer<'a> {
         id: RequestId,
         denial: Denial,
     },
-    /// The owner has the trigger, and is waiting for a version or hashing.
+    /// The owner has the trigger, and will reply when it can.
     Waiting {
         id: RequestId,
         stamp: Stamp,
         lease: Duration,
+        /// For [`Earlier::Waited`].
+        removals: u64,
+        wait: Wait,
     },
     Renewed {
         id: RequestId,
@@ -216,11 +244,16 @@ impl<'a> Header<'a> {
 impl Trigger {
     fn encode<'o>(&self, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
         let start = Some(self.range.start).filter(|&start| start > 0);
-        let fields = [start, self.range.end, self.min_version, self.generation];
+        let (waited, offered) = match self.earlier {
+            None => (None, None),
+            Some(Earlier::Waited { removals }) => (Some(removals), None),
+            Some(Earlier::Offered { generation }) => (None, Some(generation)),
+        };
+        let fields = [start, self.range.end, self.min_version, self.generation, waited, offered];
         let switches = [matches!(self.key, Key::Name(_)), self.checksum, self.hold, self.copy];
         let flags = fields.map(|field| field.is_some()).into_iter().chain(switches);
         out.u64(self.id.0).u64(nanos(self.stamp));
-        out.u8(flags.rev().fold(0, |bits, flag| bits << 1 | u8::from(flag)));
+        out.u16(flags.rev().fold(0, |bits, flag| bits << 1 | u16::from(flag)));
         fields.into_iter().flatten().for_each(|field| _ = out.u64(field));
         match &self.key {
             Key::Int(key) => out.u64(*key),
@@ -229,8 +262,8 @@ impl Trigger {
     }
 
     fn decode(r: &mut Reader<'_>) -> Option<Self> {
-        let (id, stamp, bits) = (id(r)?, time(r)?, r.u8()?);
-        let [start, end, min_version, generation, named, checksum, hold, copy] =
+        let (id, stamp, bits) = (id(r)?, time(r)?, r.u16()?);
+        let [start, end, min_version, generation, waited, offered, named, checksum, hold, copy] =
             std::array::from_fn(|bit| bits >> bit & 1 == 1);
         Some(Self {
             id,
@@ -238,6 +271,12 @@ impl Trigger {
             range: Span { start: optional(r, start)?.unwrap_or(0), end: optional(r, end)? },
             min_version: optional(r, min_version)?,
             generation: optional(r, generation)?,
+            earlier: match (waited, offered) {
+                (false, false) => None,
+                (true, false) => Some(Earlier::Waited { removals: r.u64()? }),
+                (false, true) => Some(Earlier::Offered { generation: r.u64()? }),
+                (true, true) => return None,
+            },
             key: if named { r.short()?.into() } else { r.u64()?.into() },
             checksum,
             hold,
@@ -280,15 +319,16 @@ impl<'a> Reply<'a> {
     fn encode_head<'o>(&self, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
         out.u64(self.id.0).u64(nanos(self.stamp));
         out.u64(self.meta.size).u64(self.meta.version).u64(self.meta.generation);
-        match self.checksum {
-            Some(checksum) => out.u8(1).u64(checksum),
-            None => out.u8(0),
-        };
+        out.u8(u8::from(self.checksum.is_some()) | u8::from(self.pin.is_some()) << 1);
+        [self.checksum, self.pin.map(|pin| pin.0)]
+            .into_iter()
+            .flatten()
+            .for_each(|it| _ = out.u64(it));
         match &self.body {
             Body::Inline(bytes) => out.u8(1).u32(bytes.len() as u32),
             Body::Shared => out.u8(2),
-            Body::Pinned { pin, lease, chunk, remotes } => {
-                out.u8(3).u64(pin.0).u64(nanos(*lease)).u64(*chunk).u8(remotes.len() as u8);
+            Body::Read { lease, chunk, remotes } => {
+                out.u8(3).u64(nanos(*lease)).u64(*chunk).u8(remotes.len() as u8);
                 remotes.iter().fold(out, |out, remote| out.u64(remote.address).u64(remote.key))
             }
         }
@@ -297,20 +337,20 @@ impl<'a> Reply<'a> {
     fn decode(r: &mut Reader<'a>) -> Option<Self> {
         let (id, stamp) = (id(r)?, time(r)?);
         let meta = Meta { size: r.u64()?, version: r.u64()?, generation: r.u64()? };
-        let has_checksum = flag(r)?;
-        let checksum = optional(r, has_checksum)?;
+        let bits = r.u8()?;
+        let (checksum, pin) = (optional(r, bits & 1 != 0)?, optional(r, bits & 2 != 0)?.map(PinId));
         let body = match r.u8()? {
             1 => Body::Inline(r.u32().and_then(|len| r.bytes(len as usize))?),
             2 => Body::Shared,
             3 => {
-                let (pin, lease, chunk, count) = (pin(r)?, time(r)?, r.u64()?, r.u8()?);
+                let (lease, chunk, count) = (time(r)?, r.u64()?, r.u8()?);
                 let remote = |_| Some(Remote { address: r.u64()?, key: r.u64()? });
                 let remotes = (0..count).map(remote).collect::<Option<_>>()?;
-                Body::Pinned { pin, lease, chunk, remotes }
+                Body::Read { lease, chunk, remotes }
             }
             _ => return None,
         };
-        Some(Self { id, stamp, meta, checksum, body })
+        Some(Self { id, stamp, meta, checksum, pin, body })
     }
 }
 
@@ -324,9 +364,16 @@ impl Message for Answer<'_> {
                 (out, Denial::OutOfRange { size }) => out.u8(3).u64(*size),
                 (out, Denial::Closing) => out.u8(4),
                 (out, Denial::Overloaded) => out.u8(5),
+                (out, Denial::OutOfMemory) => out.u8(6),
             },
-            Self::Waiting { id, stamp, lease } => {
-                out.u8(3).u64(id.0).u64(nanos(*stamp)).u64(nanos(*lease))
+            Self::Waiting { id, stamp, lease, removals, wait } => {
+                out.u8(3).u64(id.0).u64(nanos(*stamp)).u64(nanos(*lease)).u64(*removals);
+                match wait {
+                    Wait::Absent => out.u8(1),
+                    Wait::Older(version) => out.u8(2).u64(*version),
+                    Wait::Hashing => out.u8(3),
+                    Wait::Queued => out.u8(4),
+                }
             }
             Self::Renewed { id, pin, stamp } => out.u8(4).u64(id.0).u64(pin.0).u64(nanos(*stamp)),
             Self::Lapsed { id, pin } => out.u8(5).u64(id.0).u64(pin.0),
@@ -358,10 +405,23 @@ impl<'a> Answer<'a> {
                     3 => Denial::OutOfRange { size: r.u64()? },
                     4 => Denial::Closing,
                     5 => Denial::Overloaded,
+                    6 => Denial::OutOfMemory,
                     _ => return None,
                 },
             },
-            3 => Self::Waiting { id: id(r)?, stamp: time(r)?, lease: time(r)? },
+            3 => Self::Waiting {
+                id: id(r)?,
+                stamp: time(r)?,
+                lease: time(r)?,
+                removals: r.u64()?,
+                wait: match r.u8()? {
+                    1 => Wait::Absent,
+                    2 => Wait::Older(r.u64()?),
+                    3 => Wait::Hashing,
+                    4 => Wait::Queued,
+                    _ => return None,
+                },
+            },
             4 => Self::Renewed { id: id(r)?, pin: pin(r)?, stamp: time(r)? },
             5 => Self::Lapsed { id: id(r)?, pin: pin(r)? },
             6 => Self::Pong(time(r)?),

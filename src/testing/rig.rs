@@ -59,7 +59,7 @@ impl Rig {
     /// Has `rank` publish `batch`.
     pub fn publish(&mut self, rank: u32, key: u64, batch: Batch) -> Result<()> {
         let engine = &mut self.0[rank as usize];
-        engine.publish(engine.publisher().prepare(Key::Int(key), 0, batch)?);
+        engine.publish(engine.publisher().prepare(Key::Int(key), 0, batch)?)?;
         Ok(())
     }
 
@@ -104,6 +104,7 @@ impl NullNic {
             max_reads: 1024,
             after_lapse: AfterLapse::Free,
             sharing: Sharing::None,
+            has_ports: false,
         };
         let (spare, reads) = Default::default();
         Self { rank: rank as usize, name: name(rank), traits, mailboxes, spare, reads }

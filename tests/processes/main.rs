@@ -12,10 +12,13 @@
 mod support;
 
 mod abandoned;
+mod callbacks;
 mod footprint;
+mod forks;
 mod guest;
 mod owner_faults;
 mod reader_faults;
 mod refusals;
 mod serving;
 mod sockets;
+mod waits;

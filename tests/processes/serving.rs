@@ -3,7 +3,6 @@
 use std::hint::spin_loop;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
-use std::task::{Context, Wake, Waker};
 use std::thread;
 
 use batch_transport::{Batch, Request};
@@ -86,19 +85,9 @@ fn shutdown_does_not_wait_for_a_killed_rank_for_ever(path: Path) {
     first.run(finish_shutdown);
 }
 
-struct OnWake<F>(F);
-
-impl<F: Fn()> Wake for OnWake<F> {
-    fn wake(self: Arc<Self>) {
-        self.0();
-    }
-}
-
 /// Leaves a waker that calls `action` with the latest fetch, which must not have ended.
 fn on_wake(rank: &Local, action: impl Fn() + Send + Sync + 'static) {
-    let waker = Waker::from(Arc::new(OnWake(action)));
-    let fetch = rank.fetches.last().unwrap();
-    assert!(fetch.poll_ready(&mut Context::from_waker(&waker)).is_pending());
+    crate::callbacks::on_wake(rank.fetches.last().unwrap(), action);
 }
 
 fn bytes_move_while_both_programs_compute(path: Path) {

@@ -71,7 +71,7 @@ impl RealEndpoint {
             };
             endpoint.enable(provider, name)?;
             if provider.medium == Medium::SharedMemory {
-                endpoint.sibling = Some(Sibling::new(&endpoint.attributes.name));
+                endpoint.sibling = Some(Sibling::new(&endpoint.attributes.name)?);
             }
             Ok(endpoint)
         })

@@ -8,8 +8,8 @@ use std::{iter, slice};
 use libfabric_sys::{self as sys, Library};
 
 use super::{check, version};
+use crate::address::socket_address;
 use crate::ofi::calls::{Call, Errno, MrMode, Version};
-use crate::ofi::names;
 use crate::ofi::providers::{Medium, Naming, Provider};
 
 /// Below this API version, efa leaves device reads off. Above it, structs that we allocate grow.
@@ -168,9 +168,7 @@ impl Info {
             return None;
         }
         // SAFETY: the info owns an address of that length.
-        names::socket_address(unsafe {
-            slice::from_raw_parts(info.src_addr.cast(), info.src_addrlen)
-        })
+        socket_address(unsafe { slice::from_raw_parts(info.src_addr.cast(), info.src_addrlen) })
     }
 }
 

@@ -8,11 +8,38 @@ use libfabric_sys::Library;
 use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::{ForkSafe, Origin};
 use crate::ofi::calls::Version;
 
 const VARIABLE: &str = "BATCH_TRANSPORT_LIBFABRIC";
 const FILE: &str = "libfabric.so.1";
 const OLDEST: Version = (1, 17);
+
+/// One entry for each thread that is loading libfabric or opening a provider.
+static STARTING: ForkSafe<Vec<Origin>> = ForkSafe::new(Vec::new());
+
+/// Marks a time in which this thread may hold libfabric's global locks. A fork cannot be made to
+/// wait for those, since providers install fork handlers of their own as they start.
+pub(crate) struct Starting(());
+
+impl Starting {
+    pub fn begin() -> Result<Self> {
+        let mut starting = STARTING.lock();
+        if starting.iter().any(|origin| !origin.is_here()) {
+            let message = "this process was forked while another thread was opening libfabric, \
+                           which it therefore cannot use; fork before that `open`, or after it";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        starting.push(Origin::here());
+        Ok(Self(()))
+    }
+}
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        STARTING.lock().pop();
+    }
+}
 
 /// Loads the library on first use.
 pub(crate) fn library() -> Result<&'static Library> {

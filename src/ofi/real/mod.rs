@@ -9,7 +9,7 @@ mod siblings;
 
 pub(super) use endpoint::RealEndpoint;
 pub(super) use info::Info;
-pub(super) use library::{library, memlock_limit, version};
+pub(super) use library::{Starting, library, memlock_limit, version};
 
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};

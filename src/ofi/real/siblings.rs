@@ -6,8 +6,10 @@
 
 use std::collections::BTreeMap;
 
+use crate::error::{Error, Result};
 use crate::fork::ForkSafe;
 use crate::ofi::calls::{Call, Errno};
+use crate::ofi::shm;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -29,9 +31,11 @@ static SIBLINGS: ForkSafe<Siblings> =
 pub(super) struct Sibling(Vec<u8>);
 
 impl Sibling {
-    pub fn new(name: &[u8]) -> Self {
+    pub fn new(name: &[u8]) -> Result<Self> {
+        shm::create_peer_list(name)
+            .map_err(|error| Error::os("create a file in /dev/shm", error))?;
         SIBLINGS.lock().by_name.insert(name.into(), State::Alone);
-        Self(name.into())
+        Ok(Self(name.into()))
     }
 
     /// Called before `name`, of any process, goes into this endpoint's address vector. Returns
@@ -41,6 +45,7 @@ impl Sibling {
     /// crashes on the sibling's first long message. With a slash, it maps the same file as it
     /// would another process's.
     pub fn meet(&self, name: &[u8]) -> Call<&'static str> {
+        shm::claim_places(&self.0, name)?;
         let by_name = &mut SIBLINGS.lock().by_name;
         match by_name.get(name) {
             None => Ok(""),
@@ -54,7 +59,7 @@ impl Sibling {
 
     /// Drops `endpoint`, now or when no sibling can reach its memory.
     pub fn close(self, endpoint: Box<dyn Send>) {
-        crate::ofi::shm::unlink(&self.0);
+        shm::unlink(&self.0);
         let mut siblings = SIBLINGS.lock();
         if siblings.by_name.insert(self.0, State::Closed) == Some(State::Met) {
             siblings.parked.push(endpoint);

@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use super::*;
+use crate::address::socket_address;
 use crate::error::{Error, ErrorKind};
-use crate::ofi::names::socket_address;
 use crate::ofi::providers::Medium;
 use crate::ofi::survey::survey;
 

@@ -1,65 +1,31 @@
 //! What an owner keeps for one requester: its pins, its waits, and what outlived its lease.
 
-use std::ops::Range;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::entry::{Entry, Form, Pinned, State};
+use super::unconfirmed::{Load, Unconfirmed};
 use crate::key::Rank;
-use crate::log_later;
-use crate::memory::{Deferred, Exposed};
-use crate::nic::AfterLapse;
+use crate::memory::{Deferred, Exposed, headroom};
+use crate::nic::{AfterLapse, Handle, Sharing};
+use crate::protocol::chore::Work;
 use crate::protocol::outbox::LinkId;
-use crate::protocol::wire::{Answer, Body, PinId, Reply, RequestId, Trigger};
+use crate::protocol::wire::{Answer, PinId, RequestId, Wait};
 use crate::protocol::{Chore, Context, Now};
 use crate::stats::Counters;
-use crate::store::Generation;
+use crate::store::{Generation, Store};
+use crate::{log_later, table};
 
-pub(super) enum State {
-    /// For a version.
-    Waiting,
-    Hashing(Arc<Generation>, Range<usize>),
-    Pinned {
-        pin: PinId,
-        generation: Arc<Generation>,
-        checksum: Option<u64>,
-    },
-}
-
-/// A request that was not settled by one answer. It lapses unless it is renewed.
-pub(super) struct Entry {
-    pub trigger: Trigger,
-    pub state: State,
-    pub renewed_at: Duration,
-}
-
-impl Entry {
-    fn pin(&self) -> Option<PinId> {
-        match self.state {
-            State::Pinned { pin, .. } => Some(pin),
-            _ => None,
-        }
-    }
-
-    fn pinned(&self) -> Option<&Arc<Generation>> {
-        match &self.state {
-            State::Pinned { generation, .. } => Some(generation),
-            _ => None,
-        }
-    }
-
-    /// The memory that the requester was told how to read.
-    fn exposed(&self) -> Option<&Arc<Deferred<Exposed>>> {
-        self.pinned().filter(|_| !self.trigger.hold)?.exposed.as_ref()
-    }
-}
-
-/// A pin that has lapsed, whose memory a NIC may still be sending from.
+/// A pin that has lapsed, and whose memory cannot be freed until the requester releases it.
 struct Lapsed {
     id: RequestId,
-    pin: PinId,
-    memory: Arc<Deferred<Exposed>>,
+    /// A NIC may still be sending from this.
+    memory: Option<Arc<Deferred<Exposed>>>,
+    /// Its reply may still be unread, with these pages attached.
+    load: Option<Load>,
     at: Duration,
 }
 
@@ -73,11 +39,18 @@ struct Link {
 pub(super) struct Client {
     pub rank: Rank,
     process: u32,
-    pub entries: FxHashMap<RequestId, Entry>,
-    lapsed: Vec<Lapsed>,
+    entries: FxHashMap<RequestId, Entry>,
+    /// The generations of the entries, by number, and how many have each.
+    generations: FxHashMap<u64, (Arc<Generation>, usize)>,
+    unconfirmed: Unconfirmed,
+    /// The pins whose replies wait for room among the unconfirmed. Some may have gone since.
+    queued: VecDeque<RequestId>,
+    lapsed: FxHashMap<PinId, Lapsed>,
+    /// The last result of [`holds_too_much`](Self::holds_too_much), and until when it stands.
+    held_check: (bool, Duration),
     /// The one that it last used comes first.
     links: Vec<Link>,
-    heard_at: Duration,
+    pub heard_at: Duration,
     probed_at: Duration,
     has_left: bool,
     has_failed: bool,
@@ -85,9 +58,21 @@ pub(super) struct Client {
 
 impl Client {
     pub fn new(rank: Rank, process: u32) -> Self {
-        let (entries, lapsed, links, heard_at, probed_at, has_left, has_failed) =
-            Default::default();
-        Self { rank, process, entries, lapsed, links, heard_at, probed_at, has_left, has_failed }
+        Self {
+            rank,
+            process,
+            entries: FxHashMap::default(),
+            generations: FxHashMap::default(),
+            unconfirmed: Unconfirmed::default(),
+            queued: VecDeque::new(),
+            lapsed: FxHashMap::default(),
+            held_check: (false, Duration::ZERO),
+            links: Vec::new(),
+            heard_at: Duration::ZERO,
+            probed_at: Duration::ZERO,
+            has_left: false,
+            has_failed: false,
+        }
     }
 
     /// Notes a packet on `rail`, and says whether the requester is still served.
@@ -113,33 +98,103 @@ impl Client {
         cx.rails[self.rail()].traits.after_lapse
     }
 
-    pub fn pinned(&self) -> impl Iterator<Item = &Arc<Generation>> {
-        self.entries.values().filter_map(Entry::pinned)
+    pub fn entries(&self) -> &FxHashMap<RequestId, Entry> {
+        &self.entries
     }
 
-    /// Records a request, and tells the requester where it stands.
-    pub fn keep(&mut self, cx: &mut Context, trigger: Trigger, state: State) {
-        let id = trigger.id;
-        self.entries.insert(id, Entry { trigger, state, renewed_at: cx.now.awake });
-        self.acknowledge(cx, id);
+    pub fn entry_mut(&mut self, id: RequestId) -> Option<&mut Entry> {
+        self.entries.get_mut(&id)
     }
 
-    pub fn acknowledge(&self, cx: &mut Context, id: RequestId) {
-        let entry = &self.entries[&id];
-        let (stamp, lease) = (entry.trigger.stamp, cx.config.lease);
-        let State::Pinned { pin, ref generation, checksum } = entry.state else {
-            return cx.outbox.send(self.link(), &Answer::Waiting { id, stamp, lease });
+    /// The generation with this number, if one of its requests has it.
+    pub fn generation(&self, number: u64) -> Option<&Arc<Generation>> {
+        self.generations.get(&number).map(|(generation, _)| generation)
+    }
+
+    /// Records a request, and says whether there was memory for that.
+    pub fn keep(&mut self, entry: Entry) -> bool {
+        if headroom::take(0).and_then(|()| table::reserve(&mut self.entries)).is_err() {
+            return false;
+        }
+        if let Some(generation) = entry.offer().map(|offer| &offer.generation) {
+            let counted = self.generations.entry(generation.meta().generation);
+            counted.or_insert_with(|| (generation.clone(), 0)).1 += 1;
+        }
+        self.entries.insert(entry.trigger.id, entry);
+        true
+    }
+
+    /// Removes an entry. What its reply has carried is still counted.
+    pub fn take(&mut self, id: RequestId) -> Option<Entry> {
+        let entry = self.entries.remove(&id)?;
+        if let Some(number) = entry.offer().map(|offer| offer.generation.meta().generation) {
+            let (_, count) = self.generations.get_mut(&number).expect("it was counted");
+            *count -= 1;
+            if *count == 0 {
+                self.generations.remove(&number);
+            }
+        }
+        Some(entry)
+    }
+
+    /// Tells the requester where a request stands.
+    pub fn acknowledge(&mut self, cx: &mut Context, store: &Store, id: RequestId) {
+        if self.reply(cx, id) {
+            return;
+        }
+        let Entry { trigger, state, .. } = self.entries.get_mut(&id).expect("it was kept");
+        let wait = match (state, store.get(&trigger.key)) {
+            (State::Waiting, None) => Wait::Absent,
+            (State::Waiting, Some(older)) => Wait::Older(older.meta().version),
+            (State::Hashing { .. }, _) => Wait::Hashing,
+            (State::Pinned(pinned), _) => {
+                if !std::mem::replace(&mut pinned.is_queued, true) {
+                    self.queued.push_back(id);
+                }
+                Wait::Queued
+            }
         };
-        let rail = &cx.rails[self.rail()];
-        let chunk = cx.config.chunk.unwrap_or(rail.traits.chunk);
-        let remotes = rail.group.clone().map_while(|rail| entry.exposed()?.remote(rail)).collect();
-        let body = Body::Pinned { pin, lease, chunk, remotes };
-        let reply = Reply { id, stamp, meta: generation.meta(), checksum, body };
-        cx.outbox.send(self.link(), &Answer::Reply(reply));
+        let (stamp, lease, removals) = (trigger.stamp, cx.config.lease, store.removals.count());
+        cx.outbox.send(self.link(), &Answer::Waiting { id, stamp, lease, removals, wait });
     }
 
-    pub fn take_if(&mut self, id: RequestId, test: impl Fn(&State) -> bool) -> Option<Entry> {
-        test(&self.entries.get(&id)?.state).then(|| self.entries.remove(&id))?
+    /// Sends a pinned request's reply, and says so, unless that must wait for room.
+    fn reply(&mut self, cx: &mut Context, id: RequestId) -> bool {
+        let to @ (_, rail) = (self.link(), self.rail());
+        let Some(Entry { trigger, state: State::Pinned(pinned), .. }) = self.entries.get_mut(&id)
+        else {
+            return false;
+        };
+        let (traits, offer) = (&cx.rails[rail].traits, &pinned.offer);
+        let form = offer.form(trigger, traits);
+        let load = match form {
+            Form::Inline => Some(Load::Bytes(offer.range.len() as u64)),
+            Form::Shared if traits.sharing == Sharing::Files => {
+                Some(Load::Pages(offer.generation.meta().generation))
+            }
+            Form::Shared | Form::Read => None,
+        };
+        if let (None, Some(load)) = (pinned.load, load) {
+            if !self.unconfirmed.add(load, &offer.generation) {
+                return false;
+            }
+            pinned.load = Some(load);
+        }
+        offer.send(cx, to, trigger, form, Some(pinned.pin));
+        pinned.is_readable |= form == Form::Read && !trigger.hold;
+        pinned.is_queued = false;
+        true
+    }
+
+    /// Sends the replies that there is now room for.
+    fn send_queued(&mut self, cx: &mut Context) {
+        while let Some(&id) = self.queued.front() {
+            let pinned = self.entries.get(&id).and_then(Entry::pinned);
+            if pinned.is_some_and(|pinned| pinned.is_queued) && !self.reply(cx, id) {
+                return;
+            }
+            self.queued.pop_front();
+        }
     }
 
     /// Extends a pin that still holds, and says whether it does. It never creates one.
@@ -148,29 +203,50 @@ impl Client {
         entry.map(|entry| entry.renewed_at = now.awake).is_some()
     }
 
-    pub fn release(&mut self, id: RequestId, pin: Option<PinId>) {
-        if self.entries.get(&id).is_some_and(|entry| pin.is_none() || entry.pin() == pin) {
-            self.entries.remove(&id);
+    pub fn release(&mut self, cx: &mut Context, id: RequestId, pin: Option<PinId>) {
+        // Without a pin, the requester has not seen the reply, which may yet be on its way.
+        match self.entries.get(&id).map(Entry::pinned) {
+            Some(Some(Pinned { load: Some(Load::Pages(_)), .. })) if pin.is_none() => {
+                self.lapse(cx, id);
+            }
+            Some(pinned) if pin.is_none() || pinned.map(|pinned| pinned.pin) == pin => {
+                let load = pinned.and_then(|pinned| pinned.load);
+                load.into_iter().for_each(|load| self.unconfirmed.remove(load));
+                self.take(id);
+            }
+            _ => {}
         }
-        self.lapsed.retain(|lapsed| Some(lapsed.pin) != pin);
+        if let Some(Lapsed { load: Some(load), .. }) = pin.and_then(|pin| self.lapsed.remove(&pin))
+        {
+            self.unconfirmed.remove(load);
+        }
+        self.send_queued(cx);
     }
 
     /// The requester has closed, so nothing that it still reads will be delivered.
     pub fn leave(&mut self, cx: &Context, is_reading: bool) {
         self.has_left = true;
-        self.lapse(cx, |_| true);
-        self.lapsed.retain(|_| is_reading);
+        Vec::from_iter(self.entries.keys().copied()).into_iter().for_each(|id| self.lapse(cx, id));
+        self.forget_lapsed(|lapsed| !is_reading || lapsed.memory.is_none());
     }
 
-    fn lapse(&mut self, cx: &Context, is_over: impl Fn(&Entry) -> bool) {
-        let must_hold = self.after_lapse(cx) != AfterLapse::Free;
-        for (id, entry) in self.entries.extract_if(|_, entry| is_over(entry)) {
-            log_later!(Info, "rank {} stopped renewing key {}", self.rank, entry.trigger.key);
-            if must_hold && let (Some(pin), Some(memory)) = (entry.pin(), entry.exposed()) {
-                self.lapsed.push(Lapsed { id, pin, memory: memory.clone(), at: cx.now.awake });
-                self.probed_at = Duration::ZERO;
-            }
+    /// Ends an entry that the requester has not released.
+    fn lapse(&mut self, cx: &Context, id: RequestId) {
+        let Some(Entry { state: State::Pinned(pinned), .. }) = self.take(id) else { return };
+        let memory = pinned.exposed().filter(|_| self.after_lapse(cx) != AfterLapse::Free).cloned();
+        let mut load = pinned.load;
+        if let Some(bytes) = load.take_if(|load| matches!(load, Load::Bytes(_))) {
+            self.unconfirmed.remove(bytes);
         }
+        if memory.is_some() || load.is_some() {
+            self.lapsed.insert(pinned.pin, Lapsed { id, memory, load, at: cx.now.awake });
+            self.probed_at = Duration::ZERO;
+        }
+    }
+
+    fn forget_lapsed(&mut self, is_free: impl Fn(&Lapsed) -> bool) {
+        let loads = self.lapsed.extract_if(|_, it| is_free(it)).filter_map(|(_, it)| it.load);
+        loads.for_each(|load| self.unconfirmed.remove(load));
     }
 
     pub fn disconnected(&mut self, now: Now, rail: usize) {
@@ -179,48 +255,97 @@ impl Client {
         }
     }
 
-    /// An answer could not be sent, which the requester sees only as silence.
-    pub fn unreachable(&mut self, cause: &str) {
-        if !self.has_left && !std::mem::replace(&mut self.has_failed, true) {
-            log_later!(Warn, "cannot answer rank {}: {cause}", self.rank);
+    /// A connection to the requester has ended, most often because it has exited. If anything is
+    /// kept for it, a probe finds that out.
+    pub fn broke(&self, cx: &mut Context, cause: &str) {
+        if !self.has_left {
+            let place = cx.place(self.link());
+            log_later!(Debug, "the connection from rank {}{place} ended: {cause}", self.rank);
         }
+        if !self.entries.is_empty() && cx.rails[self.rail()].traits.sharing == Sharing::Files {
+            self.probe(cx);
+        }
+    }
+
+    /// This rank cannot send an answer, which the requester sees only as silence.
+    pub fn unreachable(&mut self, cx: &Context, cause: &str) {
+        let is_waiting = !self.has_left && cx.since(self.heard_at) < cx.probe_interval();
+        if is_waiting && !std::mem::replace(&mut self.has_failed, true) {
+            log_later!(Warn, "cannot answer rank {}{}: {cause}", self.rank, cx.place(self.link()));
+        }
+    }
+
+    pub fn records(&self) -> usize {
+        self.entries.len() + self.lapsed.len()
     }
 
     pub fn is_held_for(&self) -> bool {
         !self.lapsed.is_empty()
     }
 
-    /// Whether this is a later process at an endpoint name that `old` had. A dead process's last
+    /// The endpoint names that it has used, as each rail knows them.
+    pub fn endpoints<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = (usize, Handle)> + 'a {
+        self.links.iter().filter_map(|link| Some((link.rail, cx.outbox.handle(link.id)?)))
+    }
+
+    /// Whether this is a later process than `old`, whose endpoint name it has. A dead process's last
     /// packets may arrive after its successor's, so it must have been heard since the lapse too.
-    pub fn replaces(&self, cx: &Context, old: &Self) -> bool {
-        let place = |link: &Link| Some((link.rail, cx.outbox.handle(link.id)?));
-        let was_olds = |ours| old.links.iter().any(|theirs| place(theirs) == Some(ours));
+    pub fn replaces(&self, old: &Self) -> bool {
         self.process != old.process
             && self.heard_at > old.heard_at
-            && old.lapsed.iter().all(|lapsed| self.heard_at > lapsed.at)
-            && self.links.iter().filter_map(place).any(was_olds)
+            && old.lapsed.values().all(|lapsed| self.heard_at > lapsed.at)
     }
 
-    /// The memory that only lapsed pins keep. A batch that is still published costs nothing more.
-    fn held_bytes(&self) -> u64 {
-        let held = self.lapsed.iter().map(|lapsed| &lapsed.memory);
-        sum_distinct(held.filter(|memory| memory.is_unused()), |memory| memory.len() as u64)
+    /// The memory that a NIC may be sending from, and that only lapsed pins keep. A batch that is
+    /// still published costs nothing more.
+    fn lapsed_bytes(&self) -> u64 {
+        let mut seen = FxHashSet::default();
+        let held = self.lapsed.values().filter_map(|lapsed| lapsed.memory.as_ref());
+        let held = held.filter(|memory| memory.is_unused() && seen.insert(Arc::as_ptr(memory)));
+        held.map(|memory| memory.len() as u64).sum()
     }
 
-    pub fn holds_too_much(&self, cx: &Context) -> bool {
-        self.is_held_for() && self.held_bytes() > cx.config.max_held
+    #[inline]
+    pub fn holds_too_much(&mut self, cx: &Context) -> bool {
+        if self.is_held_for() && cx.now.awake >= self.held_check.1 {
+            // The longer the count takes, the longer it stands, so a flood of triggers stays cheap.
+            let stands = Duration::from_micros(self.lapsed.capacity() as u64);
+            self.held_check = (self.lapsed_bytes() > cx.config.max_held, cx.now.awake + stands);
+        }
+        self.is_held_for() && self.held_check.0
     }
 
     /// Lapses what was not renewed, and says whether there is any reason to keep the requester.
     pub fn tick(&mut self, cx: &mut Context) -> bool {
-        self.lapse(cx, |entry| cx.since(entry.renewed_at) > cx.config.lease);
+        let is_over = |entry: &&Entry| cx.since(entry.renewed_at) > cx.config.lease;
+        let over = Vec::from_iter(self.entries.values().filter(is_over).map(|it| it.trigger.id));
+        if let Some(first) = over.first() {
+            let (rank, key, count) = (self.rank, &self.entries[first].trigger.key, over.len());
+            log_later!(
+                Info,
+                "rank {rank} stopped renewing {count} requests, such as for key {key}"
+            );
+        }
+        over.into_iter().for_each(|id| self.lapse(cx, id));
+        if self.is_held_for() && cx.outbox.is_stuck(self.link()) {
+            cx.outbox.drop_attachments(self.link());
+        }
         if self.after_lapse(cx) == AfterLapse::HoldWhileConnected {
             // A reader posts nothing once its lease is out, so a new connection brings no reads.
             let all_closed = self.links.iter().map(|link| link.unconnected_at).min().flatten();
-            self.lapsed.retain(|lapsed| all_closed.is_none_or(|closed| closed <= lapsed.at));
+            self.forget_lapsed(|lapsed| all_closed.is_some_and(|closed| closed > lapsed.at));
         }
-        let unused = self.lapsed.iter().filter(|lapsed| lapsed.memory.can_discard());
-        cx.chores.extend(unused.map(|lapsed| Chore::Discard(lapsed.memory.clone())));
+        let mut seen = FxHashSet::default();
+        for memory in self.lapsed.values().filter_map(|lapsed| lapsed.memory.as_ref()) {
+            if memory.can_discard() && seen.insert(Arc::as_ptr(memory)) {
+                let work = Work::Discard(memory.clone());
+                cx.chores.push(Chore { peer: self.rank, len: memory.len(), work });
+            }
+        }
+        self.send_queued(cx);
+        if self.queued.len() > 2 * self.entries.len() {
+            self.queued.retain(|id| self.entries.contains_key(id));
+        }
 
         let silence = cx.since(self.heard_at);
         let is_lost = self.has_left || silence > cx.config.timeout * 2;
@@ -236,11 +361,18 @@ impl Client {
         true
     }
 
+    pub fn shrink(&mut self) {
+        table::shrink(&mut self.entries);
+        table::shrink(&mut self.generations);
+        table::shrink(&mut self.lapsed);
+        table::shrink_queue(&mut self.queued);
+    }
+
     fn probe(&self, cx: &mut Context) {
         for link in &self.links {
             if !cx.outbox.is_stuck(link.id) {
                 cx.outbox.send(link.id, &Answer::Probe);
-                for &Lapsed { id, pin, .. } in &self.lapsed {
+                for (&pin, &Lapsed { id, .. }) in &self.lapsed {
                     cx.outbox.send(link.id, &Answer::Lapsed { id, pin });
                 }
             }
@@ -251,22 +383,24 @@ impl Client {
         if self.after_lapse(cx) != AfterLapse::Hold {
             return Vec::new();
         }
-        let lapsed = self.lapsed.iter().map(|lapsed| &lapsed.memory);
-        self.entries.values().filter_map(Entry::exposed).chain(lapsed).cloned().collect()
+        let lapsed = self.lapsed.values().filter_map(|lapsed| lapsed.memory.as_ref());
+        let pinned = self.entries.values().filter_map(|entry| entry.pinned()?.exposed());
+        pinned.chain(lapsed).cloned().collect()
     }
 
-    pub fn usage(&self) -> Counters {
+    /// `unsent` gives the bytes of packets that wait, in the outbox or a NIC, to leave on a link.
+    pub fn usage(&self, unsent: impl Fn(LinkId) -> u64) -> Counters {
+        let unsent: u64 = self.links.iter().map(|link| unsent(link.id)).sum();
         Counters {
-            pins: self.pinned().count() as u64,
-            pinned_bytes: sum_distinct(self.pinned(), |generation| generation.meta().size),
-            held_bytes: self.held_bytes(),
+            pins: self.generations.values().map(|&(_, count)| count as u64).sum(),
+            pinned_bytes: self.generations.values().map(|(it, _)| it.meta().size).sum(),
+            held_bytes: self.lapsed_bytes() + self.unconfirmed.held_bytes() + unsent,
             ..Counters::default()
         }
     }
-}
 
-/// Counts each batch once, however many of its ranges are being read.
-fn sum_distinct<'a, T: 'a>(all: impl Iterator<Item = &'a Arc<T>>, size: fn(&T) -> u64) -> u64 {
-    let mut seen = FxHashSet::default();
-    all.filter(|it| seen.insert(Arc::as_ptr(it))).map(|it| size(it)).sum()
+    #[cfg(feature = "testing")]
+    pub fn drop_pins(&mut self) {
+        (self.entries, self.generations) = Default::default();
+    }
 }

@@ -1,23 +1,29 @@
 //! The owner's side: answers triggers, and keeps each batch pinned while it is read.
 
 mod client;
+mod entry;
+mod unconfirmed;
 
-use std::ops::Range;
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use self::client::{Client, Entry, State};
-use super::chore::Hashed;
-use super::outbox::Enclosure;
-use super::wire::{Answer, Ask, Body, Denial, Header, PinId, Reply, RequestId, Token, Trigger};
+use self::client::Client;
+use self::entry::{Entry, Form, Offer, Pinned, State};
+use super::chore::{Hashed, Order, Work};
+use super::outbox::LinkId;
+use super::wire::{Answer, Ask, Denial, Earlier, Header, PinId, RequestId, Token, Trigger};
 use super::{Chore, Context};
+use crate::error::Result;
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_FETCHES, MAX_PEERS};
 use crate::memory::{Deferred, Exposed};
 use crate::nic::{Refusal, Sharing};
 use crate::stats::Stats;
 use crate::store::{Generation, Store};
+use crate::table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Service {
@@ -28,11 +34,15 @@ enum Service {
     Draining,
 }
 
+/// A key, the least version that will do, and the request. In this order, the waiters that a
+/// publish answers lie together.
+type Waiter = (Key, u64, Token, RequestId);
+
 pub(crate) struct Owner {
     pub store: Store,
     clients: FxHashMap<Token, Client>,
-    /// Who waits for a version of each key. Some may have stopped since.
-    waiters: FxHashMap<Key, Vec<(Token, RequestId)>>,
+    /// Some may have stopped waiting since the last tick.
+    waiters: BTreeSet<Waiter>,
     last_pin: u64,
     /// The requester that last began to read.
     last_reader: Option<Token>,
@@ -67,6 +77,10 @@ impl Owner {
         cx.outbox.send(self.clients[&token].link(), answer);
     }
 
+    fn deny(&self, cx: &mut Context, token: Token, id: RequestId, denial: Denial) {
+        self.answer(cx, token, &Answer::Denied { id, denial });
+    }
+
     pub fn on_ask(&mut self, cx: &mut Context, token: Token, ask: Ask) {
         let client = self.clients.get_mut(&token).expect("admitted");
         match ask {
@@ -78,7 +92,7 @@ impl Owner {
                 };
                 self.answer(cx, token, &answer);
             }
-            Ask::Release { id, pin } => client.release(id, pin),
+            Ask::Release { id, pin } => client.release(cx, id, pin),
             Ask::Ping(stamp) => self.answer(cx, token, &Answer::Pong(stamp)),
             Ask::Bye { is_reading } => client.leave(cx, is_reading),
             Ask::Status(_) => {}
@@ -88,133 +102,170 @@ impl Owner {
     fn on_trigger(&mut self, cx: &mut Context, token: Token, trigger: Trigger) {
         let client = self.clients.get_mut(&token).expect("admitted");
         let id = trigger.id;
-        if let Some(entry) = client.entries.get_mut(&id) {
+        if let Some(entry) = client.entry_mut(id) {
             // A repeat renews, and gets the same answer with the newer stamp.
             entry.trigger.stamp = entry.trigger.stamp.max(trigger.stamp);
+            entry.trigger.copy |= trigger.copy;
             entry.renewed_at = cx.now.awake;
-            return client.acknowledge(cx, id);
+            // The entry may be younger than the wait, if an earlier one lapsed.
+            let is_news = entry.trigger.earlier.is_none() && trigger.earlier.is_some();
+            entry.trigger.earlier = trigger.earlier.or(entry.trigger.earlier);
+            if is_news && entry.offer().is_none() && has_missed(&self.store, &trigger) {
+                client.take(id);
+                return self.deny(cx, token, id, Denial::Changed);
+            }
+            return client.acknowledge(cx, &self.store, id);
         }
-        let denial = if client.entries.len() >= MAX_FETCHES || client.holds_too_much(cx) {
-            Denial::Overloaded
+        if client.entries().len() >= MAX_FETCHES || client.holds_too_much(cx) {
+            self.deny(cx, token, id, Denial::Overloaded);
         } else if self.service == Service::Draining && trigger.generation.is_none() {
-            Denial::Closing
+            self.deny(cx, token, id, Denial::Closing);
         } else {
-            return self.look_up(cx, token, trigger);
-        };
-        self.answer(cx, token, &Answer::Denied { id, denial });
+            self.look_up(cx, token, trigger, None);
+        }
     }
 
-    fn look_up(&mut self, cx: &mut Context, token: Token, trigger: Trigger) {
-        let client = self.clients.get_mut(&token).expect("admitted");
+    /// `renewed_at` is that of the request's entry, if it has had one.
+    fn look_up(
+        &mut self,
+        cx: &mut Context,
+        token: Token,
+        trigger: Trigger,
+        renewed_at: Option<Duration>,
+    ) {
         let current = self.store.get(&trigger.key);
+        let pinned = |number| {
+            self.clients[&token].generation(number).filter(|found| found.key == trigger.key)
+        };
+        let offered = || match trigger.earlier {
+            Some(Earlier::Offered { generation }) => pinned(generation),
+            _ => None,
+        };
         let found = match (trigger.generation, trigger.min_version) {
             (Some(wanted), _) => current
-                .into_iter()
-                .chain(client.pinned())
-                .find(|found| found.meta().generation == wanted && found.key == trigger.key)
+                .filter(|found| found.meta().generation == wanted)
+                .or_else(|| pinned(wanted))
                 .ok_or(Denial::Changed),
-            (None, None) => current.ok_or(Denial::NotFound),
-            (None, Some(least)) => match current.filter(|found| found.meta().version >= least) {
-                None if self.service == Service::Open => {
-                    self.waiters.entry(trigger.key.clone()).or_default().push((token, trigger.id));
-                    return client.keep(cx, trigger, State::Waiting);
+            (None, None) => current.or_else(offered).ok_or(Denial::NotFound),
+            (None, Some(least)) => {
+                match current.filter(|found| found.meta().version >= least).or_else(offered) {
+                    Some(found) => Ok(found),
+                    None if self.service != Service::Open => Err(Denial::Closing),
+                    None if has_missed(&self.store, &trigger) => Err(Denial::Changed),
+                    None => {
+                        self.waiters.insert((trigger.key.clone(), least, token, trigger.id));
+                        return self.keep(cx, token, trigger, State::Waiting, renewed_at);
+                    }
                 }
-                found => found.ok_or(Denial::Closing),
-            },
+            }
         };
         let found = found.and_then(|generation| {
             let size = generation.meta().size;
             let range = trigger.range.within(size).map_err(|_| Denial::OutOfRange { size })?;
-            Ok((generation.clone(), range.start as usize..range.end as usize))
+            let range = range.start as usize..range.end as usize;
+            let checksum = trigger.checksum.then(|| generation.known_checksum(&range)).flatten();
+            Ok(Offer { generation: generation.clone(), range, checksum })
         });
-        let id = trigger.id;
-        let (generation, range) = match found {
-            Ok(found) => found,
-            Err(denial) => return self.answer(cx, token, &Answer::Denied { id, denial }),
-        };
-        match trigger.checksum.then(|| generation.known_checksum(&range)) {
-            Some(None) => {
-                client.keep(cx, trigger, State::Hashing(generation.clone(), range.clone()));
-                cx.chores.push(Chore::Hash { token, id, generation, range });
+        match found {
+            Err(denial) => self.deny(cx, token, trigger.id, denial),
+            Ok(offer) if trigger.checksum && offer.checksum.is_none() => {
+                let (_order, generation) = Order::new(offer.generation.clone());
+                let (peer, range) = (self.clients[&token].rank, offer.range.clone());
+                let work = Work::Hash { token, id: trigger.id, generation, range };
+                cx.chores.push(Chore { peer, len: offer.range.len(), work });
+                self.keep(cx, token, trigger, State::Hashing { offer, _order }, renewed_at);
             }
-            checksum => self.offer(cx, token, trigger, generation, range, checksum.flatten()),
+            Ok(offer) => self.offer(cx, token, trigger, offer, renewed_at),
+        }
+    }
+
+    /// Records a request, and tells the requester where it stands. Only the requester's own word
+    /// renews it.
+    fn keep(
+        &mut self,
+        cx: &mut Context,
+        token: Token,
+        trigger: Trigger,
+        state: State,
+        renewed_at: Option<Duration>,
+    ) {
+        let (client, id) = (self.clients.get_mut(&token).expect("admitted"), trigger.id);
+        match client.keep(Entry { trigger, state, renewed_at: renewed_at.unwrap_or(cx.now.awake) })
+        {
+            true => client.acknowledge(cx, &self.store, id),
+            false => self.deny(cx, token, id, Denial::OutOfMemory),
         }
     }
 
     pub fn on_hashed(&mut self, cx: &mut Context, hashed: Hashed) {
         let Hashed { token, id, generation, checksum } = hashed;
+        let Some(client) = self.clients.get_mut(&token) else { return };
         // The request may have lapsed meanwhile, and come again for a newer generation.
-        let is_same = |state: &State| matches!(state, State::Hashing(now, _) if Arc::ptr_eq(now, &generation));
-        if let Some(Entry { trigger, state: State::Hashing(_, range), .. }) =
-            self.clients.get_mut(&token).and_then(|client| client.take_if(id, is_same))
+        let is_same = |entry: &Entry| matches!(&entry.state, State::Hashing { offer, .. } if offer.generation.meta().generation == generation);
+        if client.entries().get(&id).is_some_and(is_same)
+            && let Some(Entry { trigger, state: State::Hashing { offer, .. }, renewed_at }) =
+                client.take(id)
         {
-            self.offer(cx, token, trigger, generation, range, Some(checksum));
+            let offer = Offer { checksum: Some(checksum), ..offer };
+            self.offer(cx, token, trigger, offer, Some(renewed_at));
         }
     }
 
-    /// Replies with the bytes, with the pages, or with a pin to read under.
+    /// Replies, and pins the generation unless nothing depends on the reply arriving.
+    ///
+    /// A request that has waited must get this generation even if the reply is lost and the key
+    /// removed, and pages that went to another process are counted until it has them.
     fn offer(
         &mut self,
         cx: &mut Context,
         token: Token,
         trigger: Trigger,
-        generation: Arc<Generation>,
-        range: Range<usize>,
-        checksum: Option<u64>,
+        offer: Offer,
+        renewed_at: Option<Duration>,
     ) {
-        let client = self.clients.get_mut(&token).expect("admitted");
-        cx.ledger.of(client.rank).served_bytes += range.len() as u64;
+        let client = &self.clients[&token];
+        cx.ledger.of(client.rank).served_bytes += offer.range.len() as u64;
         let traits = &cx.rails[client.rail()].traits;
-        let batch = &generation.batch;
-        let whole = || Some((Body::Shared, Enclosure::Pages(batch.clone())));
-        let carried = match traits.sharing {
-            _ if trigger.hold => None,
-            _ if range.len() <= traits.inline => {
-                // A stuck reader keeps what is lent, and no lease takes it back.
-                let lends = range.len() > traits.lends_past && batch.is_light();
-                let tail = lends.then(|| Enclosure::Tail(batch.slice(range.clone())));
-                Some((Body::Inline(&batch[range]), tail.unwrap_or(Enclosure::None)))
-            }
-            Sharing::All => whole(),
-            Sharing::Files if !trigger.copy && batch.with_file(|_| ()).is_some() => whole(),
-            Sharing::Files | Sharing::None => None,
-        };
-        if let Some((body, enclosure)) = carried {
-            let Trigger { id, stamp, .. } = trigger;
-            let reply = Reply { id, stamp, meta: batch.meta(), checksum, body };
-            cx.outbox.enclose(client.link(), &Answer::Reply(reply), enclosure);
-        } else {
-            self.last_pin += 1;
-            self.last_reader = Some(token);
-            client.keep(
-                cx,
-                trigger,
-                State::Pinned { pin: PinId(self.last_pin), generation, checksum },
-            );
+        let form = offer.form(&trigger, traits);
+        let is_settled = form == Form::Inline || traits.sharing == Sharing::All && !trigger.hold;
+        if is_settled && renewed_at.is_none() {
+            return offer.send(cx, (client.link(), client.rail()), &trigger, form, None);
         }
+        if form == Form::Read {
+            self.last_reader = Some(token);
+        }
+        self.last_pin += 1;
+        let pin = PinId(self.last_pin);
+        let pinned = Pinned { pin, offer, is_readable: false, load: None, is_queued: false };
+        self.keep(cx, token, trigger, State::Pinned(pinned), renewed_at);
     }
 
     /// Publishes a generation, and returns the one that it replaces.
-    pub fn publish(&mut self, cx: &mut Context, generation: Generation) -> Option<Arc<Generation>> {
-        let waiters = self.waiters.remove(&generation.key);
-        let older = self.store.insert(generation);
-        self.reconsider(cx, waiters.unwrap_or_default());
-        older
+    pub fn publish(
+        &mut self,
+        cx: &mut Context,
+        generation: Generation,
+    ) -> Result<Option<Arc<Generation>>> {
+        let (key, version) = (generation.key.clone(), generation.meta().version);
+        let older = self.store.insert(generation)?;
+        let first = (key, 0, Token(0), RequestId(0));
+        while let Some(waiter) = self.waiters.range(&first..).next()
+            && waiter.0 == first.0
+            && waiter.1 <= version
+        {
+            let waiter = waiter.clone();
+            self.waiters.remove(&waiter);
+            self.stop_waiting(cx, waiter);
+        }
+        Ok(older)
     }
 
-    fn reconsider(&mut self, cx: &mut Context, waiters: Vec<(Token, RequestId)>) {
-        for (token, id) in waiters {
-            let client = self.clients.get_mut(&token);
-            let is_waiting = |state: &State| matches!(state, State::Waiting);
-            if let Some(entry) = client.and_then(|client| client.take_if(id, is_waiting)) {
-                self.look_up(cx, token, entry.trigger);
-                // Our publishing is no sign that the requester is alive.
-                if let Some(kept) =
-                    self.clients.get_mut(&token).and_then(|c| c.entries.get_mut(&id))
-                {
-                    kept.renewed_at = entry.renewed_at;
-                }
-            }
+    fn stop_waiting(&mut self, cx: &mut Context, (_, _, token, id): Waiter) {
+        if let Some(client) = self.clients.get_mut(&token)
+            && client.entries().get(&id).is_some_and(|entry| entry.offer().is_none())
+            && let Some(Entry { trigger, renewed_at, .. }) = client.take(id)
+        {
+            self.look_up(cx, token, trigger, Some(renewed_at));
         }
     }
 
@@ -224,38 +275,72 @@ impl Owner {
             match refusal {
                 Refusal::Unconnected => client.disconnected(cx.now, rail),
                 Refusal::Gone => client.leave(cx, false),
-                Refusal::Failed(cause) => client.unreachable(cause),
+                Refusal::Failed(cause) | Refusal::Limit(cause) => client.unreachable(cx, cause),
                 Refusal::Busy => {}
             }
         }
     }
 
+    /// A connection to a requester has ended.
+    pub fn on_broken(&mut self, cx: &mut Context, token: Token, cause: &str) {
+        self.clients.get(&token).inspect(|client| client.broke(cx, cause));
+    }
+
+    /// How many records a tick looks at.
+    pub fn records(&self) -> usize {
+        self.clients.values().map(|client| 1 + client.records()).sum()
+    }
+
     pub fn tick(&mut self, cx: &mut Context) {
-        // A new process on a dead reader's port takes our probes, so no refusal shows the death.
-        let is_replaced = |old: &Client| self.clients.values().any(|new| new.replaces(cx, old));
-        let replaced = self.clients.iter().filter(|(_, old)| old.is_held_for() && is_replaced(old));
-        for token in replaced.map(|(&token, _)| token).collect::<Vec<_>>() {
-            self.clients.get_mut(&token).expect("just seen").leave(cx, false);
+        if self.clients.values().any(Client::is_held_for) {
+            self.drop_replaced(cx);
         }
         self.clients.retain(|_, client| client.tick(cx));
-        self.waiters.retain(|_, waiters| {
-            let entry = |(token, id): &(Token, RequestId)| self.clients.get(token)?.entries.get(id);
-            waiters.retain(|waiter| entry(waiter).is_some());
-            !waiters.is_empty()
-        });
+        self.shrink();
+        let waiting = |client: &Client| {
+            client.entries().values().filter(|entry| entry.offer().is_none()).count()
+        };
+        // Sweeping only when half of them are stale keeps its cost in step with the work.
+        if self.waiters.len() > 2 * self.clients.values().map(waiting).sum::<usize>() {
+            self.waiters.retain(|(_, _, token, id)| {
+                self.clients.get(token).is_some_and(|client| client.entries().contains_key(id))
+            });
+        }
+    }
+
+    /// Frees what a burst of requests has left in the tables.
+    pub fn shrink(&mut self) {
+        self.clients.values_mut().for_each(Client::shrink);
+        table::shrink(&mut self.clients);
+        self.store.shrink();
+    }
+
+    /// A new process on a dead reader's port takes our probes, so no refusal shows the death.
+    fn drop_replaced(&mut self, cx: &Context) {
+        let mut latest = FxHashMap::<_, &Client>::default();
+        for client in self.clients.values() {
+            for endpoint in client.endpoints(cx) {
+                let known = latest.entry(endpoint).or_insert(client);
+                *known = if client.heard_at > known.heard_at { client } else { known };
+            }
+        }
+        let is_replaced = |old: &Client| old.endpoints(cx).any(|at| latest[&at].replaces(old));
+        let replaced = self.clients.iter().filter(|(_, old)| old.is_held_for() && is_replaced(old));
+        for token in Vec::from_iter(replaced.map(|(&token, _)| token)) {
+            self.clients.get_mut(&token).expect("just seen").leave(cx, false);
+        }
     }
 
     /// Fails every wait for a version, now and from now on.
     pub fn stop_waits(&mut self, cx: &mut Context) {
         self.service = self.service.max(Service::Closing);
-        let waiters = self.waiters.drain().flat_map(|(_, waiters)| waiters).collect();
-        self.reconsider(cx, waiters);
+        std::mem::take(&mut self.waiters).into_iter().for_each(|it| self.stop_waiting(cx, it));
     }
 
     /// Takes no new readers, and says whether the last one has finished.
     pub fn drain(&mut self) -> bool {
         self.service = Service::Draining;
-        self.clients.values().all(|client| client.entries.is_empty())
+        self.clients.values().all(|client| client.entries().is_empty())
     }
 
     /// Tells every requester that this rank is going.
@@ -271,16 +356,29 @@ impl Owner {
     /// A guess that costs little enough to make at every poll.
     pub fn is_being_read(&self) -> bool {
         let reader = self.last_reader.and_then(|token| self.clients.get(&token));
-        reader.is_some_and(|reader| !reader.entries.is_empty())
+        reader.is_some_and(|reader| !reader.entries().is_empty())
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = Rank> {
         self.clients.values().map(|client| client.rank)
     }
 
-    pub fn report(&self, stats: &mut Stats) {
+    /// `unsent` gives the bytes of the packets that wait to leave on a link.
+    pub fn report(&self, stats: &mut Stats, unsent: impl Fn(LinkId) -> u64) {
         (stats.batches, stats.stored_bytes) = self.store.usage();
-        self.clients.values().for_each(|client| stats.add(client.rank, client.usage()));
+        self.clients.values().for_each(|client| stats.add(client.rank, client.usage(&unsent)));
+    }
+}
+
+/// Whether a version that `trigger` would take has come and gone while the owner had no entry for
+/// it. Waiting on could then last for ever.
+fn has_missed(store: &Store, trigger: &Trigger) -> bool {
+    match trigger.earlier {
+        None => false,
+        Some(Earlier::Offered { .. }) => true,
+        Some(Earlier::Waited { removals }) => {
+            store.removals.may_include(removals, &trigger.key, trigger.min_version.unwrap_or(0))
+        }
     }
 }
 
@@ -289,12 +387,12 @@ impl Owner {
     pub fn census(&self) -> [(&'static str, usize); 3] {
         [
             ("clients", self.clients.len()),
-            ("entries", self.clients.values().map(|client| client.entries.len()).sum()),
-            ("waiters", self.waiters.values().map(Vec::len).sum()),
+            ("entries", self.clients.values().map(|client| client.entries().len()).sum()),
+            ("waiters", self.waiters.len()),
         ]
     }
 
     pub fn drop_pins(&mut self) {
-        self.clients.values_mut().for_each(|client| client.entries.clear());
+        self.clients.values_mut().for_each(Client::drop_pins);
     }
 }

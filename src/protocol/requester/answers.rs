@@ -4,14 +4,18 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::attempt::{Lease, Stage, Transfer};
-use super::{FetchId, Requester};
+use super::delivery::Path;
+use super::{Arrived, FetchId, Requester};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::CancelOnDrop;
 use crate::limits::{MAX_BATCH_LEN, MAX_CHUNK_LEN};
-use crate::memory::{Batch, Deferred, Landed, Landing, Meta, Remote};
+use crate::log_later;
+use crate::memory::{Batch, Deferred, Landed, Landing, Meta, Remote, headroom};
 use crate::nic::{Arrival, Sharing};
-use crate::protocol::chore::{Delivery, Path};
-use crate::protocol::wire::{Answer, Ask, Body, Denial, PinId, Reply, RequestId, Stamp, Token};
+use crate::protocol::chore::{Order, Work, prepare};
+use crate::protocol::wire::{
+    Answer, Ask, Body, Denial, Earlier, PinId, Reply, RequestId, Stamp, Token,
+};
 use crate::protocol::{Chore, Context};
 use crate::request::Options;
 
@@ -22,8 +26,14 @@ fn nonsense(what: impl std::fmt::Display) -> Error {
 fn denied(denial: Denial, options: &Options) -> Error {
     let (kind, message) = match denial {
         Denial::NotFound => (ErrorKind::NotFound, "no batch is published under this key"),
+        Denial::Changed if options.generation.is_none() => (
+            ErrorKind::Changed,
+            "this rank was paused or cut off for longer than the owner's lease, and the version \
+             that it waited for may have come and gone meanwhile",
+        ),
         Denial::Changed => (ErrorKind::Changed, "the batch was replaced or removed"),
         Denial::Closing => (ErrorKind::Closing, "the owner is shutting down"),
+        Denial::OutOfMemory => (ErrorKind::OutOfMemory, "the owner has run out of memory"),
         Denial::Overloaded => (
             ErrorKind::Limit,
             "the owner holds too much for this rank's earlier reads, or has too many of its requests",
@@ -89,7 +99,15 @@ impl Requester {
                     self.fail(cx, fetch, denied(denial, &self.jobs[&fetch].options));
                 }
             }
-            Answer::Waiting { id, lease, .. } => self.on_waiting(cx, token, id, lease),
+            Answer::Waiting { id, stamp, lease, removals, wait } => {
+                if let Some(fetch) = self.awaiting_reply(token, id) {
+                    let job = self.jobs.get_mut(&fetch).expect("an attempt's job exists");
+                    job.waited(removals, wait, stamp, cx.now.real);
+                    let stage = Stage::Waiting { term: lease, wait, deadline: job.deadline };
+                    self.learn_term(lease);
+                    self.on_waiting(cx, token, id, stage);
+                }
+            }
             Answer::Renewed { id, pin, stamp } => self.on_renewed(cx, token, id, pin, stamp),
             Answer::Lapsed { id, pin } => self.on_lapsed(cx, token, id, pin),
             Answer::Probe => {
@@ -116,16 +134,12 @@ impl Requester {
         }
     }
 
-    fn on_waiting(&mut self, cx: &mut Context, token: Token, id: RequestId, term: Duration) {
-        if self.awaiting_reply(token, id).is_none() {
-            return;
-        }
-        self.learn_term(term);
+    fn on_waiting(&mut self, cx: &mut Context, token: Token, id: RequestId, stage: Stage) {
         let attempt = self.attempts.get_mut(&id).expect("just seen");
         if matches!(attempt.stage, Stage::Triggered) {
             self.peers.get_mut(&token).expect("just seen").progressed(cx);
         }
-        attempt.stage = Stage::Waiting { term };
+        attempt.stage = stage;
         (attempt.progress_at, attempt.unanswered) = (cx.now.awake, 0);
         self.deactivate(id);
     }
@@ -141,7 +155,7 @@ impl Requester {
         let id = reply.id;
         let shared = packet.shared.take_if(|_| reply.body == Body::Shared);
         let Some(fetch) = self.awaiting_reply(token, id) else {
-            if let Body::Pinned { pin, .. } = reply.body {
+            if let Some(pin) = reply.pin {
                 self.release_if_unused(cx, token, id, pin);
             }
             return;
@@ -151,14 +165,15 @@ impl Requester {
         let is_own = peer.rank == cx.rank;
         let options = self.jobs[&fetch].options;
         let checked = check(&reply, &options);
-        let Reply { meta, checksum, stamp, .. } = reply;
+        let Reply { meta, checksum, stamp, pin, .. } = reply;
         let arrived = match (reply.body, checked) {
-            (Body::Pinned { pin, lease: term, chunk, remotes }, Ok(range)) => {
-                let lease = Lease { pin, term, confirmed: stamp };
-                let stage = match options.hold {
-                    _ if term < Duration::from_millis(1) => Err(nonsense("no lease")),
-                    true => Ok(Stage::Holding(lease)),
-                    false => self.plan(cx, token, range, chunk, remotes).map(|transfer| {
+            (Body::Read { lease: term, chunk, remotes }, Ok(range)) => {
+                let lease = pin.filter(|_| term >= Duration::from_millis(1));
+                let lease = lease.map(|pin| Lease { pin, term, confirmed: stamp });
+                let stage = match lease {
+                    None => Err(nonsense("no lease")),
+                    Some(lease) if options.hold => Ok(Stage::Holding(lease)),
+                    Some(lease) => self.plan(cx, token, range, chunk, remotes).map(|transfer| {
                         Stage::Reading(lease, Box::new(Transfer { meta, checksum, ..transfer }))
                     }),
                 };
@@ -171,31 +186,68 @@ impl Requester {
             _ if options.hold => Err(nonsense("no pin")),
             (Body::Inline(bytes), Ok(range)) if bytes.len() == range.len() => {
                 let lent = packet.lent.filter(|_| bytes.len() > cx.rails[rail].traits.lends_past);
-                let kept = lent.and_then(|lent| lent.slice_of(bytes)).filter(Batch::is_aligned);
-                kept.map_or_else(|| Batch::copy_from(bytes), Ok).map(|it| (it, path_of(cx, rail)))
-            }
-            (Body::Shared, Ok(range)) => match shared.and_then(|attachment| {
-                let id = (token.0, meta.generation);
-                self.views.get(attachment, id, meta.size as usize, range).ok()
-            }) {
-                Some(view) => Ok((view, Path::Shared)),
-                None => {
-                    self.jobs.get_mut(&fetch).expect("just seen").must_copy = true;
-                    return self.restart(cx, fetch, "its pages could not be shared");
+                match lent.and_then(|lent| lent.slice_of(bytes)).filter(Batch::is_aligned) {
+                    // The NIC allocates another buffer in its place.
+                    Some(kept) => headroom::take(bytes.len()).map(|()| kept),
+                    None => Batch::copy_from(bytes),
                 }
-            },
+                .map(|batch| (batch, path_of(cx, rail)))
+            }
+            (Body::Shared, Ok(range)) => {
+                let generation = (token.0, meta.generation);
+                match shared.map(|it| self.views.get(it, generation, meta.size as usize, range)) {
+                    Some(Ok(view)) => Ok((view, Path::Shared)),
+                    Some(Err(cause)) => return self.ask_for_copy(cx, fetch, id, meta, &cause),
+                    None => {
+                        let cause = "its descriptor did not arrive; check `ulimit -n`";
+                        return self.ask_for_copy(cx, fetch, id, meta, &cause);
+                    }
+                }
+            }
             (Body::Inline(_), Ok(_)) => Err(nonsense("the wrong number of bytes")),
         };
+        if pin.is_some() {
+            // The owner may be keeping other replies back until it has this.
+            let (peer, release) = (&self.peers[&token], Ask::Release { id, pin });
+            match peer.unfinished {
+                1 => cx.outbox.send_soon(peer.control().id, &release, cx.now),
+                _ => peer.send(cx, &release),
+            }
+        }
         match arrived {
             Ok((batch, path)) => {
                 let realign = !(batch.is_aligned() || is_own && batch.len() as u64 == meta.size);
                 self.retire(cx, id);
-                if let Some(resolver) = self.take_job(fetch).and_then(|job| job.resolver) {
-                    let bytes = Landed::Batch(batch);
-                    Delivery { resolver, bytes, meta, path, checksum, realign }.start(cx);
-                }
+                let bytes = Landed::Batch(batch);
+                self.deliver(
+                    cx,
+                    fetch,
+                    Arrived { bytes, target: None, meta, path, checksum, realign },
+                );
             }
             Err(error) => self.fail(cx, fetch, error),
+        }
+    }
+
+    /// Asks again under the same id, for which the owner still has the same generation.
+    fn ask_for_copy(
+        &mut self,
+        cx: &mut Context,
+        fetch: FetchId,
+        id: RequestId,
+        meta: Meta,
+        cause: &dyn std::fmt::Display,
+    ) {
+        let job = self.jobs.get_mut(&fetch).expect("an attempt's job exists");
+        job.earlier = Some(Earlier::Offered { generation: meta.generation });
+        if !std::mem::replace(&mut job.must_copy, true) {
+            let rank = self.peers[&job.token].rank;
+            log_later!(
+                Info,
+                "a batch of rank {rank} is copied, since it cannot be mapped: {cause}"
+            );
+            cx.ledger.of(rank).retries += 1;
+            self.ask(cx, id);
         }
     }
 
@@ -240,6 +292,7 @@ impl Requester {
         let (term, len) = (attempt.term(), attempt.transfer().map(|transfer| transfer.len));
         self.learn_term(term.expect("it has a lease"));
         let job = self.jobs.get_mut(&fetch).expect("an attempt's job exists");
+        job.earlier = Some(Earlier::Offered { generation: meta.generation });
         let Some(len) = len else {
             // A hold is delivered now, and lasts until the result is dropped.
             let held = Batch::default().with_guard(CancelOnDrop(cx.driver.clone(), fetch.0));
@@ -258,13 +311,17 @@ impl Requester {
         {
             return self.on_prepared(cx, id, Ok(warm));
         }
-        let chore =
-            Chore::Prepare { id, pool: cx.pool.clone(), len, target: target.map(Deferred::new) };
-        if cx.pool.registrars().register_landings() {
-            cx.chores.push(chore);
-        } else if let crate::protocol::Done::Prepared { landing, .. } = chore.run() {
-            self.on_prepared(cx, id, landing);
+        let target = target.map(Deferred::new);
+        if !cx.pool.registrars().register_landings() {
+            return self.on_prepared(cx, id, prepare(&cx.pool, target, len));
         }
+        let (order, target) = Order::new(target);
+        let attempt = self.attempts.get_mut(&id).expect("just seen");
+        if let Stage::Reading(_, transfer) = &mut attempt.stage {
+            transfer.preparing = Some(order);
+        }
+        let work = Work::Prepare { id, pool: cx.pool.clone(), target };
+        cx.chores.push(Chore { peer: self.peers[&attempt.token].rank, len, work });
     }
 
     fn on_renewed(

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use super::FetchId;
 use super::peer::Peer;
-use crate::memory::{Landing, Meta, Remote};
+use crate::memory::{Deferred, Landing, Meta, Remote, Target};
 use crate::protocol::Now;
-use crate::protocol::wire::{PinId, Stamp, Token};
+use crate::protocol::chore::Order;
+use crate::protocol::wire::{PinId, Stamp, Token, Wait};
 
 const MAX_STRIKES: u32 = 16;
 
@@ -38,6 +39,7 @@ pub(super) struct Transfer {
     pub len: usize,
     /// `None` while it is being prepared.
     pub landing: Option<Landing>,
+    pub preparing: Option<Order<Option<Deferred<Target>>>>,
     /// Everything before this has been posted at least once.
     pub posted: usize,
     /// Chunks whose reads failed, to be read again.
@@ -96,6 +98,9 @@ pub(super) enum Stage {
     /// The owner has the trigger, and will reply when it can. `term` is its lease.
     Waiting {
         term: Duration,
+        wait: Wait,
+        /// The fetch's.
+        deadline: Option<Duration>,
     },
     Holding(Lease),
     /// Boxed, so that a fetch that reads nothing has less to move.
@@ -148,7 +153,7 @@ impl Attempt {
     /// The owner's lease, once it has said.
     pub fn term(&self) -> Option<Duration> {
         match self.stage {
-            Stage::Waiting { term } => Some(term),
+            Stage::Waiting { term, .. } => Some(term),
             _ => self.lease().map(|lease| lease.term),
         }
     }

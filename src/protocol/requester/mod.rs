@@ -8,6 +8,7 @@
 
 mod answers;
 mod attempt;
+mod delivery;
 mod job;
 mod peer;
 mod reads;
@@ -19,6 +20,8 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::attempt::{Attempt, Stage};
+use self::delivery::Delivering;
+pub(crate) use self::delivery::{Arrived, Delivered};
 use self::job::Job;
 use self::peer::Peer;
 pub(crate) use self::peer::{Route, Way};
@@ -28,11 +31,11 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::Resolver;
 use crate::key::Rank;
 use crate::limits::{MAX_FETCHES, MAX_PEERS};
-use crate::log_later;
-use crate::memory::{Landed, Landing, Views};
+use crate::memory::{Landed, Views, headroom};
 use crate::nic::Refusal;
 use crate::request::Options;
 use crate::stats::{Counters, Stats};
+use crate::{log_later, table};
 
 /// Attempts that are triggered or reading, per owner. Further fetches queue.
 const MAX_ACTIVE: usize = 256;
@@ -51,6 +54,7 @@ pub(crate) struct Requester {
     reads: FxHashMap<u64, reads::Read>,
     /// Failed fetches whose error waits for the caller's buffer to come back from its chore.
     failing: FxHashMap<RequestId, (Resolver, Error)>,
+    delivering: FxHashMap<FetchId, Delivering>,
     /// The peers that may have room for a read, or for a queued fetch.
     ready: VecDeque<Token>,
     deadlines: BTreeSet<(Duration, FetchId)>,
@@ -86,9 +90,9 @@ impl Requester {
     /// Fails the fetches from `rank`. Its peer stays until their reads have ended, to release them.
     pub fn disconnect(&mut self, cx: &mut Context, rank: Rank, why: &'static str) {
         if let Some((_, token)) = self.routes.remove(&rank)
-            && self.peers.contains_key(&token)
+            && let Some(peer) = self.peers.get(&token)
         {
-            self.fail_all(cx, |job| job.token == token, &Error::new(ErrorKind::PeerLost, why));
+            self.fail_all(cx, token, &peer.lost(cx, why));
         }
     }
 
@@ -99,6 +103,12 @@ impl Requester {
     pub fn can_reach(&self, rank: Rank) -> bool {
         let is_gone = |token| self.peers.get(token).is_some_and(|peer| peer.gone.is_some());
         self.routes.get(&rank).is_some_and(|(_, token)| !is_gone(token))
+    }
+
+    /// See [`Context::place`].
+    pub(super) fn place(&self, cx: &Context, rank: Rank) -> String {
+        let peer = self.routes.get(&rank).and_then(|(_, token)| self.peers.get(token));
+        peer.map_or(String::new(), |peer| cx.place(peer.control().id))
     }
 
     pub fn rank_of(&self, token: Token) -> Option<Rank> {
@@ -150,9 +160,16 @@ impl Requester {
             deadline,
             restarts: 0,
             must_copy: false,
+            earlier: None,
+            earlier_since: Duration::ZERO,
         };
         self.jobs.insert(fetch, job);
-        let peer = self.peer(token);
+        let peer = self.peers.get_mut(&token).expect("just contacted");
+        if peer.fetches.len() > 2 * peer.unfinished {
+            peer.fetches.retain(|fetch| peer.unfinished > 0 && self.jobs.contains_key(fetch));
+        }
+        peer.fetches.push(fetch);
+        peer.unfinished += 1;
         match peer.queue.is_empty() && peer.active < MAX_ACTIVE {
             true => self.start(cx, fetch),
             false => peer.queue.push_back(fetch),
@@ -165,16 +182,18 @@ impl Requester {
         if self.is_closing {
             return Err(closing());
         }
-        if self.jobs.len() >= MAX_FETCHES {
+        if self.jobs.len() + self.delivering.len() >= MAX_FETCHES {
             let message = format!("{MAX_FETCHES} fetches are unfinished, which is the limit");
             return Err(Error::new(ErrorKind::Limit, message));
         }
+        headroom::take(0)?;
+        table::reserve(&mut self.jobs)?;
         let Some((token, peer)) = self.contact(cx, resolver.owner()) else {
             let message = "no such rank is known; check its number, or connect to its address";
             return Err(Error::new(ErrorKind::UnknownRank, message));
         };
         if let Some(why) = peer.gone {
-            return Err(Error::new(ErrorKind::PeerLost, why));
+            return Err(peer.lost(cx, why));
         }
         if peer.stuck_bytes > cx.config.max_held {
             let message = format!(
@@ -200,6 +219,9 @@ impl Requester {
 
     /// Triggers a new attempt, unless the fetch has ended while it queued.
     fn start(&mut self, cx: &mut Context, fetch: FetchId) {
+        if let Err(error) = table::reserve(&mut self.attempts) {
+            return self.fail(cx, fetch, error);
+        }
         let id = RequestId(self.next_id());
         let Some(job) = self.jobs.get_mut(&fetch) else { return };
         job.attempt = Some(id);
@@ -269,7 +291,10 @@ impl Requester {
             cx.outbox.send_soon(peer.control().id, &release, cx.now);
         }
         match attempt.stage {
-            Stage::Reading(_, transfer) => transfer.landing.and_then(Landing::finish),
+            Stage::Reading(_, transfer) => match transfer.landing {
+                Some(landing) => landing.finish(),
+                None => transfer.preparing?.recall()?.map(Landed::Caller),
+            },
             _ => None,
         }
     }
@@ -294,6 +319,7 @@ impl Requester {
     #[inline]
     fn take_job(&mut self, fetch: FetchId) -> Option<Job> {
         let job = self.jobs.remove(&fetch)?;
+        self.peer(job.token).unfinished -= 1;
         if let Some(deadline) = job.deadline {
             self.deadlines.remove(&(deadline, fetch));
         }
@@ -305,6 +331,7 @@ impl Requester {
         if let Some(mut job) = self.take_job(fetch) {
             self.abandon(cx, &mut job);
         }
+        self.take_delivering(fetch);
     }
 
     fn fail(&mut self, cx: &mut Context, fetch: FetchId, error: Error) {
@@ -322,9 +349,9 @@ impl Requester {
         }
     }
 
-    fn fail_all(&mut self, cx: &mut Context, which: impl Fn(&Job) -> bool, error: &Error) {
-        let doomed = self.jobs.iter().filter(|(_, job)| which(job)).map(|(&fetch, _)| fetch);
-        for fetch in doomed.collect::<Vec<_>>() {
+    /// Fails every fetch that still needs its owner.
+    fn fail_all(&mut self, cx: &mut Context, token: Token, error: &Error) {
+        for fetch in std::mem::take(&mut self.peer(token).fetches) {
             self.fail(cx, fetch, error.clone());
         }
     }
@@ -359,8 +386,10 @@ impl Requester {
 
     /// Nothing more will come from a peer.
     fn lose(&mut self, cx: &mut Context, token: Token, why: &'static str) {
-        self.peer(token).gone.get_or_insert(why);
-        self.fail_all(cx, |job| job.token == token, &Error::new(ErrorKind::PeerLost, why));
+        let peer = self.peer(token);
+        peer.gone.get_or_insert(why);
+        let error = peer.lost(cx, why);
+        self.fail_all(cx, token, &error);
     }
 
     /// A rail refused to send to an owner, or lost its connection.
@@ -371,14 +400,44 @@ impl Requester {
             Refusal::Busy => return,
             Refusal::Gone => return self.lose(cx, token, "it has exited"),
             Refusal::Unconnected => "there is no connection to it",
-            Refusal::Failed(cause) => cause,
+            Refusal::Limit(cause) if peer.links.len() == 1 => {
+                return self.fail_all(cx, token, &Error::new(ErrorKind::Limit, cause));
+            }
+            Refusal::Limit(cause) | Refusal::Failed(cause) => cause,
         };
+        self.note_trouble(cx, token, link, cause, *refusal != Refusal::Unconnected);
+    }
+
+    /// A connection to an owner has ended, or lost a packet. Its last answers may still come, and
+    /// confirm no pin: even on a link that was not yet up, they may be from a process that has
+    /// since been replaced.
+    pub fn on_broken(&mut self, cx: &Context, token: Token, rail: usize, cause: &str) {
+        if let Some(link) = self.peers.get(&token).and_then(|peer| peer.link_on(rail)) {
+            self.note_trouble(cx, token, link, cause, true);
+            let peer = self.peer(token);
+            (peer.suspect_at, peer.is_trouble_ours) = (cx.now.real, false);
+        }
+    }
+
+    /// A `cause` that is not `is_specific` does not take the place of an earlier one.
+    fn note_trouble(
+        &mut self,
+        cx: &Context,
+        token: Token,
+        link: usize,
+        cause: &str,
+        is_specific: bool,
+    ) {
+        let peer = self.peer(token);
         if peer.links[link].is_up {
             peer.broke(cx, link, cause);
             self.make_ready(token);
-        } else if peer.trouble.is_none() || *refusal != Refusal::Unconnected {
+        } else if peer.trouble.is_none() || is_specific {
             peer.trouble = Some(cause.into());
+        } else {
+            return;
         }
+        self.peer(token).is_trouble_ours = is_specific;
     }
 
     /// Our own NIC on `rail` has failed, so no owner can be heard on it again.
@@ -389,16 +448,15 @@ impl Requester {
         }
     }
 
-    /// A send to an owner has failed. Its last answers may still come, and confirm no pin: even on
-    /// a link that was not yet up, they may be from a process that has since been replaced.
-    pub fn suspect(&mut self, cx: &Context, token: Token) {
-        self.peers.entry(token).and_modify(|peer| peer.suspect_at = cx.now.real);
-    }
-
     /// Fails every fetch, now and from now on.
     pub fn close(&mut self, cx: &mut Context) {
         self.is_closing = true;
-        self.fail_all(cx, |_| true, &closing());
+        for token in Vec::from_iter(self.peers.keys().copied()) {
+            self.fail_all(cx, token, &closing());
+        }
+        for fetch in Vec::from_iter(self.delivering.keys().copied()) {
+            self.fail_delivery(cx, fetch, closing());
+        }
         self.failing.drain().for_each(|(_, (resolver, error))| reject(cx, &resolver, error));
     }
 
@@ -406,6 +464,7 @@ impl Requester {
     pub fn abort(&mut self, error: &Error) {
         let resolvers = self.jobs.values_mut().filter_map(|job| job.resolver.take());
         let resolvers = resolvers.chain(self.failing.drain().map(|(_, (resolver, _))| resolver));
+        let resolvers = resolvers.chain(self.delivering.drain().map(|(_, it)| it.into_resolver()));
         resolvers.for_each(|resolver| resolver.set(Err(error.clone())));
     }
 
@@ -415,7 +474,8 @@ impl Requester {
     }
 
     pub fn report(&self, stats: &mut Stats) {
-        stats.in_flight = self.jobs.values().filter(|job| job.resolver.is_some()).count() as u64;
+        let fetching = self.jobs.values().filter(|job| job.resolver.is_some()).count();
+        stats.in_flight = (fetching + self.delivering.len()) as u64;
         for attempt in self.attempts.values().filter(|attempt| attempt.fetch.is_none()) {
             let rank = self.peers[&attempt.token].rank;
             stats.add(rank, Counters { held_bytes: attempt.buffer_len(), ..Counters::default() });
@@ -425,11 +485,12 @@ impl Requester {
 
 #[cfg(feature = "testing")]
 impl Requester {
-    pub fn census(&self) -> [(&'static str, usize); 8] {
+    pub fn census(&self) -> [(&'static str, usize); 9] {
         let sum = |count: fn(&Peer) -> usize| self.peers.values().map(count).sum();
         [
             ("peers", self.peers.len()),
-            ("fetches", self.jobs.len() + self.deadlines.len() + self.failing.len()),
+            ("fetches", self.jobs.len() + sum(|peer| peer.unfinished)),
+            ("ending fetches", self.deadlines.len() + self.failing.len() + self.delivering.len()),
             ("attempts", self.attempts.len() + sum(|peer| peer.attempts + peer.active)),
             (
                 "reads",

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::FetchId;
 use crate::address::Secret;
+use crate::error::{Error, ErrorKind};
 use crate::key::Rank;
 use crate::log_later;
 use crate::protocol::outbox::LinkId;
@@ -102,12 +103,18 @@ pub(super) struct Peer {
     pub progress_at: Duration,
     /// What went wrong since then, for the error message.
     pub trouble: Option<String>,
+    /// That trouble was a call on this rank that failed, and no fault of the owner's.
+    pub is_trouble_ours: bool,
     /// Failed reads since the last good one.
     pub errors: u32,
     /// Why nothing more can be fetched from it.
     pub gone: Option<&'static str>,
     /// Fetches that wait for a place among the active attempts.
     pub queue: VecDeque<FetchId>,
+    /// Its fetches, oldest first. Some may have ended since.
+    pub fetches: Vec<FetchId>,
+    /// How many of them have not.
+    pub unfinished: usize,
     pub active: usize,
     /// All its attempts, including those that only wait for their reads to end.
     pub attempts: usize,
@@ -149,9 +156,12 @@ impl Peer {
             newest_answered: Stamp::ZERO,
             progress_at: Duration::ZERO,
             trouble: None,
+            is_trouble_ours: false,
             errors: 0,
             gone: None,
             queue: VecDeque::new(),
+            fetches: Vec::new(),
+            unfinished: 0,
             active: 0,
             attempts: 0,
             turns: VecDeque::new(),
@@ -178,6 +188,15 @@ impl Peer {
         if self.gone.is_none() {
             cx.outbox.send(self.control().id, ask);
         }
+    }
+
+    /// The error for its fetches, once nothing more can come from it.
+    pub fn lost(&self, cx: &Context, why: &str) -> Error {
+        let message = match cx.socket_address(self.control().id) {
+            Some(address) => format!("{why} (it was at {address})"),
+            None => why.into(),
+        };
+        Error::new(ErrorKind::PeerLost, message)
     }
 
     pub fn say_goodbye(&self, cx: &mut Context) {
@@ -213,10 +232,12 @@ impl Peer {
     pub fn broke(&mut self, cx: &Context, link: usize, cause: &str) {
         if self.links[link].is_up {
             let device = &cx.rails[self.links[link].rail].traits.device;
-            log_later!(Info, "the connection to rank {} on {device} failed: {cause}", self.rank);
+            let (rank, place) = (self.rank, cx.place(self.links[link].id));
+            log_later!(Info, "the connection to rank {rank}{place} on {device} failed: {cause}");
         }
         self.leave_out(cx, link);
         (self.suspect_at, self.trouble) = (cx.now.real, Some(cause.into()));
+        self.is_trouble_ours = false;
     }
 
     /// Uses `link` for nothing until it answers a ping.

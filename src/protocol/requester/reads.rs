@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use super::answers::path_of;
 use super::attempt::Stage;
-use super::{Requester, reject};
-use crate::error::Error;
-use crate::memory::{Chunk, Deferred, Landed, Landing, Remote, Target};
+use super::{Arrived, Requester, reject};
+use crate::memory::{Chunk, Landed, Landing, Remote};
 use crate::nic::{Handle, Refusal};
-use crate::protocol::chore::Delivery;
+use crate::protocol::chore::Prepared;
 use crate::protocol::wire::{RequestId, Token};
 use crate::protocol::{Backoff, Context};
 
@@ -34,12 +33,7 @@ pub(crate) struct Posting {
 }
 
 impl Requester {
-    pub fn on_prepared(
-        &mut self,
-        cx: &mut Context,
-        id: RequestId,
-        landing: Result<Landing, (Error, Option<Deferred<Target>>)>,
-    ) {
+    pub fn on_prepared(&mut self, cx: &mut Context, id: RequestId, landing: Prepared) {
         if let Some((resolver, error)) = self.failing.remove(&id) {
             let target = match landing.map(Landing::finish) {
                 Ok(Some(Landed::Caller(target))) | Err((_, Some(target))) => Some(target),
@@ -101,9 +95,11 @@ impl Requester {
             let (meta, checksum) = (transfer.meta, transfer.checksum);
             let path = path_of(cx, peer.control().rail);
             let bytes = self.retire(cx, id).expect("a NIC drops each chunk before it reports it");
-            if let Some(resolver) = self.take_job(fetch).and_then(|job| job.resolver) {
-                Delivery { resolver, bytes, meta, path, checksum, realign: false }.start(cx);
-            }
+            self.deliver(
+                cx,
+                fetch,
+                Arrived { bytes, target: None, meta, path, checksum, realign: false },
+            );
         }
     }
 

@@ -208,8 +208,9 @@ impl Process {
         }
         for chore in engine.take_chores() {
             self.help(world, move |process| {
-                let done = chore.run();
-                process.command(|engine| engine.finish(done));
+                if let Some(done) = chore.run() {
+                    process.command(|engine| engine.finish(done));
+                }
             });
         }
         self.step_in(world, self.clock.time_until(engine.due_at(), world.now()));

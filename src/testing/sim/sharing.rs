@@ -72,6 +72,10 @@ impl<N: Nic> Nic for SharingNic<N> {
         self.inner.arm(descriptors)
     }
 
+    fn unsent_bytes(&self, peer: Handle) -> usize {
+        self.inner.unsent_bytes(peer)
+    }
+
     fn is_sending(&self) -> bool {
         self.inner.is_sending()
     }

@@ -118,7 +118,8 @@ fn may_hold_for_good(owner: &Process) -> bool {
     (0..setup.ranks).filter(|&rank| rank != owner.rank).any(|reader| {
         let faults = world.faults.since(Duration::ZERO, [owner.rank, reader]);
         let has = |kind| faults.iter().any(|fault| (fault.kind, fault.rank) == (kind, reader));
-        has(Kind::Down) && setup.holds_for_the_dead()
+        has(Kind::Down) && (setup.holds_for_the_dead() || setup.shares)
+            || has(Kind::Reconnect) && faults.len() > 1 && setup.shares
             || has(Kind::Reconnect) && faults.len() > 1 && setup.serves_in_software()
     })
 }

@@ -53,12 +53,13 @@ fn trigger(id: u64) -> Ask {
         checksum: false,
         hold: false,
         copy: false,
+        earlier: None,
     })
 }
 
 fn pinned(chunk: u64, keys: usize, address: u64) -> Body<'static> {
     let remotes = vec![Remote { address, key: 1 }; keys];
-    Body::Pinned { pin: PinId(1), lease: Duration::from_secs(1), chunk, remotes }
+    Body::Read { lease: Duration::from_secs(1), chunk, remotes }
 }
 
 /// Answers a first fetch in place of its owner. `complaint` is what its error must say.
@@ -68,7 +69,8 @@ fn reply_with(size: u64, body: Body<'static>, complaint: Option<&'static str>) {
         owner.crash();
         let fetch = requester.transport.request(1, KEY);
         let meta = Meta { size, version: 0, generation: 1 };
-        let reply = Reply { id: RequestId(2), stamp: Duration::ZERO, meta, checksum: None, body };
+        let (id, pin) = (RequestId(2), Some(PinId(1)));
+        let reply = Reply { id, stamp: Duration::ZERO, meta, checksum: None, pin, body };
         forge(&requester, Header::Answer { token: TOKEN }, &Answer::Reply(reply)).await;
         // Beyond the two slabs for packets, a region is a buffer for the batch.
         let buffers = world().network.borrow().ports[requester.id].regions.len() - 2;
@@ -98,6 +100,7 @@ fn case_18_well_formed_asks_without_the_secret_leave_no_trace() {
         let (requester, owner) = pair();
         workload::publish(&owner, KEY, 1000);
         let _held = requester.transport.fetch(Request::new(1, KEY).hold()).await.unwrap();
+        sleep(MOMENT).await;
         let state = || (owner.command(|engine| engine.census()), owner.transport.stats());
         let (before, name) = (state(), requester.names[0].to_le_bytes());
         let from =

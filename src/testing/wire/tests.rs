@@ -51,9 +51,13 @@ prop_compose! {
         start in number(),
         [end, min_version, generation] in [(); 3].map(|()| option::of(number())),
         [checksum, hold, copy] in any::<[bool; 3]>(),
+        earlier in option::of(prop_oneof![
+            number().prop_map(|removals| Earlier::Waited { removals }),
+            number().prop_map(|generation| Earlier::Offered { generation }),
+        ]),
     ) -> Trigger {
         let range = Span { start, end };
-        Trigger { id, stamp, key, range, min_version, generation, checksum, hold, copy }
+        Trigger { id, stamp, key, range, min_version, generation, checksum, hold, copy, earlier }
     }
 }
 
@@ -73,8 +77,8 @@ fn body() -> impl Strategy<Value = Body<'static>> {
     prop_oneof![
         (0..BYTES.len()).prop_map(|len| Body::Inline(&BYTES[..len])),
         Just(Body::Shared),
-        (pin(), time(), number(), vec(remote, 0..=MAX_RAILS))
-            .prop_map(|(pin, lease, chunk, remotes)| Body::Pinned { pin, lease, chunk, remotes }),
+        (time(), number(), vec(remote, 0..=MAX_RAILS))
+            .prop_map(|(lease, chunk, remotes)| Body::Read { lease, chunk, remotes }),
     ]
 }
 
@@ -84,21 +88,29 @@ prop_compose! {
         stamp in time(),
         [size, version, generation] in [number(), number(), number()],
         checksum in option::of(number()),
+        pin in option::of(pin()),
         body in body(),
     ) -> Reply<'static> {
-        Reply { id, stamp, meta: Meta { size, version, generation }, checksum, body }
+        Reply { id, stamp, meta: Meta { size, version, generation }, checksum, pin, body }
     }
 }
 
 fn answer() -> impl Strategy<Value = Answer<'static>> {
     let denial = prop_oneof![
         select(&[Denial::NotFound, Denial::Changed, Denial::Closing, Denial::Overloaded][..]),
+        Just(Denial::OutOfMemory),
         number().prop_map(|size| Denial::OutOfRange { size }),
+    ];
+    let wait = prop_oneof![
+        select(&[Wait::Absent, Wait::Hashing, Wait::Queued][..]),
+        number().prop_map(Wait::Older),
     ];
     prop_oneof![
         reply().prop_map(Answer::Reply),
         (id(), denial).prop_map(|(id, denial)| Answer::Denied { id, denial }),
-        (id(), time(), time()).prop_map(|(id, stamp, lease)| Answer::Waiting { id, stamp, lease }),
+        (id(), time(), time(), number(), wait).prop_map(|(id, stamp, lease, removals, wait)| {
+            Answer::Waiting { id, stamp, lease, removals, wait }
+        }),
         (id(), pin(), time()).prop_map(|(id, pin, stamp)| Answer::Renewed { id, pin, stamp }),
         (id(), pin()).prop_map(|(id, pin)| Answer::Lapsed { id, pin }),
         time().prop_map(Answer::Pong),
@@ -133,7 +145,7 @@ prop_compose! {
             let rails = rails.into_iter().map(rail).collect();
             FabricAddress { provider, version, loopback, rails }
         });
-        let host_id = HostId { boot, network, user };
+        let host_id = HostId { boot, name: !boot, network, user };
         let contact = Contact { secret, host_id, local, host, fabric };
         assert!(Contact::decode(&contact.encode()).is_ok_and(|decoded| decoded == contact));
         contact.encode()
@@ -217,8 +229,14 @@ proptest! {
 #[test]
 fn the_bytes_of_a_lone_reply_start_where_receive_buffers_are_aligned() {
     let (id, stamp, meta) = (RequestId(1), Duration::ZERO, Meta::default());
-    let reply =
-        Answer::Reply(Reply { id, stamp, meta, checksum: None, body: Body::Inline(&BYTES) });
+    let reply = Answer::Reply(Reply {
+        id,
+        stamp,
+        meta,
+        checksum: None,
+        pin: None,
+        body: Body::Inline(&BYTES),
+    });
     let packet = Decoded::Answers(Header::Answer { token: Token(1) }, vec![reply]).encode();
     assert_eq!(packet[INLINE_AT..], BYTES);
 }

@@ -1,0 +1,132 @@
+//! A request that one answer did not settle, and the form that its reply takes.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::unconfirmed::Load;
+use crate::memory::{Deferred, Exposed};
+use crate::nic::{Sharing, Traits};
+use crate::protocol::Context;
+use crate::protocol::chore::Order;
+use crate::protocol::outbox::{Enclosure, LinkId};
+use crate::protocol::wire::{Answer, Body, PinId, Reply, Trigger};
+use crate::store::Generation;
+
+/// How the bytes get to the requester.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    /// In the reply.
+    Inline,
+    /// As an attachment to the reply.
+    Shared,
+    /// By reads under a pin. A hold has this form too.
+    Read,
+}
+
+/// The bytes that a request gets.
+pub(super) struct Offer {
+    pub generation: Arc<Generation>,
+    pub range: Range<usize>,
+    pub checksum: Option<u64>,
+}
+
+impl Offer {
+    #[inline]
+    pub fn form(&self, trigger: &Trigger, traits: &Traits) -> Form {
+        let has_file = || self.generation.batch.with_file(|_| ()).is_some();
+        match traits.sharing {
+            _ if trigger.hold => Form::Read,
+            _ if self.range.len() <= traits.inline => Form::Inline,
+            Sharing::All => Form::Shared,
+            Sharing::Files if !trigger.copy && has_file() => Form::Shared,
+            Sharing::Files | Sharing::None => Form::Read,
+        }
+    }
+
+    /// Sends the reply on `link`, which is on `rail`. [`Form::Read`] needs a pin.
+    #[inline]
+    pub fn send(
+        &self,
+        cx: &mut Context,
+        (link, rail): (LinkId, usize),
+        trigger: &Trigger,
+        form: Form,
+        pin: Option<PinId>,
+    ) {
+        let (batch, rail) = (&self.generation.batch, &cx.rails[rail]);
+        let (body, enclosure) = match form {
+            Form::Inline => {
+                // A stuck reader keeps what is lent, and no lease takes it back.
+                let lends = self.range.len() > rail.traits.lends_past && batch.is_light();
+                let tail = lends.then(|| Enclosure::Tail(batch.slice(self.range.clone())));
+                (Body::Inline(&batch[self.range.clone()]), tail.unwrap_or(Enclosure::None))
+            }
+            Form::Shared => (Body::Shared, Enclosure::Pages(batch.clone())),
+            Form::Read => {
+                let exposed = self.generation.exposed.as_ref().filter(|_| !trigger.hold);
+                let remotes = rail.group.clone().map_while(|rail| exposed?.remote(rail)).collect();
+                let chunk = cx.config.chunk.unwrap_or(rail.traits.chunk);
+                (Body::Read { lease: cx.config.lease, chunk, remotes }, Enclosure::None)
+            }
+        };
+        let Trigger { id, stamp, .. } = *trigger;
+        let reply = Reply { id, stamp, meta: batch.meta(), checksum: self.checksum, pin, body };
+        cx.outbox.enclose(link, &Answer::Reply(reply), enclosure);
+    }
+}
+
+pub(super) struct Pinned {
+    pub pin: PinId,
+    pub offer: Offer,
+    /// The requester has been told how to read the memory.
+    pub is_readable: bool,
+    /// What its reply has carried.
+    pub load: Option<Load>,
+    /// It is in the queue of replies that wait for room.
+    pub is_queued: bool,
+}
+
+impl Pinned {
+    /// The memory that a NIC may be sending from.
+    pub fn exposed(&self) -> Option<&Arc<Deferred<Exposed>>> {
+        self.offer.generation.exposed.as_ref().filter(|_| self.is_readable)
+    }
+}
+
+pub(super) enum State {
+    /// For a version.
+    Waiting,
+    Hashing {
+        offer: Offer,
+        _order: Order<Arc<Generation>>,
+    },
+    Pinned(Pinned),
+}
+
+/// It lapses unless it is renewed.
+pub(super) struct Entry {
+    pub trigger: Trigger,
+    pub state: State,
+    pub renewed_at: Duration,
+}
+
+impl Entry {
+    pub fn pinned(&self) -> Option<&Pinned> {
+        match &self.state {
+            State::Pinned(pinned) => Some(pinned),
+            _ => None,
+        }
+    }
+
+    pub fn pin(&self) -> Option<PinId> {
+        self.pinned().map(|pinned| pinned.pin)
+    }
+
+    pub fn offer(&self) -> Option<&Offer> {
+        match &self.state {
+            State::Waiting => None,
+            State::Hashing { offer, .. } | State::Pinned(Pinned { offer, .. }) => Some(offer),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! A forked child changes nothing of its parent's, and waits for no thread that it lacks.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use batch_transport::testing::pattern;
+use batch_transport::{Bootstrap, Config, ErrorKind, Request};
+use rustix::process::{Pid, WaitOptions, waitpid};
+
+use crate::support::*;
+
+/// Runs `work` in a forked child, and asserts that it ends well. `meanwhile` runs in the parent,
+/// before the child starts.
+#[track_caller]
+fn fork<T>(shared: &mut T, meanwhile: impl FnOnce(&mut T), work: impl FnOnce(&mut T)) {
+    let (mut go, gate) = std::io::pipe().unwrap();
+    // SAFETY: the child only uses the library and the allocator, and exits.
+    let child = unsafe { libc::fork() };
+    drop(if child == 0 { gate } else { (meanwhile(shared), gate).1 });
+    if child == 0 {
+        // SAFETY: the signal ends a child that hangs.
+        unsafe { libc::alarm(HUNG.as_secs() as u32) };
+        std::io::copy(&mut go, &mut std::io::sink()).unwrap();
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(shared)));
+        // SAFETY: it has no preconditions.
+        unsafe { libc::_exit(outcome.is_err().into()) };
+    }
+    let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(status.exit_status(), Some(0), "{status:?}");
+}
+
+#[test]
+fn host_parent_and_child_each_have_their_own_unpublished_batch() {
+    let [owner, reader] = Path::Host.job("");
+    for len in [100, 200 * KIB, MIB, 5 * MIB + 1] {
+        owner.run_with(len, |owner, len| {
+            let mut batch = Some(owner.allocate(len as usize).unwrap());
+            pattern::fill(batch.as_mut().unwrap(), 1, 0);
+            fork(
+                &mut batch,
+                |batch| pattern::fill(&mut batch.as_mut().unwrap()[..50], 2, 0),
+                |batch| {
+                    let mut batch = batch.take().unwrap();
+                    pattern::verify(&batch, 1, 0).unwrap();
+                    batch.fill(9);
+                    batch.resize(len as usize / 2 + 1).unwrap();
+                    assert!(batch.freeze().iter().all(|&byte| byte == 9));
+                },
+            );
+            let mut batch = batch.unwrap();
+            pattern::fill(&mut batch[..50], 1, 0);
+            owner.publish_version(1, 1, batch).unwrap();
+        });
+        reader.expect(&owner, 1, len, 1);
+    }
+    assert_eq!(reader.stats(|stats| stats.total.shared_bytes), 6 * MIB + 1);
+}
+
+#[test]
+fn host_a_child_uses_what_it_inherited_whatever_the_other_threads_were_doing() {
+    static IS_OVER: AtomicBool = AtomicBool::new(false);
+    let [owner, reader] = Path::Host.job("");
+    owner.put_allocated(1, MIB, 1);
+    let _until_killed = reader.spawn((), |reader, ()| while reader.request(0, 1).wait().is_ok() {});
+    owner.run(|owner| {
+        let batch = owner.request(0, 1).wait().unwrap();
+        let fetch = Arc::new(owner.fetch(Request::new(0, "never").min_version(1)));
+        let config = || Config { backend: "host".into(), ..Config::default() };
+        let (transport, polled) = (Arc::clone(owner), fetch.clone());
+        let busy = std::thread::spawn(move || {
+            while !IS_OVER.load(SeqCst) {
+                let context = &mut std::task::Context::from_waker(std::task::Waker::noop());
+                (0..1000).for_each(|_| assert!(polled.poll_ready(context).is_pending()));
+                drop((transport.stats(), transport.allocate(MIB as usize)));
+                drop(batch_transport::open(config(), Bootstrap::manual(0)).unwrap());
+            }
+        });
+        for _ in 0..300 {
+            fork(
+                &mut (),
+                |()| {},
+                |()| {
+                    assert!(fetch.is_ready() && owner.stats().batches == 0);
+                    assert_eq!(owner.size_of(0, 1).unwrap_err().kind(), ErrorKind::InvalidInput);
+                    let [first, second] = batch_transport::testing::open_ranks(&config()).unwrap();
+                    first.publish(1, batch.clone()).unwrap();
+                    pattern::verify(&second.request(0, 1).wait().unwrap()[..100], 1, 0).unwrap();
+                    assert_eq!(second.stats().total.shared_bytes, MIB);
+                },
+            );
+        }
+        IS_OVER.store(true, SeqCst);
+        busy.join().unwrap();
+    });
+}
