@@ -79,6 +79,27 @@ pub(crate) fn trim_heap() {
     }
 }
 
+/// Like [`trim_heap`], and also returns the free end of this thread's own heap. glibc leaves up to
+/// 64 MiB there, and trims only what lies below a block in use. So this puts one there.
+pub(crate) fn trim_own_heap() {
+    #[cfg(target_env = "gnu")]
+    {
+        /// Too short for glibc to map by itself.
+        const BLOCK: usize = 120 << 10;
+        // SAFETY: the call has no preconditions.
+        let free = (unsafe { libc::mallinfo() }.fordblks as u32 as usize).min(1 << 30);
+        let block = |_| {
+            let mut block = Vec::<u8>::new();
+            block.try_reserve_exact(BLOCK).ok().map(|()| block)
+        };
+        let mut blocks: Vec<_> =
+            std::hint::black_box((0..=free / BLOCK).map_while(block).collect());
+        let _last = blocks.pop();
+        drop(blocks);
+        trim_heap();
+    }
+}
+
 /// Every interface's addresses.
 pub(crate) fn interfaces() -> Result<Vec<if_addrs::Interface>> {
     if_addrs::get_if_addrs().map_err(|error| {

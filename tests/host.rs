@@ -267,6 +267,18 @@ fn a_batch_past_the_file_size_limit_is_copied() {
 }
 
 #[test]
+fn a_writer_that_outgrows_the_file_size_limit_loses_nothing() {
+    let (owner, reader) = pair(HOST);
+    owner.run(|owner| {
+        limit(Resource::Fsize, 3 * MIB);
+        let (mut writer, bytes) = (owner.writer().unwrap(), pattern::bytes(9 << 20, 1));
+        bytes.chunks(100_000).for_each(|piece| writer.write_all(piece).unwrap());
+        owner.publish(1, writer.finish().unwrap()).unwrap();
+    });
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("copied {}", 9 * MIB));
+}
+
+#[test]
 fn one_host_needs_no_libfabric() {
     let directory = tempfile::tempdir().unwrap();
     for backend in BACKENDS {

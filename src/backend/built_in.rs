@@ -203,11 +203,13 @@ impl Transport for BuiltIn {
     }
 
     fn clear(&self) {
-        if let Ok((published, pool)) = self.runtime.command(|it| (it.clear(), it.pool().clone())) {
+        let cleared =
+            self.runtime.command(|it| (it.clear(), it.pool().clone(), it.take_was_crowded()));
+        if let Ok((published, pool, was_crowded)) = cleared {
             drop(published);
             pool.clear();
             self.carver.clear();
-            crate::os::trim_heap();
+            if was_crowded { self.runtime.trim_heaps() } else { crate::os::trim_heap() }
         }
     }
 

@@ -56,6 +56,8 @@ pub(crate) struct Engine<N: Nic + ?Sized> {
     tick_at: Duration,
     /// Before this awake time, a tick leaves the timers alone.
     timers_at: Duration,
+    /// The most records that the timers have seen at once.
+    most_records: usize,
     is_closing: bool,
     is_finished: bool,
 }
@@ -93,7 +95,15 @@ impl<N: Nic + ?Sized> Engine<N> {
         let (requester, barrier) = (Requester::default(), Barrier::new(identity.ranks));
         let state = State { clock, cx, owner, requester, barrier };
         let (tick_at, timers_at) = Default::default();
-        Self { nics, state, tick_at, timers_at, is_closing: false, is_finished: false }
+        Self {
+            nics,
+            state,
+            tick_at,
+            timers_at,
+            most_records: 0,
+            is_closing: false,
+            is_finished: false,
+        }
     }
 
     pub fn publisher(&self) -> Publisher {
@@ -136,6 +146,11 @@ impl<N: Nic + ?Sized> Engine<N> {
 
     pub fn remove(&mut self, key: &Key) -> Option<Arc<Generation>> {
         self.state.owner.store.remove(key)
+    }
+
+    /// Whether enough has been outstanding at once, since the last call, to leave much free heap.
+    pub fn take_was_crowded(&mut self) -> bool {
+        std::mem::take(&mut self.most_records) > 4096
     }
 
     pub fn clear(&mut self) -> Published {
@@ -234,7 +249,9 @@ impl<N: Nic + ?Sized> Engine<N> {
         }
         // Running the timers takes time for each record. With very many, it is done less often, or
         // it would leave no time for the work itself.
-        let rest = Duration::from_micros((owner.records() + requester.records()) as u64);
+        let records = owner.records() + requester.records();
+        self.most_records = self.most_records.max(records);
+        let rest = Duration::from_micros(records as u64);
         self.timers_at = cx.now.awake + rest.min(longest_rest).saturating_sub(interval);
         owner.tick(cx);
         requester.tick(cx);

@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -65,6 +65,9 @@ pub(crate) struct Runtime {
     helpers: Helpers,
     thread: Mutex<Option<JoinHandle<()>>>,
     is_stopping: AtomicBool,
+    /// Callers who wait for the polling thread to trim its heap. It drops each when it has.
+    trims: Mutex<Vec<mpsc::Sender<()>>>,
+    has_trims: AtomicBool,
     /// Apart from the engine's counters, so that a caller never waits for the lock to return.
     blocked: Mutex<Ledger>,
     /// What the engine had counted when it closed.
@@ -91,6 +94,8 @@ impl Runtime {
                 helpers: Helpers::new(),
                 thread: Mutex::new(None),
                 is_stopping: AtomicBool::new(false),
+                trims: Mutex::default(),
+                has_trims: AtomicBool::new(false),
                 blocked: Mutex::default(),
                 last_stats: Mutex::default(),
                 origin: Origin::here(),
@@ -238,8 +243,16 @@ impl Runtime {
     fn poll_until_stopped(&self) -> Result<()> {
         let mut active_at = Duration::ZERO;
         while !self.is_stopping.load(SeqCst) {
+            if self.has_trims.swap(false, SeqCst) {
+                let _callers = std::mem::take(&mut *lock(&self.trims));
+                os::trim_own_heap();
+            }
             if !self.should_stand_by(os::uptime()) {
-                let is_done = |now| self.is_stopping.load(SeqCst) || self.should_stand_by(now);
+                let is_done = |now| {
+                    self.is_stopping.load(SeqCst)
+                        || self.has_trims.load(Relaxed)
+                        || self.should_stand_by(now)
+                };
                 active_at = self.poll(active_at, false, is_done)?.active_at;
             }
             if self.sleep(active_at)? {
@@ -274,6 +287,18 @@ impl Runtime {
             self.doorbell.silence();
         }
         Ok(readable.iter().any(|&descriptor| descriptor != doorbell))
+    }
+
+    /// Returns to the system what many outstanding requests have left in the heaps of the polling
+    /// thread and of this one.
+    pub fn trim_heaps(&self) {
+        let (caller, done) = mpsc::channel();
+        lock(&self.trims).push(caller);
+        self.has_trims.store(true, SeqCst);
+        self.doorbell.ring();
+        // The polling thread may have stopped.
+        let _ = done.recv_timeout(Duration::from_secs(1));
+        os::trim_own_heap();
     }
 
     pub fn stats(&self) -> Stats {

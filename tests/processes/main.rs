@@ -16,6 +16,7 @@ mod callbacks;
 mod footprint;
 mod forks;
 mod guest;
+mod logs;
 mod owner_faults;
 mod reader_faults;
 mod refusals;

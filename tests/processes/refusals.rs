@@ -94,6 +94,29 @@ fn case_16_another_provider_backend_or_wire_version_is_refused_at_connect() {
     }
 }
 
+#[test]
+fn a_peer_past_the_providers_limit_is_told_at_once_and_harms_nobody() {
+    const LIMIT_OF_SHM: u32 = 256;
+    let [owner, first] = Path::Fabric.job("timeout=600");
+    owner.put(1, 8, 10);
+    first.expect(&owner, 1, 8, 10);
+    let visitor = Launch::new().start();
+    let visitors = if provider() == "shm" { LIMIT_OF_SHM } else { 3 };
+    for rank in 2..=visitors + 1 {
+        let place = (rank, Path::Fabric.settings("timeout=600"), owner.address().to_string());
+        let refusal = visitor.run_with(place, |visitor, (rank, settings, address)| {
+            visitor.open(&settings, Bootstrap::manual(rank)).unwrap();
+            visitor.connect(Rank(0), &address.parse().unwrap()).unwrap();
+            let error = visitor.request(0, 1).wait().err()?;
+            assert_error(&error, &[ErrorKind::Limit], 0, 1);
+            Some(error.to_string())
+        });
+        assert_eq!(refusal.is_some(), rank > LIMIT_OF_SHM, "rank {rank}: {refusal:?}");
+        refusal.inspect(|message| assert_has(message, "it has had 256 peers"));
+    }
+    first.expect(&owner, 1, 8, 10);
+}
+
 fn case_18_a_stranger_without_the_secret_gets_no_bytes_and_releases_no_pin(path: Path) {
     let [owner, reader] = path.job("lease=600");
     owner.put(1, BIG, 10);

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use local::{Local, assert_error};
 pub use process::{Launch, Process, Running};
+pub use remote::LOGGED;
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;

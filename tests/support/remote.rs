@@ -136,6 +136,9 @@ extern "C" fn serve_if_child() {
     std::process::exit(0);
 }
 
+/// What a child has logged, if `BT_TEST_LOG` gave it a level.
+pub static LOGGED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
 struct Logger;
 
 impl log::Log for Logger {
@@ -144,6 +147,7 @@ impl log::Log for Logger {
     }
     fn log(&self, record: &log::Record<'_>) {
         eprintln!("[{}] {}", std::process::id(), record.args());
+        LOGGED.lock().unwrap().push(record.args().to_string());
     }
     fn flush(&self) {}
 }

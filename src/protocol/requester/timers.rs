@@ -67,7 +67,7 @@ fn timed_out(cx: &Context, peer: &Peer, waiting_for: &str) -> Error {
 impl Requester {
     /// How many records a tick looks at.
     pub fn records(&self) -> usize {
-        self.attempts.len() + self.peers.len()
+        self.jobs.len().max(self.attempts.len()) + self.peers.len()
     }
 
     /// The earliest total deadline, in real time.
