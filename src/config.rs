@@ -73,9 +73,9 @@ impl Config {
         let mut config = Self::default();
         for (variable, value) in std::env::vars_os() {
             let (variable, value) = (variable.to_string_lossy(), value.to_string_lossy());
-            // The library file is one per process, so its loader reads that variable.
+            // The loader of libfabric and the directory bootstrap read these two themselves.
             if let Some(name) = variable.strip_prefix(PREFIX)
-                && name != "LIBFABRIC"
+                && !["LIBFABRIC", "JOB"].contains(&name)
                 && !value.trim().is_empty()
             {
                 config
@@ -109,6 +109,10 @@ impl Config {
             "bootstrap_timeout" => next.bootstrap_timeout = time()?,
             "pool_idle" => next.pool_idle = time()?,
             "max_held" => next.max_held = size()?,
+            "job" => {
+                let message = "job is no setting; give the name to the directory bootstrap";
+                return Err(Error::invalid(message));
+            }
             _ => {
                 return Err(Error::invalid(format!(
                     "unknown setting {name:?}; the settings are {NAMES}"

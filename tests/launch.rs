@@ -6,6 +6,8 @@ mod support;
 use std::ffi::c_int;
 use std::fs;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use batch_transport::{Bootstrap, ErrorKind, Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -102,15 +104,101 @@ fn a_directory_works_after_a_run_was_killed_in_it() {
     let posted = || files(&directory).iter().filter(|file| !file.starts_with('.')).count();
     let killed = processes::<2>();
     let _unanswered = [0, 1].map(|at| member(&killed[at], &directory, at as u32, ""));
-    assert!(eventually(|| posted() == 3), "the call and two answers are not posted");
+    assert!(eventually(|| posted() == 2), "the two answers are not posted");
     drop(killed);
 
     let ranks = processes::<3>();
-    let [second, third] = [1, 2].map(|at| member(&ranks[at], &directory, at as u32, ""));
-    assert!(eventually(|| posted() == 5), "the dead call is not answered");
-    let first = member(&ranks[0], &directory, 0, "");
+    let [second, third, first] = [1, 2, 0].map(|at| member(&ranks[at], &directory, at as u32, ""));
     assert_eq!([first, second, third].map(Running::finish), reports());
     assert_eq!(files(&directory), [""; 0]);
+}
+
+#[test]
+fn a_rank_that_was_killed_while_it_waited_can_be_started_again() {
+    let (directory, ranks, killed) = (tempdir().unwrap(), processes::<3>(), Launch::new().start());
+    let first = member(&ranks[0], &directory, 0, "");
+    let _unanswered = member(&killed, &directory, 1, "");
+    let posted = || files(&directory).iter().filter(|file| !file.starts_with('.')).count();
+    assert!(eventually(|| posted() == 2), "the two answers are not posted");
+    drop(killed);
+    let [second, third] = [1, 2].map(|at| member(&ranks[at], &directory, at as u32, ""));
+    assert_eq!([first, second, third].map(Running::finish), reports());
+}
+
+/// Of a launcher's two ranks, only the one that `comes` opens.
+fn half_a_job(rank: &mut Local, (directory, comes, by_hand): (String, u32, bool)) -> String {
+    let launched = Bootstrap::directory_from_env(&directory).unwrap();
+    match launched.rank() {
+        number if number.0 != comes => String::new(),
+        number if by_hand => {
+            job(rank, "bootstrap_timeout=3", Bootstrap::directory(directory, number, 2))
+        }
+        _ => job(rank, "bootstrap_timeout=3", launched),
+    }
+}
+
+#[test]
+fn halves_of_two_launchers_jobs_do_not_make_a_whole() {
+    std::thread::scope(|scope| {
+        for (launcher, by_hand) in [(MPICH, false), (MPICH, true), (OPEN_MPI, true)] {
+            let directory = Arc::new(tempdir().unwrap());
+            for comes in [0, 1] {
+                let directory = directory.clone();
+                scope.spawn(move || {
+                    let launch = Launch::under(&launcher.replace("-n 3", "-n 2"));
+                    let answers =
+                        launch.run_each(2, (name(&directory), comes, by_hand), half_a_job).0;
+                    assert_has(&answers.concat(), &format!("rank {}: it did not join", 1 - comes));
+                });
+            }
+        }
+    });
+}
+
+#[test]
+fn ranks_under_different_hydra_proxies_meet_with_numbers_given_by_hand() {
+    let two_proxies = MPICH.replace("-hosts 127.0.0.1", "-launcher fork -iface lo -hosts a,b");
+    assert_rings(&two_proxies, |rank, directory| {
+        let number: u32 = std::env::var("PMI_RANK").unwrap().parse().unwrap();
+        job(rank, "", Bootstrap::directory(directory, number, 3))
+    });
+}
+
+#[test]
+fn a_retry_under_pmix_waits_its_turn_behind_an_interrupted_open() {
+    assert_rings(OPEN_MPI, |rank, directory| {
+        let gone = std::path::Path::new(&directory).join("interrupted");
+        let flag = Arc::new(AtomicBool::new(false));
+        if launcher().rank().0 != 0 {
+            assert!(eventually(|| gone.exists()));
+            assert_has(
+                &job(rank, "", launcher()),
+                "rank 0: it could not open: `open` was interrupted",
+            );
+            return job(rank, "", launcher());
+        }
+        let bootstrap = || Bootstrap::from_launcher().unwrap().unwrap();
+        let pmix_threads = || -> Vec<_> {
+            let threads = fs::read_dir("/proc/self/task").unwrap().flatten().map(|it| it.path());
+            threads
+                .filter(|it| fs::read(it.join("comm")).is_ok_and(|it| it == b"bt-pmix\n"))
+                .collect()
+        };
+        let (ready, is_ready) = std::sync::mpsc::channel();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let bootstrap = bootstrap().cancel_on(flag.clone());
+                ready.send(pmix_threads()).unwrap();
+                assert_has(&job(&mut Local::default(), "", bootstrap), "interrupted");
+            });
+            let before = is_ready.recv().unwrap();
+            let is_in_fence = || pmix_threads().iter().any(|thread| !before.contains(thread));
+            assert!(eventually(is_in_fence));
+            flag.store(true, Relaxed);
+            fs::write(gone, "").unwrap();
+            job(rank, "", bootstrap())
+        })
+    });
 }
 
 #[test]

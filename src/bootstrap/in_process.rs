@@ -3,7 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::{Bootstrap, Gather, absent, failure};
+use super::{Bootstrap, Gather, Options, absent, failure};
 use crate::error::{Error, Result};
 use crate::key::Rank;
 use crate::lock;
@@ -63,7 +63,7 @@ impl From<ThreadBootstrap> for Bootstrap<'_> {
 }
 
 impl Gather for ThreadBootstrap {
-    fn gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+    fn gather(&mut self, mine: &[u8], timeout: Duration, _: &Options) -> Result<Vec<Vec<u8>>> {
         let (state, changed) = &*self.meeting;
         let mut state = lock(state);
         if let Some(error) = &state.failure {
@@ -128,12 +128,13 @@ mod tests {
     fn a_dropped_or_missing_rank_is_named() {
         let mut ranks = Bootstrap::in_process(2);
         let mut first = ranks.remove(0);
-        let waiter = thread::spawn(move || first.gather(b"", LONG));
+        let waiter = thread::spawn(move || first.gather(b"", LONG, &Options::default()));
         drop(ranks);
         assert_eq!(waiter.join().unwrap().unwrap_err().peer(), Some(Rank(1)));
 
         let mut ranks = Bootstrap::in_process(3);
-        let error = ranks[1].gather(b"", Duration::from_millis(10)).unwrap_err();
+        let error =
+            ranks[1].gather(b"", Duration::from_millis(10), &Options::default()).unwrap_err();
         assert!(
             error.to_string().starts_with("rank 0: it did not join within 10ms, nor did rank 2")
         );

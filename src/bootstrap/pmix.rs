@@ -3,16 +3,17 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Condvar, Mutex, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 use std::{ptr, slice, thread};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use super::{Bootstrap, Gather, absent, failure};
+use super::{Bootstrap, Gather, Options, absent, failure};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::key::Rank;
+use crate::lock;
 
 // These constants and layouts are fixed by the PMIx standard's ABI.
 const LIBRARY: &str = "libpmix.so.2";
@@ -58,7 +59,7 @@ struct Info {
     value: Value,
 }
 
-/// How long a rank that timed out looks for the one that is missing.
+/// How long a rank that timed out waits for each other rank's value, to find the one that is missing.
 const INQUIRY: Duration = Duration::from_secs(2);
 
 /// One per process, until it exits. MPI shares the library, which counts its users but does not
@@ -84,6 +85,9 @@ struct Client {
     rounds: AtomicU32,
     /// A call that never returned is still inside the library.
     stuck: AtomicBool,
+    /// Whether an `open` has a [`Turn`].
+    busy: Mutex<bool>,
+    freed: Condvar,
 }
 
 /// `None` in a forked child of a rank, which is no rank itself, and lacks the library's thread.
@@ -95,7 +99,7 @@ pub(super) fn bootstrap() -> Result<Option<Bootstrap<'static>>> {
         let client = CLIENT.get_or_init(Client::start).as_ref().map_err(Error::clone)?;
         let size = client.get(RANK_WILDCARD, c"pmix.job.size", UINT32)?;
         let ranks = u32::from_ne_bytes(size.try_into().expect("a number has four bytes"));
-        Ok(Job { client, ranks })
+        Ok(Job { client, ranks, turn: None })
     };
     // A bad setting is for `open` to report, to every rank.
     let timeout = Config::from_env().unwrap_or_default().bootstrap_timeout;
@@ -148,6 +152,8 @@ impl Client {
             process: std::process::id(),
             rounds: AtomicU32::new(0),
             stuck: AtomicBool::new(false),
+            busy: Mutex::new(false),
+            freed: Condvar::new(),
         };
         let variables = || std::env::vars_os().map(|(name, _)| name);
         let before: Vec<_> = variables().collect();
@@ -232,30 +238,57 @@ fn within<T: Send + 'static>(
     Ok(receiver.recv_timeout(limit).ok())
 }
 
-#[derive(Clone, Copy)]
+/// The use of PMIx for all the rounds of one `open`. An interrupted `open` cannot leave its fence,
+/// and a retry beside it would be taken for its next round.
+struct Turn(&'static Client);
+
+impl Turn {
+    fn take(client: &'static Client, timeout: Duration) -> Result<Self> {
+        let waited = client.freed.wait_timeout_while(lock(&client.busy), timeout, |busy| *busy);
+        let (mut busy, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if std::mem::replace(&mut *busy, true) {
+            return Err(failure("an earlier `open` of this process still waits for other ranks"));
+        }
+        Ok(Self(client))
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        *lock(&self.0.busy) = false;
+        self.0.freed.notify_one();
+    }
+}
+
 struct Job {
     client: &'static Client,
     ranks: u32,
+    turn: Option<Turn>,
 }
 
 impl Job {
-    /// The lowest rank whose value does not come.
-    fn first_missing(self, key: CString) -> Option<u32> {
-        let found = Arc::new(AtomicU32::new(0));
-        let counter = Arc::clone(&found);
-        let inquire = move || {
-            (0..self.ranks)
-                .map_while(|rank| self.client.get(rank, &key, BYTE_OBJECT).ok())
-                .for_each(|_| _ = counter.fetch_add(1, Relaxed));
-        };
-        within(INQUIRY, inquire).ok()?;
-        Some(found.load(Relaxed)).filter(|&rank| rank < self.ranks)
+    /// The lowest rank whose value does not come. Each has the whole time, so that a long list
+    /// does not put the blame on whichever rank was being asked about when time ran out.
+    fn first_missing(&self, key: &CStr) -> Option<u32> {
+        let client = self.client;
+        for rank in (0..self.ranks).filter(|&rank| rank != client.me.rank) {
+            let key = key.to_owned();
+            if within(INQUIRY, move || client.get(rank, &key, BYTE_OBJECT).is_ok()).ok()?
+                != Some(true)
+            {
+                return Some(rank);
+            }
+        }
+        None
     }
 }
 
 impl Gather for Job {
-    fn gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
-        let Self { client, ranks } = *self;
+    fn gather(&mut self, mine: &[u8], timeout: Duration, _: &Options) -> Result<Vec<Vec<u8>>> {
+        let Self { client, ranks, .. } = *self;
+        if self.turn.is_none() {
+            self.turn = Some(Turn::take(client, timeout)?);
+        }
         if client.stuck.load(Relaxed) {
             return Err(failure("an earlier exchange through PMIx never finished"));
         }
@@ -269,7 +302,7 @@ impl Gather for Job {
         };
         within(timeout, gather)?.unwrap_or_else(|| {
             client.stuck.store(true, Relaxed);
-            Err(match self.first_missing(key) {
+            Err(match self.first_missing(&key) {
                 Some(rank) => absent(&[rank], timeout),
                 None => unanswered(timeout),
             })

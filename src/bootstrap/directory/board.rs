@@ -4,14 +4,21 @@ use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use tempfile::NamedTempFile;
+
+const PREFIX: &str = "batch-transport.";
+/// Far more than the clocks of two hosts differ by.
+const CLOCK_MARGIN: Duration = Duration::from_secs(3600);
 
 pub(super) struct Board {
     directory: PathBuf,
     prefix: String,
     /// The owner that our files get, which a file server may have mapped from our user id.
     owner: u32,
+    /// When our files will be of no more use. They carry it as their time of modification.
+    expiry: Option<SystemTime>,
 }
 
 /// Removes its file when dropped.
@@ -24,11 +31,12 @@ impl Drop for Posted {
 }
 
 impl Board {
-    pub fn open(directory: &Path, job: &str) -> io::Result<Self> {
+    pub fn open(directory: &Path, job: &str, needed_for: Duration) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
         let job = twox_hash::XxHash3_64::oneshot(job.as_bytes());
-        let prefix = format!("batch-transport.{job:016x}.");
-        let mut board = Self { directory: directory.into(), prefix, owner: 0 };
+        let prefix = format!("{PREFIX}{job:016x}.");
+        let expiry = SystemTime::now().checked_add(needed_for);
+        let mut board = Self { directory: directory.into(), prefix, owner: 0, expiry };
         board.owner = board.draft(&[])?.as_file().metadata()?.uid();
         Ok(board)
     }
@@ -41,6 +49,10 @@ impl Board {
     fn draft(&self, bytes: &[u8]) -> io::Result<NamedTempFile> {
         let mut draft = NamedTempFile::with_prefix_in(".batch-transport.", &self.directory)?;
         draft.write_all(bytes)?;
+        if let Some(expiry) = self.expiry {
+            // Where this is refused, the margin alone protects the file.
+            let _ = draft.as_file().set_modified(expiry);
+        }
         Ok(draft)
     }
 
@@ -61,6 +73,23 @@ impl Board {
 
     pub fn remove(&self, name: &str) {
         drop(Posted(self.path(name)));
+    }
+
+    /// Removes the expired files of any job. Nobody else would, for a killed job with its own id.
+    pub fn remove_expired(&self) -> io::Result<()> {
+        for entry in fs::read_dir(&self.directory)? {
+            let entry = entry?;
+            let name = entry.file_name();
+            let job = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split_once('.'));
+            if job.is_some_and(|(job, _)| job.len() == 16 && u64::from_str_radix(job, 16).is_ok())
+                && let Ok(file) = entry.metadata()
+                && file.uid() == self.owner
+                && file.modified()?.elapsed().is_ok_and(|age| age > CLOCK_MARGIN)
+            {
+                drop(Posted(entry.path()));
+            }
+        }
+        Ok(())
     }
 
     /// Makes an NFS client forget which names it found absent.
