@@ -233,6 +233,7 @@ class BenchOver(Program):
         with self.link.connect(setting) as hosts, tempfile.TemporaryDirectory() as folder:
             program += ["bench", "--json", "--size", listed(sizes), "--iters", "3"]
             program += ["--interface", ",".join(hosts.interfaces), "--bootstrap-dir", folder]
+            program += ["--job", "comparison"]
             # The two ranks are told who they are as MPICH's launcher would tell them.
             job: Command = ["env", "PMI_SIZE=2"]
             with started(hosts.owner.wrap([*job, "PMI_RANK=0", *program])) as owner:

@@ -66,8 +66,11 @@ pub unsafe extern "C" fn bt_open_all_gather(
     unsafe { open(settings, out, bootstrap) }
 }
 
-/// Like bt_open, through a directory that all ranks can write. It is created if need be. Jobs
-/// that start at the same time need a directory each.
+/// Like bt_open, through a directory that all ranks can write. It is created if need be.
+///
+/// Ranks join those with the same name, from a setting "job=NAME" or BATCH_TRANSPORT_JOB. Without
+/// one they join the launcher's ranks, if `rank` and `ranks` are the launcher's, or else only a
+/// parent, child or sibling process on this host.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bt_open_directory(
     settings: *const *const c_char,
@@ -126,7 +129,13 @@ unsafe fn open<'a>(
     give(out, || {
         let mut bootstrap = bootstrap()?;
         // SAFETY: passed on from the caller.
-        let config = unsafe { configure(settings) }.inspect_err(|error| {
+        let (names, settings): (Vec<_>, Vec<_>) =
+            unsafe { texts(settings) }.into_iter().partition(|setting| job_name(setting).is_some());
+        // First, so that a rank with a bad setting can still find the others to tell them.
+        if let Some(name) = names.last().and_then(|setting| job_name(setting)) {
+            bootstrap = bootstrap.job(name);
+        }
+        let config = configure(&settings).inspect_err(|error| {
             // The other ranks hear of it, instead of waiting for this one.
             let _ = bootstrap.exchange(Err(error.clone()), Config::default().bootstrap_timeout);
         })?;
@@ -136,16 +145,27 @@ unsafe fn open<'a>(
 
 /// # Safety
 /// As for [`open`].
-unsafe fn configure(mut settings: *const *const c_char) -> Result<Config> {
-    let mut config = Config::from_env()?;
+unsafe fn texts(mut settings: *const *const c_char) -> Vec<String> {
+    let mut texts = Vec::new();
     // SAFETY: the walk ends at the array's terminator, and each entry before it is a string.
     while let Some(Ok(setting)) = unsafe { settings.as_ref().map(|&it| string(it, "a setting")) } {
-        let setting = setting.to_string_lossy();
+        texts.push(setting.to_string_lossy().into_owned());
+        settings = settings.wrapping_add(1);
+    }
+    texts
+}
+
+fn job_name(setting: &str) -> Option<&str> {
+    setting.split_once('=').filter(|(name, _)| name.trim() == "job").map(|(_, value)| value)
+}
+
+fn configure(settings: &[String]) -> Result<Config> {
+    let mut config = Config::from_env()?;
+    for setting in settings {
         let (name, value) = setting.split_once('=').ok_or_else(|| {
             invalid(format!("a setting has the form name=value, which {setting:?} does not"))
         })?;
         config.set(name.trim(), value)?;
-        settings = settings.wrapping_add(1);
     }
     Ok(config)
 }

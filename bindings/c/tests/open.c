@@ -219,6 +219,28 @@ static void one_ranks_bad_setting_fails_every_rank(void) {
     run_job((Member){0, NULL, NULL, BT_BOOTSTRAP}, (Member){1, "chnk=1", NULL, BT_INVALID_INPUT});
 }
 
+static void *open_as_rank_0_of_two(void *directory) {
+    const char *settings[] = {"job=mine", "bootstrap_timeout=60", NULL};
+    bt_transport *transport;
+    FAILS(bt_open_directory(settings, directory, 0, 2, &transport), BT_BOOTSTRAP, "chnk");
+    return NULL;
+}
+
+static void a_name_in_the_settings_chooses_the_job(void) {
+    char directory[] = "meeting-XXXXXX";
+    const char *stranger[] = {"job=other", "bootstrap_timeout=0.3", NULL};
+    const char *member[] = {"chnk=1", "job=mine", NULL}, *unnamed[] = {"job=", NULL};
+    bt_transport *transport;
+    pthread_t thread;
+    CHECK(mkdtemp(directory));
+    CHECK(pthread_create(&thread, NULL, open_as_rank_0_of_two, directory) == 0);
+    FAILS(bt_open_directory(stranger, directory, 1, 2, &transport), BT_BOOTSTRAP, "did not join");
+    REFUSED(bt_open_directory(unnamed, directory, 1, 2, &transport), "name is empty");
+    REFUSED(bt_open_directory(member, directory, 1, 2, &transport), "chnk");
+    CHECK(pthread_join(thread, NULL) == 0);
+    CHECK(rmdir(directory) == 0);
+}
+
 static int only_return(void *code, const void *mine, void *all, size_t len) {
     (void)mine, (void)all, (void)len;
     return *(int *)code;
@@ -241,6 +263,7 @@ int main(void) {
     RUN(the_log_reaches_the_hook_up_to_its_level);
     RUN(ranks_meet_by_all_gather_and_by_directory);
     RUN(one_ranks_bad_setting_fails_every_rank);
+    RUN(a_name_in_the_settings_chooses_the_job);
     RUN(a_broken_all_gather_is_an_error);
     return 0;
 }

@@ -1,6 +1,7 @@
 //! Opening a transport on a thread of its own, so that the caller's can answer Ctrl-C.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,6 +13,9 @@ use crate::arguments;
 use crate::errors::{OrRaise, invalid};
 use crate::lock;
 use crate::waiting::block;
+
+/// A rank that waits in a directory looks up at least once a second, unless its file system hangs.
+const LEAVING: Duration = Duration::from_secs(2);
 
 /// Starts a thread, and gives what it sends.
 pub fn in_background<T: Send + 'static>(
@@ -95,6 +99,8 @@ fn open(settings: &[(String, String)], mut bootstrap: Bootstrap<'_>) -> Result<A
 pub struct Opening {
     events: Messages<Event>,
     answers: Sender<Gathered>,
+    cancelled: Arc<AtomicBool>,
+    is_in_directory: bool,
     pub opened: Mutex<Option<Arc<dyn Transport>>>,
 }
 
@@ -108,6 +114,7 @@ impl Opening {
         rank: Option<&Bound<'_, PyAny>>,
         ranks: Option<&Bound<'_, PyAny>>,
         path: Option<PathBuf>,
+        job: Option<String>,
     ) -> PyResult<Self> {
         let rank = rank.map(arguments::rank).transpose()?;
         let ranks = ranks.map(|ranks| arguments::whole("ranks", ranks)).transpose()?;
@@ -121,12 +128,30 @@ impl Opening {
             ("manual", Some(rank), ranks, _) => Meeting::Manual(rank, ranks),
             _ => return Err(invalid(py, format!("the {kind} bootstrap lacks `rank` or `ranks`"))),
         };
+        let is_in_directory = matches!(meeting, Meeting::Directory(..));
         let (answers, answered) = channel();
+        let cancelled = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&cancelled);
         let events = in_background("bt-open", move |events| {
-            let opened = meeting.bootstrap(&events, &answered).and_then(|it| open(&settings, it));
+            let opened = meeting.bootstrap(&events, &answered).and_then(|bootstrap| {
+                let bootstrap = bootstrap.cancel_on(flag);
+                match job {
+                    Some(name) => open(&settings, bootstrap.job(name)),
+                    None => open(&settings, bootstrap),
+                }
+            });
             let _ = events.send(Event::Opened(opened));
         })?;
-        Ok(Self { events, answers, opened: Mutex::new(None) })
+        Ok(Self { events, answers, cancelled, is_in_directory, opened: Mutex::new(None) })
+    }
+
+    /// Stops the `open`. It waits for the rank to leave its directory, where it would otherwise be
+    /// a rival to a retry, or leave its files behind if the process exits.
+    fn cancel(&self, py: Python<'_>) {
+        self.cancelled.store(true, Relaxed);
+        if self.is_in_directory {
+            py.detach(|| drop(lock(&self.events.0).recv_timeout(LEAVING)));
+        }
     }
 
     /// Blocks for bytes to all-gather and `answer` with. `None` says that the transport is open.

@@ -1,6 +1,7 @@
 """The ways to open a job."""
 
 import contextlib
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import batch_transport as bt
-from processes import MIB, MPIRUN, PROVIDER, Process, content, run
+from processes import MIB, MPIRUN, PROVIDER, Process, content, run, until
 
 NO_LIBFABRIC = {"BATCH_TRANSPORT_LIBFABRIC": "/nowhere/libfabric.so.1"}
 RING = """
@@ -45,6 +46,31 @@ def test_one_host_needs_no_libfabric(tmp_path):
     torchrun = {"TORCHELASTIC_RUN_ID": "job", "WORLD_SIZE": "2", **NO_LIBFABRIC}
     with Process(script, RANK="0", **torchrun) as a, Process(script, RANK="1", **torchrun) as b:
         assert a.output() + b.output() == [f"{rank} of 2: 0 {MIB}" for rank in range(2)]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_interrupted_open_leaves_its_directory_and_can_be_tried_again(tmp_path, rank):
+    def bootstrap(rank):
+        return f"bt.Bootstrap.directory({str(tmp_path)!r}, {rank}, 3)"
+
+    def answers():
+        return len(list(tmp_path.glob("batch-transport.*")))
+
+    def ring(rank):
+        return RING.format(arguments=f"{bootstrap(rank)}, provider=PROVIDER")
+
+    first_try = f"""
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    bt.open({bootstrap(rank)})
+except KeyboardInterrupt:
+    print(sum(".{rank}.3." in name for name in os.listdir({str(tmp_path)!r})), flush=True)
+"""
+    with Process(first_try + ring(rank)) as interrupted, Process(ring(1 - rank)) as patient:
+        until(lambda: answers() == 2)
+        interrupted.popen.send_signal(signal.SIGINT)
+        assert interrupted.line() == "0"
+        assert sorted(run(ring(2)) + interrupted.output() + patient.output()) == on_fabric(3)
 
 
 def test_a_provider_without_libfabric_says_how_to_install_it():
@@ -104,6 +130,8 @@ def test_one_ranks_bad_setting_fails_every_rank():
         (bt.Bootstrap.all_gather(0, 1, lambda mine: mine), {}, TypeError, "bytes-like"),
         (bt.Bootstrap.manual(2, 2), {}, bt.InvalidInputError, "not in a job"),
         (bt.Bootstrap.directory("unused", 0), {}, bt.InvalidInputError, "ranks"),
+        (bt.Bootstrap.directory("unused", 0, 1, job=" "), {}, bt.InvalidInputError, "is empty"),
+        (None, {"job": "mine"}, bt.InvalidInputError, "directory bootstrap"),
         ("a folder", {}, TypeError, "Bootstrap"),
         (None, {"provder": "tcp"}, bt.InvalidInputError, "provder"),
         (None, {"timeout": -1}, bt.InvalidInputError, "timeout"),

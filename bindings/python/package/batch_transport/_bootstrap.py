@@ -24,6 +24,7 @@ class Bootstrap:
     _ranks: int | None = None
     _path: str | None = None
     _gather: Callable[[bytes], Iterable[bytes]] | None = None
+    _job: str | None = None
 
     @classmethod
     def launcher(cls) -> Self:
@@ -32,13 +33,23 @@ class Bootstrap:
 
     @classmethod
     def directory(
-        cls, path: str | os.PathLike[str], rank: int | None = None, ranks: int | None = None
+        cls,
+        path: str | os.PathLike[str],
+        rank: int | None = None,
+        ranks: int | None = None,
+        job: str | None = None,
     ) -> Self:
         """Meets in a directory that all ranks can write.
 
         Without `rank` and `ranks`, they come from torchrun, Open MPI, MPICH or Slurm.
+
+        Ranks join those with the same name, from `job` or `BATCH_TRANSPORT_JOB`. Without one they
+        join the launcher's ranks, if they are numbered as it numbered them, or else only a parent,
+        child or sibling process on this host.
         """
-        return cls("directory", rank, ranks, os.fspath(path))
+        if not isinstance(job, str | None):
+            raise TypeError(f"job must be a str, not {job!r}")
+        return cls("directory", rank, ranks, os.fspath(path), _job=job)
 
     @classmethod
     def all_gather(cls, rank: int, ranks: int, gather: Callable[[bytes], Iterable[bytes]]) -> Self:

@@ -133,13 +133,16 @@ def open(
     ]
     _courier.start()
     opening = _native.Opening(
-        texts, bootstrap._kind, bootstrap._rank, bootstrap._ranks, bootstrap._path
+        texts, bootstrap._kind, bootstrap._rank, bootstrap._ranks, bootstrap._path, bootstrap._job
     )
     try:
         while (mine := opening.next()) is not None:
             assert bootstrap._gather
             opening.answer([bytes(memoryview(entry)) for entry in bootstrap._gather(mine)])
         return Transport(opening)
+    except BaseException:
+        opening.cancel()
+        raise
     finally:
         # A traceback would keep it, and with it a transport that nobody can close.
         del opening

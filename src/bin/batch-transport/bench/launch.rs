@@ -50,7 +50,8 @@ impl OwnRank {
     }
 
     pub fn bootstrap(&self, ranks: u32) -> Bootstrap<'static> {
-        Bootstrap::directory(self.folder.clone(), self.rank, ranks)
+        // The folder is this run's own, so any name will do.
+        Bootstrap::directory(self.folder.clone(), self.rank, ranks).job("bench")
     }
 }
 

@@ -64,6 +64,9 @@ pub struct Options {
     /// Meet in this shared directory, under a launcher without PMIx
     #[arg(long, value_name = "DIR")]
     bootstrap_dir: Option<PathBuf>,
+    /// A name for the job in --bootstrap-dir, where the launcher gives it no id
+    #[arg(long, value_name = "NAME", requires = "bootstrap_dir")]
+    job: Option<String>,
     /// Print a line of JSON per size
     #[arg(long)]
     json: bool,
@@ -114,7 +117,13 @@ pub fn run(options: &Options) -> Result {
             }
             Some(me.bootstrap(own_ranks))
         }
-        (None, Some(folder)) => Some(Bootstrap::directory_from_env(folder.clone())?),
+        (None, Some(folder)) => {
+            let bootstrap = Bootstrap::directory_from_env(folder.clone())?;
+            Some(match &options.job {
+                Some(name) => bootstrap.job(name),
+                None => bootstrap,
+            })
+        }
         (None, None) => Bootstrap::from_launcher()?,
     };
     options.check(bootstrap.as_ref().and_then(Bootstrap::ranks).unwrap_or(own_ranks))?;
