@@ -10,6 +10,7 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
+use batch_transport::Address;
 use batch_transport::testing::pattern;
 use cli_support::{Folder, Running, eventually, fetches, provider};
 use rustix::fs::{CWD, Mode, mkfifoat};
@@ -216,7 +217,8 @@ mod files {
     fn the_address_file_is_one_private_line_that_appears_only_when_all_is_loaded() {
         let folder = Folder::new();
         mkfifoat(CWD, folder.path("slow"), Mode::RWXU).unwrap();
-        fs::write(folder.path("addr"), "stale").unwrap();
+        let stale = Address::from_bytes("stale").to_string();
+        fs::write(folder.path("addr"), &stale).unwrap();
         let start = || {
             let serve = format!("serve --provider {} --address-file addr slow", provider());
             let server = Running::start(&mut folder.command(&serve));
@@ -226,25 +228,144 @@ mod files {
 
         let (mut interrupted, pipe) = start();
         interrupted.signal(Signal::TERM);
-        assert_eq!((interrupted.wait().code(), address().as_str()), (Some(0), "stale"));
+        assert_eq!((interrupted.wait().code(), address()), (Some(0), stale.clone()));
         drop(pipe);
 
         let (_server, mut pipe) = start();
         pipe.write_all(b"piped").unwrap();
         drop(pipe);
         let line =
-            eventually("the address is written", || Some(address()).filter(|text| text != "stale"));
+            eventually("the address is written", || Some(address()).filter(|text| *text != stale));
         assert_eq!((line.find('\n'), folder.mode("addr")), (Some(line.len() - 1), 0o600));
 
         fs::write(folder.path("addr"), format!("\u{feff} {}\r\n\r\n", line.trim())).unwrap();
         assert_eq!(fetches(&mut folder.get("slow -o -"), 5), b"piped");
+        let utf16 =
+            format!("\u{feff}{line}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+        fs::write(folder.path("addr"), utf16).unwrap();
+        assert_eq!(fetches(&mut folder.get("slow -o -"), 5), b"piped");
         fs::write(folder.path("addr"), &line[..line.len() - 9]).unwrap();
         fails(&mut folder.get("slow -o -"), &["addr", "damaged"]);
+    }
+
+    fn serve_until_written(folder: &Folder, address_file: &str) -> Running {
+        let text = || fs::read_to_string(folder.path(address_file)).unwrap_or_default();
+        let before = text();
+        let server = Running::start(
+            &mut folder.command(&format!("serve --address-file {address_file} data")),
+        );
+        eventually("the address is written", || (text() != before).then_some(()));
+        server
+    }
+
+    #[test]
+    fn a_server_that_ends_empties_its_own_address_and_no_other() {
+        let (folder, data) = Folder::with_data(100);
+        let end = |mut server: Running| {
+            server.signal(Signal::TERM);
+            assert!(server.wait().success());
+        };
+        let get = || folder.command("get --address-file addr data -o -");
+        end(serve_until_written(&folder, "addr"));
+        fails(&mut get(), &["addr", "is empty"]);
+
+        let [first, second] = [(); 2].map(|()| serve_until_written(&folder, "addr"));
+        end(first);
+        assert_eq!(get().output().unwrap().stdout, data);
+        fs::write(folder.path("addr"), "notes").unwrap();
+        end(second);
+        assert_eq!(fs::read(folder.path("addr")).unwrap(), b"notes");
+    }
+
+    #[test]
+    fn the_address_may_go_to_a_fifo_or_be_added_to_stdout() {
+        let (folder, _) = Folder::with_data(100);
+        mkfifoat(CWD, folder.path("fifo"), Mode::RWXU).unwrap();
+        let _server = Running::start(&mut folder.command("serve --address-file fifo data"));
+        fs::read_to_string(folder.path("fifo")).unwrap().parse::<Address>().unwrap();
+
+        symlink("/proc/self/fd/1", folder.path("stdout")).unwrap();
+        for name in ["-", "stdout"] {
+            fs::write(folder.path("log"), "older\n").unwrap();
+            let log = File::options().append(true).open(folder.path("log")).unwrap();
+            let mut serve = folder.command(&format!("serve --address-file {name} data"));
+            let mut server = Running::start(serve.stdout(log));
+            let log = || fs::read_to_string(folder.path("log")).unwrap();
+            eventually("the address is added", || log().starts_with("older\nbt-").then_some(()));
+            server.signal(Signal::TERM);
+            assert!(server.wait().success() && log().lines().count() == 2);
+        }
+    }
+
+    #[test]
+    fn healthy_commands_print_no_warnings() {
+        let (folder, _) = Folder::with_data(LEN);
+        for provider in ["auto", &provider()] {
+            let command = |arguments| folder.command(&format!("{arguments} --provider {provider}"));
+            let mut server = folder
+                .await_server(command("serve --address-file addr data").stderr(Stdio::piped()));
+            for arguments in [
+                "get --address-file addr data -o out",
+                "bench --size 64,2MiB --iters 2",
+                "bench --size 200KB --iters 2 --pattern all-to-all --ranks 6",
+            ] {
+                let output = command(arguments).output().unwrap();
+                assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+            }
+            server.signal(Signal::TERM);
+            assert!(server.wait().success());
+            let said = std::io::read_to_string(server.0.stderr.take().unwrap()).unwrap();
+            assert!(said.contains("serving 1 file") && said.lines().count() == 1, "{said}");
+        }
     }
 }
 
 mod mistakes {
     use super::*;
+
+    #[test]
+    fn serve_refuses_to_replace_a_data_file_before_it_reads_any() {
+        let (folder, data) = Folder::with_data(100);
+        // Reading this would never end.
+        mkfifoat(CWD, folder.path("slow"), Mode::RWXU).unwrap();
+        symlink("data", folder.path("link")).unwrap();
+        fs::write(folder.path("hosts"), "bt-node1\n").unwrap();
+        for name in ["data", "link", "hosts", "absent/addr", "."] {
+            let mut serve = folder.command(&format!("serve --address-file {name} slow"));
+            assert_eq!(Running::start(serve.stderr(Stdio::null())).wait().code(), Some(1));
+        }
+        fails(
+            &mut folder.command("serve --address-file data hosts"),
+            &["data", "holds no address"],
+        );
+        assert_eq!(fs::read(folder.path("data")).unwrap(), data);
+    }
+
+    #[test]
+    fn serve_spares_a_file_that_appears_while_it_loads() {
+        let folder = Folder::new();
+        mkfifoat(CWD, folder.path("slow"), Mode::RWXU).unwrap();
+        let mut server = Running::start(&mut folder.command("serve --address-file addr slow"));
+        let pipe = File::create(folder.path("slow")).unwrap();
+        fs::write(folder.path("addr"), "notes").unwrap();
+        drop(pipe);
+        assert_eq!(server.wait().code(), Some(1));
+        assert_eq!(fs::read(folder.path("addr")).unwrap(), b"notes");
+    }
+
+    #[test]
+    fn get_spares_the_address_file_and_the_first_match_of_a_pattern() {
+        let (folder, data) = Folder::with_data(100);
+        let _server = folder.serve(&["data"]);
+        fs::write(folder.path("before"), "old").unwrap();
+        fails(&mut folder.get("data -o ./addr"), &["it is the address file"]);
+        fails(&mut folder.get("-o before data"), &["pattern", "put the key before -o"]);
+        assert_eq!(fs::read(folder.path("before")).unwrap(), b"old");
+        for (arguments, out) in [("-o new data", "new"), ("data -o before", "before")] {
+            fetches(&mut folder.get(arguments), 100);
+            assert_eq!(fs::read(folder.path(out)).unwrap(), data);
+        }
+    }
 
     #[test]
     fn each_is_named_and_leaves_nothing_behind() {
@@ -373,6 +494,11 @@ mod bench {
             bench
         };
         fails(&mut launched(0, "--ranks 5"), &["the launcher started 3"]);
+        let mut stranger = launched(0, "--job other");
+        fails(
+            stranger.env("BATCH_TRANSPORT_BOOTSTRAP_TIMEOUT", "0.1"),
+            &["agree on the job's name"],
+        );
         let small = "--size 64 --iters 2";
         let others = [0, 1].map(|rank| Running::start(&mut launched(rank, small)));
         assert_eq!(json_lines(&mut launched(2, small))[0]["ranks"], 3);

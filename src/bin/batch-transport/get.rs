@@ -1,24 +1,22 @@
 //! `get`: streams one batch from `serve` into a file.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{Read, Write};
+use std::fs;
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use batch_transport::{
     Address, Bootstrap, Config, Error, ErrorKind, Rank, Request, Span, Transport,
 };
 
-use crate::Network;
-use crate::output::{Output, Readers};
+use crate::output::{Output, Readers, replaced_by, same_file};
 use crate::serve::SERVER;
 use crate::terminal::{self, Result, cannot};
+use crate::{Network, address_file};
 
 const CLIENT: Rank = Rank(1);
-/// Longer than any address, so that naming a huge file by mistake costs nothing.
-const MAX_ADDRESS_FILE: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -70,7 +68,8 @@ pub fn run(options: &Options) -> Result {
     }
     let (address_file, out) = (&options.address_file, &options.output);
     let address =
-        read_address(address_file).map_err(cannot("read an address from", address_file))?;
+        address_file::read(address_file).map_err(cannot("read an address from", address_file))?;
+    check_output(options).map_err(cannot("write", out))?;
     let explain = |error| explain(&error, options);
     let transport = connect(config, &address).map_err(explain)?;
     // Only now, since libfabric has signal handlers of its own while it loads.
@@ -116,10 +115,23 @@ fn connect(config: Config, server: &Address) -> batch_transport::Result<Arc<dyn 
     }
 }
 
-fn read_address(path: &Path) -> Result<Address> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_ADDRESS_FILE).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).parse()?)
+/// Refuses the slips that would destroy a file which the user did not mean to replace.
+fn check_output(options: &Options) -> Result {
+    let Some(older) = replaced_by(&options.output)? else { return Ok(()) };
+    if fs::metadata(&options.address_file).is_ok_and(|file| same_file(&file, &older)) {
+        return Err("it is the address file; choose another -o".into());
+    }
+    // The shell turns `-o *.bin` into `-o a.bin b.bin`, which reads as an output and a key.
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let names = [options.output.clone().into(), options.key.clone()];
+    if arguments.windows(2).any(|pair| pair == names)
+        && fs::metadata(&options.key).is_ok_and(|file| !same_file(&file, &older))
+    {
+        let key = options.key.display();
+        let doubt = format!("it and {key} are both files here, as if a pattern had followed -o");
+        return Err(format!("{doubt}; to replace it, put the key before -o").into());
+    }
+    Ok(())
 }
 
 /// Words the library's error for someone who knows files and options, not ranks and settings.

@@ -1,5 +1,6 @@
 //! The `batch-transport` command.
 
+mod address_file;
 mod bench;
 mod get;
 mod info;

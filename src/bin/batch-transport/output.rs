@@ -5,7 +5,9 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags};
@@ -30,6 +32,26 @@ impl Draft {
     }
 }
 
+/// A process that removes a file when its input closes, which even SIGKILL of this one does.
+struct Remover(Child);
+
+impl Remover {
+    fn start(file: &Path) -> io::Result<Self> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", r#"read -r line; rm -f -- "$0""#]).arg(file);
+        // In a group of its own, it outlives a signal to the whole pipeline.
+        shell.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        shell.spawn().map(Self)
+    }
+}
+
+impl Drop for Remover {
+    fn drop(&mut self) {
+        // Waiting closes its input first.
+        _ = self.0.wait();
+    }
+}
+
 /// A file that takes its path's place only on [`commit`](Self::commit). A path that cannot be
 /// replaced, such as a device, a FIFO or `-` for stdout, is written as the bytes come.
 pub struct Output {
@@ -37,24 +59,24 @@ pub struct Output {
     /// `None` if `file` is the destination itself.
     replaces: Option<PathBuf>,
     draft: Draft,
+    /// For a draft that has a name from the start, where the host has a shell.
+    _remover: Option<Remover>,
 }
 
 impl Output {
     pub fn create(path: &Path, readers: Readers) -> io::Result<Self> {
-        let direct = |file| Ok(Self { file, replaces: None, draft: Draft::default() });
+        let direct =
+            |file| Ok(Self { file, replaces: None, draft: Draft::default(), _remover: None });
         if path.as_os_str() == "-" {
             return direct(stdout()?);
         }
-        let older = match fs::metadata(path) {
-            // Replacing the file behind /dev/stdout would undo the shell's `>>`.
-            Ok(older) if path.is_symlink() && is_stdout(&older) => return direct(stdout()?),
-            Ok(older) if !older.is_file() => {
-                return direct(File::options().write(true).open(path)?);
-            }
-            Ok(older) => rustix::fs::access(path, Access::WRITE_OK).map(|()| Some(older))?,
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            Err(error) => return Err(error),
-        };
+        let older = replaced_by(path)?;
+        match fs::metadata(path) {
+            Ok(_) if older.is_some() => rustix::fs::access(path, Access::WRITE_OK)?,
+            Ok(file) if path.is_symlink() && is_stdout(&file) => return direct(stdout()?),
+            Ok(_) => return direct(File::options().write(true).open(path)?),
+            Err(_) => {}
+        }
 
         let path = follow_links(path)?;
         let mode = if readers == Readers::Usual && older.is_none() { 0o666 } else { 0o600 };
@@ -72,7 +94,12 @@ impl Output {
     fn unnamed(path: &Path, mode: u32) -> io::Result<Self> {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = rustix::fs::open(folder_of(path), flags, Mode::from_raw_mode(mode))?;
-        Ok(Self { file: file.into(), replaces: Some(path.into()), draft: Draft::default() })
+        Ok(Self {
+            file: file.into(),
+            replaces: Some(path.into()),
+            draft: Draft::default(),
+            _remover: None,
+        })
     }
 
     fn named(path: &Path, mode: u32) -> io::Result<Self> {
@@ -80,7 +107,13 @@ impl Output {
             .permissions(Permissions::from_mode(mode))
             .tempfile_in(folder_of(path))?
             .into_parts();
-        Ok(Self { file, replaces: Some(path.into()), draft: Draft(Arc::new(Some(name).into())) })
+        let _remover = Remover::start(&name).ok();
+        let draft = Draft(Arc::new(Some(name).into()));
+        Ok(Self { file, replaces: Some(path.into()), draft, _remover })
+    }
+
+    pub fn is_new_file(&self) -> bool {
+        self.replaces.is_some()
     }
 
     /// Has a signal that ends the process remove the unfinished file first.
@@ -120,6 +153,18 @@ impl Drop for Output {
     fn drop(&mut self) {
         // The thread that waits for signals shares the name, and would keep it alive.
         self.draft.lock().take();
+    }
+}
+
+/// The file that an [`Output`] at `path` would take the place of.
+pub fn replaced_by(path: &Path) -> io::Result<Option<Metadata>> {
+    match fs::metadata(path) {
+        _ if path.as_os_str() == "-" => Ok(None),
+        // Replacing the file behind /dev/stdout would undo the shell's `>>`.
+        Ok(older) if path.is_symlink() && is_stdout(&older) => Ok(None),
+        Ok(older) => Ok(Some(older).filter(Metadata::is_file)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
     }
 }
 
@@ -163,6 +208,17 @@ mod tests {
     use std::io::Write;
 
     use super::*;
+
+    #[test]
+    fn a_named_draft_is_removed_even_if_its_destructor_never_runs() {
+        let folder = tempfile::tempdir().unwrap();
+        let output = Output::named(&folder.path().join("out"), 0o600).unwrap();
+        // As after SIGKILL, the name's own destructor never runs.
+        let name = output.draft.lock().take().unwrap().keep().unwrap();
+        assert!(name.exists());
+        drop(output);
+        assert!(!name.exists());
+    }
 
     /// The command's own tests run where files may be unnamed, and so never come this way.
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use batch_transport::{Batch, BatchWriter, Bootstrap, Key, Rank, Transport};
 use indicatif::HumanBytes;
 use signal_hook::iterator::Signals;
 
-use crate::output::{Output, Readers, same_file};
+use crate::output::same_file;
 use crate::terminal::{self, Result, cannot};
-use crate::{Network, process};
+use crate::{Network, address_file, process};
 
 /// The rank that `get` knows the server by.
 pub const SERVER: Rank = Rank(0);
@@ -31,7 +31,8 @@ can fetch the files.")]
 pub struct Options {
     #[command(flatten)]
     network: Network,
-    /// Where to write this server's address, once every file can be fetched
+    /// Where to write this server's address, once every file can be fetched. It replaces only an
+    /// earlier address or an empty file
     #[arg(long, value_name = "PATH")]
     address_file: PathBuf,
     /// The files to copy into memory. Each one's key is its name without the folder
@@ -41,6 +42,9 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     let keys = keys_of(options)?;
+    let path = &options.address_file;
+    let unwritable = cannot("write the address file", path);
+    address_file::check(path).map_err(&unwritable)?;
     // Reading may block on a pipe or a slow disk, and until the address is out nothing needs undoing.
     let loading = Arc::new(AtomicBool::new(true));
     for signal in process::ending_signals() {
@@ -54,8 +58,7 @@ pub fn run(options: &Options) -> Result {
     }
 
     loading.store(false, Ordering::SeqCst);
-    let path = &options.address_file;
-    write_address(&*transport, path).map_err(cannot("write the address file", path))?;
+    let written = address_file::write(path, transport.address()).map_err(unwritable)?;
     let (stats, info) = (transport.stats(), transport.info());
     terminal::note(format_args!(
         "serving {} file{} ({}) {}; the address is in {}",
@@ -67,6 +70,7 @@ pub fn run(options: &Options) -> Result {
     ));
 
     signals.forever().next();
+    drop(written);
     // `shutdown` would wait for readers, however slow. Dropping fails their fetches.
     drop(transport);
     Ok(())
@@ -103,10 +107,4 @@ fn load(transport: &dyn Transport, path: &Path) -> io::Result<Batch> {
     let file = terminal::byte_bar(path.display(), len).wrap_read(file);
     io::copy(&mut BufReader::with_capacity(READ_LEN, file), &mut writer)?;
     Ok(writer.finish()?)
-}
-
-fn write_address(transport: &dyn Transport, path: &Path) -> io::Result<()> {
-    let mut output = Output::create(path, Readers::OnlyOwner)?;
-    output.file.write_all(format!("{}\n", transport.address()).as_bytes())?;
-    output.commit()
 }
