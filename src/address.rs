@@ -15,6 +15,8 @@ use crate::limits::MAX_RAILS;
 pub(crate) const WIRE_VERSION: u8 = 2;
 const PREFIX: &str = "bt-";
 const MAX_LEN: usize = 16 << 10;
+/// The longest name of a NIC.
+pub(crate) const MAX_NAME_LEN: usize = 128;
 
 /// Where a rank is, and the secret that lets a peer in. Treat it like a password.
 ///
@@ -159,12 +161,40 @@ pub(crate) struct FabricAddress {
     pub rails: Vec<RailAddress>,
 }
 
+impl FabricAddress {
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        out.short(self.provider.as_bytes()).u8(self.version.0).u8(self.version.1);
+        out.u8(self.loopback.into()).u8(self.rails.len() as u8);
+        self.rails.iter().for_each(|it| _ = out.short(it.device.as_bytes()).short(&it.name));
+        out
+    }
+
+    fn decode(r: &mut Reader<'_>) -> Option<Self> {
+        let (provider, version, loopback) = (r.text()?, (r.u8()?, r.u8()?), r.u8()? != 0);
+        let count = r.u8().filter(|&count| (1..=MAX_RAILS).contains(&count.into()))?;
+        let rail = |_| Some(RailAddress { device: r.text()?, name: r.short()?.into() });
+        Some(Self {
+            provider,
+            version,
+            loopback,
+            rails: (0..count).map(rail).collect::<Option<_>>()?,
+        })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct RailAddress {
     pub device: String,
     /// The endpoint's name.
     pub name: Vec<u8>,
 }
+
+// The tags of an address's capabilities. Each has a length, so a rank skips those that it does not
+// know, and uses only what the peer's address offers.
+const LOCAL: u8 = 1;
+const HOST: u8 = 2;
+const FABRIC: u8 = 3;
 
 /// The contents of a built-in backend's [`Address`].
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -182,13 +212,11 @@ impl Contact {
     pub fn encode(&self) -> Address {
         let mut out = vec![WIRE_VERSION];
         self.host_id.encode(out.put(&self.secret));
-        for name in [&self.local, &self.host] {
-            out.short(name.as_deref().unwrap_or_default());
-        }
-        if let Some(fabric) = &self.fabric {
-            out.short(fabric.provider.as_bytes()).u8(fabric.version.0).u8(fabric.version.1);
-            out.u8(fabric.loopback.into()).u8(fabric.rails.len() as u8);
-            fabric.rails.iter().for_each(|it| _ = out.short(it.device.as_bytes()).short(&it.name));
+        let fabric = self.fabric.as_ref().map(FabricAddress::encode);
+        for (tag, body) in [(LOCAL, &self.local), (HOST, &self.host), (FABRIC, &fabric)] {
+            if let Some(body) = body {
+                out.u8(tag).u32(body.len() as u32).put(body);
+            }
         }
         Address(with_crc(out))
     }
@@ -209,17 +237,17 @@ impl Contact {
 
     fn decode_body(reader: &mut Reader<'_>) -> Option<Self> {
         let (secret, host_id) = (reader.array()?, HostId::decode(reader)?);
-        let mut name = || reader.short().map(|name| (!name.is_empty()).then(|| name.to_vec()));
-        let mut contact = Self { secret, host_id, local: name()?, host: name()?, fabric: None };
-        if !reader.0.is_empty() {
-            let (provider, version) = (reader.text()?, (reader.u8()?, reader.u8()?));
-            let loopback = reader.u8().filter(|&flag| flag <= 1)? == 1;
-            let count = reader.u8().filter(|&count| (1..=MAX_RAILS).contains(&count.into()))?;
-            let rail =
-                |_| Some(RailAddress { device: reader.text()?, name: reader.short()?.into() });
-            let rails = (0..count).map(rail).collect::<Option<_>>()?;
-            contact.fabric = Some(FabricAddress { provider, version, loopback, rails });
+        let mut contact = Self { secret, host_id, ..Self::default() };
+        while let Some(tag) = reader.u8() {
+            let body = reader.u32().and_then(|len| reader.bytes(len as usize))?;
+            let name = || (1..=MAX_NAME_LEN).contains(&body.len()).then(|| body.to_vec());
+            match tag {
+                LOCAL => contact.local = Some(name()?),
+                HOST => contact.host = Some(name()?),
+                FABRIC => contact.fabric = Some(FabricAddress::decode(&mut Reader(body))?),
+                _ => {}
+            }
         }
-        reader.0.is_empty().then_some(contact)
+        Some(contact)
     }
 }

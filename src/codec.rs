@@ -14,10 +14,6 @@ impl<'a> Reader<'a> {
         self.array().map(u8::from_le_bytes)
     }
 
-    pub fn u16(&mut self) -> Option<u16> {
-        self.array().map(u16::from_le_bytes)
-    }
-
     pub fn u32(&mut self) -> Option<u32> {
         self.array().map(u32::from_le_bytes)
     }
@@ -47,10 +43,6 @@ pub(crate) trait Writer {
 
     fn u8(&mut self, value: u8) -> &mut Self {
         self.put(&[value])
-    }
-
-    fn u16(&mut self, value: u16) -> &mut Self {
-        self.put(&value.to_le_bytes())
     }
 
     fn u32(&mut self, value: u32) -> &mut Self {

@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::thread;
 
@@ -35,8 +35,12 @@ fn watch_forks() {
         unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
     }
     static ONCE: AtomicI32 = AtomicI32::new(libc::PTHREAD_ONCE_INIT);
-    // SAFETY: only this call touches the control word.
-    unsafe { libc::pthread_once(ONCE.as_ptr(), install) };
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.load(Acquire) {
+        // SAFETY: only this call touches the control word.
+        unsafe { libc::pthread_once(ONCE.as_ptr(), install) };
+        IS_DONE.store(true, Release);
+    }
 }
 
 extern "C" fn before_fork() {

@@ -6,7 +6,7 @@ use super::Clock;
 use crate::address::Secret;
 use crate::codec::Reader;
 use crate::nic::{Arrival, Event, Refusal};
-use crate::protocol::wire::{Answer, Ask, Header};
+use crate::protocol::wire::{Answer, Ask, Header, Message};
 use crate::protocol::{Barrier, Context, Owner, Party, Requester};
 
 const SHORTEST_TICK: Duration = Duration::from_millis(1);
@@ -76,7 +76,7 @@ impl State {
         }
     }
 
-    /// Handles messages up to the first malformed one. A stranger's packet leaves no trace.
+    /// Handles every message that is whole and known. A stranger's packet leaves no trace.
     fn on_packet(&mut self, rail: usize, mut packet: Arrival<'_>) -> Option<()> {
         let Self { cx, owner, requester, barrier, .. } = self;
         let mut reader = Reader(packet.bytes);

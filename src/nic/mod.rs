@@ -12,9 +12,7 @@ use crate::memory::{Attachment, Batch, Chunk, Registrar, Remote};
 /// The room that a packet has beyond its inline bytes, for headers and the longest message.
 pub(crate) const PACKET_OVERHEAD: usize = 1024;
 /// Where a batch's bytes start in a packet that has one reply, with no checksum.
-pub(crate) const INLINE_AT: usize = 57;
-/// The longest [`Nic::name`].
-pub(crate) const MAX_NAME_LEN: usize = 128;
+pub(crate) const INLINE_AT: usize = 60;
 
 /// A peer, as one NIC knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,8 +3,7 @@
 use std::net::SocketAddr;
 
 use super::providers::Naming;
-use crate::address::socket_address;
-use crate::nic::MAX_NAME_LEN;
+use crate::address::{MAX_NAME_LEN, socket_address};
 
 /// How the name of each of our files in /dev/shm starts.
 pub(super) const FILE_PREFIX: &str = "batch-transport-";

@@ -134,11 +134,16 @@ impl Outbox {
         link
     }
 
-    pub(super) fn send(&mut self, id: LinkId, message: &impl Message) {
+    pub(super) fn send<'m>(&mut self, id: LinkId, message: &impl Message<'m>) {
         self.enclose(id, message, Enclosure::None);
     }
 
-    pub(super) fn enclose(&mut self, id: LinkId, message: &impl Message, enclosure: Enclosure) {
+    pub(super) fn enclose<'m>(
+        &mut self,
+        id: LinkId,
+        message: &impl Message<'m>,
+        enclosure: Enclosure,
+    ) {
         let link = Self::make_pending(&mut self.links, &mut self.pending, id);
         link.linger_until = Duration::ZERO;
         if link.queued_bytes >= MAX_QUEUED {
@@ -180,7 +185,7 @@ impl Outbox {
     }
 
     /// Sends a message a moment later, which keeps its system call out of the caller's wait.
-    pub(super) fn send_soon(&mut self, id: LinkId, message: &impl Message, now: Now) {
+    pub(super) fn send_soon<'m>(&mut self, id: LinkId, message: &impl Message<'m>, now: Now) {
         let link = &self.links[&id];
         let until = if link.queue.is_empty() { now.awake + LINGER } else { link.linger_until };
         self.send(id, message);
@@ -220,6 +225,7 @@ impl Outbox {
 
     /// Frees what a burst has left behind.
     pub fn shrink(&mut self) {
+        self.links.values_mut().for_each(|link| table::shrink_queue(&mut link.queue));
         table::shrink(&mut self.links);
         table::shrink(&mut self.by_handle);
     }
@@ -290,7 +296,6 @@ impl Outbox {
             if link.refused.is_some_and(|backoff| now.awake - backoff.since > patience) {
                 (link.queue, link.queued_bytes, link.refused) = (VecDeque::new(), 0, None);
             }
-            table::shrink_queue(&mut link.queue);
             if let Some(Backoff { since, retry_at }) = link.refused {
                 self.stuck.insert((retry_at, *id));
                 self.crowded_out.extend(is_crowded_out.then_some((since, *id)));

@@ -11,9 +11,9 @@ use super::info::text;
 use super::queues::{Events, Queue};
 use super::siblings::Sibling;
 use super::{Fid, Info, Padded, check, failed};
+use crate::address::MAX_NAME_LEN;
 use crate::error::{Error, Result};
 use crate::memory::Remote;
-use crate::nic::MAX_NAME_LEN;
 use crate::ofi::calls::{Attributes, Buffer, Call, Completion, Context, Endpoint, Errno, Failure};
 use crate::ofi::providers::{Medium, Provider};
 

@@ -14,7 +14,7 @@ use crate::codec::Reader;
 use crate::error::{Error, ErrorKind};
 use crate::key::Key;
 use crate::memory::{Batch, Meta, WeakBatch};
-use crate::protocol::wire::{Answer, Header};
+use crate::protocol::wire::{Answer, Header, Message};
 use crate::request::Request;
 use crate::testing::pattern;
 

@@ -35,7 +35,7 @@ fn pair() -> (Rc<Process>, Rc<Process>) {
     (requester, owner)
 }
 
-async fn forge(to: &Process, header: Header<'_>, message: &impl Message) {
+async fn forge<'m>(to: &Process, header: Header<'_>, message: &impl Message<'m>) {
     let mut packet = header.encode();
     message.encode(&mut packet);
     world().network.borrow_mut().deliver(&world(), (1 - to.id, to.id), packet);

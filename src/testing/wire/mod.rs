@@ -7,7 +7,7 @@ use crate::address::{Address, Contact};
 use crate::codec::Reader;
 use crate::protocol::wire::{Answer, Ask, Header, Message};
 
-/// A packet's messages, up to the first malformed one.
+/// The messages of a packet that are whole and known.
 #[derive(Debug, PartialEq)]
 enum Decoded<'a> {
     Asks(Header<'a>, Vec<Ask>),
@@ -66,7 +66,7 @@ pub fn check_address(bytes: &[u8]) {
     let parsed = String::from_utf8_lossy(bytes).parse().ok();
     for address in [Address::from_bytes(bytes), sealed].into_iter().chain(parsed) {
         if let Ok(contact) = Contact::decode(&address) {
-            assert_eq!(contact.encode().as_bytes(), address.as_bytes());
+            assert!(Contact::decode(&contact.encode()).is_ok_and(|again| again == contact));
             assert_eq!(address.to_string().parse::<Address>().ok(), Some(address));
         }
     }

@@ -6,11 +6,12 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
-use crate::address::{FabricAddress, HostId, RailAddress};
+use crate::address::{FabricAddress, HostId, MAX_NAME_LEN, RailAddress};
+use crate::codec::Writer;
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_KEY_LEN, MAX_RAILS};
 use crate::memory::{Meta, Remote};
-use crate::nic::{INLINE_AT, MAX_NAME_LEN, PACKET_OVERHEAD};
+use crate::nic::{INLINE_AT, PACKET_OVERHEAD};
 use crate::protocol::wire::*;
 use crate::request::Span;
 
@@ -185,6 +186,36 @@ proptest! {
             Some((Decoded::Answers(_, answers), _)) => prop_assert_eq!(answers, []),
             None => {}
         }
+    }
+
+    #[test]
+    fn unknown_messages_and_fields_are_skipped(packet in packet(1), extra in vec(any::<u8>(), 0..50)) {
+        let (header, inline) = match &packet {
+            Decoded::Asks(header, _) => (header.encode(), 0),
+            Decoded::Answers(header, answers) => (header.encode(), answers[0].inline().len()),
+        };
+        let message = &packet.encode()[header.len()..];
+        let (fields, inline) = message[4..].split_at(message.len() - 4 - inline);
+        let head = |tag: u8, len: usize| ((len as u32) << 8 | u32::from(tag)).to_le_bytes();
+        let (unknown, longer) = (head(200, extra.len()), head(message[0], message.len() - 4 + extra.len()));
+        let bytes = [&header[..], &unknown, &extra, &longer, fields, &extra, inline].concat();
+        prop_assert_eq!(Decoded::new(&bytes), Some((packet, 0)));
+    }
+
+    #[test]
+    fn a_trigger_with_an_unknown_option_is_not_taken_for_a_plain_one(trigger in trigger()) {
+        let mut message = Vec::new();
+        Ask::Trigger(trigger).encode(&mut message);
+        message[4 + 16 + 3] |= 0x80;
+        prop_assert_eq!(Ask::decode(&mut Reader(&message)), None);
+    }
+
+    #[test]
+    fn an_address_may_offer_more_than_this_rank_knows(address in address(), extra in name()) {
+        let mut bytes = address.as_bytes()[..address.as_bytes().len() - 4].to_vec();
+        bytes.u8(200).u32(extra.len() as u32).put(&extra);
+        bytes.u32(crc32fast::hash(&bytes));
+        prop_assert_eq!(Contact::decode(&Address::from_bytes(bytes)).unwrap().encode(), address);
     }
 
     #[test]

@@ -1,0 +1,182 @@
+//! The messages between ranks.
+
+mod encoding;
+
+use std::time::Duration;
+
+pub(crate) use self::encoding::{MAX_MESSAGE, Message};
+use crate::address::Secret;
+use crate::key::{Key, Rank};
+use crate::memory::{Meta, Remote};
+use crate::request::Span;
+
+/// A requester's random name for its dealings with one owner. Answers are addressed to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Token(pub u64);
+
+/// One attempt at a fetch. Never reused, not even when a fetch starts over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct RequestId(pub u64);
+
+/// One pin of one owner. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct PinId(pub u64);
+
+/// When an ask was sent, on its sender's clock. The answer echoes it.
+pub(crate) type Stamp = Duration;
+
+/// How far a rank is through the shutdown barrier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    #[default]
+    Running,
+    /// It and all ranks below it in the tree have finished or are lost.
+    Finished,
+    /// All ranks have.
+    Released,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Header<'a> {
+    /// Asks follow. `name` is the sender's NIC on the same rail, and `process` tells the sender
+    /// from an earlier one that had that name.
+    Ask { token: Token, secret: Secret, rank: Rank, process: u32, name: &'a [u8] },
+    /// Answers follow.
+    Answer { token: Token },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Trigger {
+    pub id: RequestId,
+    pub stamp: Stamp,
+    pub key: Key,
+    pub range: Span,
+    pub min_version: Option<u64>,
+    pub generation: Option<u64>,
+    pub checksum: bool,
+    pub hold: bool,
+    /// An attachment was lost, so the bytes must be copied.
+    pub copy: bool,
+    pub earlier: Option<Earlier>,
+}
+
+/// What the owner has already said about a fetch, in case it has forgotten the request since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Earlier {
+    /// It was waiting, when the owner had counted this many removals.
+    Waited { removals: u64 },
+    /// It was offered this generation, or with 0 one whose number it was not told.
+    Offered { generation: u64 },
+}
+
+/// Why an owner has not replied yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    /// Nothing is published under the key.
+    Absent,
+    /// The key has only this version.
+    Older(u64),
+    Hashing,
+    /// The requester has yet to release earlier replies.
+    Queued,
+}
+
+/// From a requester to an owner.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Ask {
+    Trigger(Trigger),
+    Renew {
+        id: RequestId,
+        pin: PinId,
+        stamp: Stamp,
+    },
+    /// Without a pin, it ends whatever the owner has for the request.
+    Release {
+        id: RequestId,
+        pin: Option<PinId>,
+    },
+    Ping(Stamp),
+    Status(Phase),
+    /// The requester is going. Unless it `is_reading`, that releases all it has.
+    Bye {
+        is_reading: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Reply<'a> {
+    pub id: RequestId,
+    pub stamp: Stamp,
+    pub meta: Meta,
+    pub checksum: Option<u64>,
+    /// The owner keeps the generation until this is released. [`Body::Read`] always has one.
+    pub pin: Option<PinId>,
+    pub body: Body<'a>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Body<'a> {
+    /// The bytes of the range.
+    Inline(&'a [u8]),
+    /// The whole batch is attached to the packet.
+    Shared,
+    /// `remotes` has the batch's first byte for each rail, or nothing for a hold.
+    Read { lease: Duration, chunk: u64, remotes: Vec<Remote> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Denial {
+    NotFound,
+    Changed,
+    OutOfRange { size: u64 },
+    Closing,
+    Overloaded,
+    OutOfMemory,
+}
+
+/// From an owner to a requester.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Answer<'a> {
+    Reply(Reply<'a>),
+    Denied {
+        id: RequestId,
+        denial: Denial,
+    },
+    /// The owner has the trigger, and will reply when it can.
+    Waiting {
+        id: RequestId,
+        stamp: Stamp,
+        lease: Duration,
+        /// For [`Earlier::Waited`].
+        removals: u64,
+        wait: Wait,
+    },
+    Renewed {
+        id: RequestId,
+        pin: PinId,
+        stamp: Stamp,
+    },
+    /// The pin does not hold. The requester releases it once no read of it is in flight.
+    Lapsed {
+        id: RequestId,
+        pin: PinId,
+    },
+    Pong(Stamp),
+    Status(Phase),
+    Bye,
+    /// Asks a quiet requester for a ping.
+    Probe,
+}
+
+impl Answer<'_> {
+    /// When the ask that this answers was sent, if it says.
+    pub fn stamp(&self) -> Option<Stamp> {
+        match self {
+            Self::Reply(Reply { stamp, .. })
+            | Self::Waiting { stamp, .. }
+            | Self::Renewed { stamp, .. }
+            | Self::Pong(stamp) => Some(*stamp),
+            _ => None,
+        }
+    }
+}
