@@ -9,8 +9,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::pump::{Plan, Pump, Step};
-use super::source::{MAX_RESTARTS, extent, probe};
-use crate::error::{ErrorKind, Result};
+use super::source::{MAX_RESTARTS, extent, probe, try_collect};
+use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::Fetch;
 use crate::memory::Batch;
 use crate::request::Request;
@@ -25,15 +25,18 @@ impl dyn Transport {
     /// Starts fetching `requests` in order, as far ahead as `budget` bytes allow.
     ///
     /// A request's `deadline` applies to learning its size, and again to fetching it. Time spent
-    /// waiting for room in the budget does not count.
+    /// waiting for room in the budget does not count. If the list of requests does not fit in
+    /// memory, the only result is [`OutOfMemory`](ErrorKind::OutOfMemory).
     pub fn prefetch(
         self: &Arc<Self>,
         requests: impl IntoIterator<Item = Request>,
         budget: u64,
     ) -> Prefetch {
-        let queued: VecDeque<_> =
-            requests.into_iter().map(|request| Item { request, restarts: 0 }).collect();
-        let left = queued.len();
+        let items = requests.into_iter().map(|request| Item { request, restarts: 0 });
+        let (left, queued, refusal) = match try_collect(items, "requests") {
+            Ok(items) => (items.len(), items.into(), None),
+            Err(error) => (1, VecDeque::new(), Some(error)),
+        };
         let pipeline = Pipeline {
             transport: self.clone(),
             budget,
@@ -43,7 +46,7 @@ impl dyn Transport {
             sizing: VecDeque::new(),
             started: VecDeque::new(),
         };
-        Prefetch { pump: Pump::start(pipeline), left }
+        Prefetch { pump: Pump::start(pipeline), left, refusal }
     }
 }
 
@@ -59,6 +62,8 @@ impl dyn Transport {
 pub struct Prefetch {
     pump: Pump<Pipeline>,
     left: usize,
+    /// Why no request was taken.
+    refusal: Option<Error>,
 }
 
 impl Prefetch {
@@ -80,8 +85,11 @@ impl Iterator for Prefetch {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.left = self.left.checked_sub(1)?;
+        if let Some(error) = self.refusal.take() {
+            return Some(Err(error));
+        }
         self.pump.wait();
-        self.pump.take(Pipeline::pop)
+        self.pump.take(|pipeline| pipeline.pop().transpose()).transpose()
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

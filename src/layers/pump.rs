@@ -6,9 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use crate::error::Result;
-use crate::fetch::Fetch;
+use crate::fetch::{Fetch, Wakers};
+use crate::fork::Origin;
 use crate::lock;
 use crate::memory::Batch;
 
@@ -71,23 +73,26 @@ pub(super) trait Plan: Send + 'static {
 struct State<P> {
     /// Taken when the consumer leaves, so that no waker drops a transport on its own thread.
     plan: Option<P>,
-    consumer: Option<Waker>,
+    /// The tasks that wait for the next output.
+    consumers: Wakers,
 }
 
 struct Shared<P> {
     state: Mutex<State<P>>,
     /// Something has happened since the plan last advanced.
     stale: AtomicBool,
+    /// A forked child never locks the state, which a thread that it lacks may have been changing.
+    origin: Origin,
 }
 
 impl<P: Plan> Shared<P> {
-    /// Unlocks, and wakes an async consumer whose output has come.
+    /// Unlocks, and wakes the waiting tasks if the output has come.
     fn unlock(mut state: MutexGuard<'_, State<P>>) {
-        let ready = state.plan.as_ref().is_some_and(|plan| plan.awaited().is_none());
-        let consumer = state.consumer.take_if(|_| ready);
-        drop(state);
-        if let Some(consumer) = consumer {
-            consumer.wake();
+        let is_ready = |plan: &P| plan.awaited().is_none();
+        if !state.consumers.is_empty() && state.plan.as_ref().is_some_and(is_ready) {
+            let consumers = mem::take(&mut state.consumers);
+            drop(state);
+            consumers.wake_all();
         }
     }
 
@@ -112,47 +117,61 @@ impl<P: Plan> Shared<P> {
 
 impl<P: Plan> Wake for Shared<P> {
     fn wake(self: Arc<Self>) {
-        self.stale.store(true, Ordering::SeqCst);
-        self.catch_up();
+        if self.origin.is_here() {
+            self.stale.store(true, Ordering::SeqCst);
+            self.catch_up();
+        }
     }
 }
 
 /// The consumer's handle on a running plan. Dropping it cancels the plan's fetches.
+///
+/// In a forked child it is always ready, and taking gives an error.
 pub(super) struct Pump<P: Plan>(Arc<Shared<P>>);
 
 impl<P: Plan> Pump<P> {
     pub fn start(plan: P) -> Self {
-        let state = Mutex::new(State { plan: Some(plan), consumer: None });
-        let shared = Arc::new(Shared { state, stale: AtomicBool::new(false) });
+        let state = Mutex::new(State { plan: Some(plan), consumers: Wakers::default() });
+        let shared =
+            Arc::new(Shared { state, stale: AtomicBool::new(false), origin: Origin::here() });
         shared.wake_by_ref();
         Self(shared)
     }
 
-    fn locked<R>(&self, work: impl FnOnce(&mut P, &Waker, &mut Option<Waker>) -> R) -> R {
+    /// Fails in a forked child.
+    pub fn check_process(&self) -> Result<()> {
+        self.0.origin.check()
+    }
+
+    fn locked<R>(&self, work: impl FnOnce(&mut P, &Waker, &mut Wakers) -> R) -> Result<R> {
+        self.check_process()?;
         let mut state = lock(&self.0.state);
-        let State { plan, consumer } = &mut *state;
+        let State { plan, consumers } = &mut *state;
         let plan = plan.as_mut().expect("present until dropped");
-        let result = work(plan, &self.0.clone().into(), consumer);
+        let result = work(plan, &self.0.clone().into(), consumers);
         Shared::unlock(state);
         self.0.catch_up();
-        result
+        Ok(result)
     }
 
     /// Takes an output that is ready, and starts the fetches that this makes room for.
-    pub fn take<R>(&self, take: impl FnOnce(&mut P) -> R) -> R {
+    pub fn take<R>(&self, take: impl FnOnce(&mut P) -> Result<R>) -> Result<R> {
         self.locked(|plan, waker, _| {
             let output = take(plan);
             plan.advance(waker);
             output
-        })
+        })?
     }
 
     pub fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
-        self.locked(|plan, waker, consumer| {
-            let pending = Self::demand(plan, waker).is_some();
-            *consumer = pending.then(|| context.waker().clone());
-            if pending { Poll::Pending } else { Poll::Ready(()) }
-        })
+        let poll = self.locked(|plan, waker, consumers| match Self::demand(plan, waker) {
+            Some(_) => {
+                consumers.add(context.waker());
+                Poll::Pending
+            }
+            None => Poll::Ready(()),
+        });
+        poll.unwrap_or(Poll::Ready(()))
     }
 
     fn demand<'a>(plan: &'a mut P, waker: &Waker) -> Option<&'a Arc<Fetch>> {
@@ -168,7 +187,18 @@ impl<P: Plan> Pump<P> {
     /// Says whether the next output is there.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let start = Instant::now();
-        while let Some(fetch) = self.locked(|plan, waker, _| Self::demand(plan, waker).cloned()) {
+        // The plan can take a result only when every thread has let go of its fetch. Threads that
+        // picked it up again after it had ended could keep each other from ever getting there.
+        let pick_up = |fetch: &Arc<Fetch>| {
+            (Arc::strong_count(fetch) == 1 || !fetch.is_ready()).then(|| fetch.clone())
+        };
+        while let Ok(Some(awaited)) =
+            self.locked(|plan, waker, _| Self::demand(plan, waker).map(pick_up))
+        {
+            let Some(fetch) = awaited else {
+                thread::yield_now();
+                continue;
+            };
             // Blocking on the fetch itself lets this thread drive the NIC.
             if !fetch.wait_timeout(timeout.saturating_sub(start.elapsed())) {
                 drop(fetch);
@@ -182,8 +212,12 @@ impl<P: Plan> Pump<P> {
 
 impl<P: Plan> Drop for Pump<P> {
     fn drop(&mut self) {
+        if !self.0.origin.is_here() {
+            // The plan may be half changed, so its destructor must never run.
+            return mem::forget(self.0.clone());
+        }
         let mut state = lock(&self.0.state);
-        let _dropped_unlocked = (state.plan.take(), state.consumer.take());
+        let _dropped_unlocked = (state.plan.take(), mem::take(&mut state.consumers));
         drop(state);
     }
 }

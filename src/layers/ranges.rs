@@ -9,9 +9,10 @@ use std::time::Duration;
 use std::{fmt, mem};
 
 use super::pump::{Plan, Pump, Step};
-use super::source::Source;
+use super::source::{Source, try_collect};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::Fetch;
+use crate::limits::MAX_FETCHES;
 use crate::memory::Batch;
 use crate::request::{Request, Span};
 use crate::transport::Transport;
@@ -28,15 +29,21 @@ impl dyn Transport {
         ranges: impl IntoIterator<Item = R>,
     ) -> FetchRanges {
         let source = Source::new(self, request);
-        let spans: Vec<_> = ranges.into_iter().map(Span::new).collect();
-        if spans.is_empty() {
+        let spans = ranges.into_iter().map(Span::new).take(MAX_FETCHES + 1);
+        let (stage, spans) = match try_collect(spans, "ranges") {
+            Err(error) => (Stage::Done(Err(error)), Vec::new()),
+            Ok(spans) if spans.len() > MAX_FETCHES => {
+                let message = format!("there are more than {MAX_FETCHES} ranges");
+                (Stage::Done(Err(source.error(ErrorKind::Limit, message))), Vec::new())
+            }
             // The key must still exist, at the version that was asked for.
-            let stage = Stage::Holding(source.hold());
-            return FetchRanges(Pump::start(Ranges { source, spans, stage }));
-        }
-        // A batch is seldom replaced between two triggers, so the first try pays for no hold.
-        let parts = source.parts(spans.iter().copied(), None).into();
-        let stage = Stage::Fetching { parts, arrived: Vec::new(), _hold: None };
+            Ok(spans) if spans.is_empty() => (Stage::Holding(source.hold()), spans),
+            // A batch is seldom replaced between two triggers, so the first try pays for no hold.
+            Ok(spans) => {
+                let parts = source.parts(spans.iter().copied(), None).into();
+                (Stage::Fetching { parts, arrived: Vec::new(), _hold: None }, spans)
+            }
+        };
         FetchRanges(Pump::start(Ranges { source, spans, stage }))
     }
 }
@@ -49,7 +56,7 @@ pub struct FetchRanges(Pump<Ranges>);
 impl FetchRanges {
     /// See [`Fetch::is_ready`].
     pub fn is_ready(&self) -> bool {
-        self.0.take(|ranges| ranges.awaited().is_none())
+        self.0.take(|ranges| Ok(ranges.awaited().is_none())).unwrap_or(true)
     }
 
     /// Blocks until every range has arrived, or one has failed.

@@ -32,6 +32,18 @@ pub(super) fn extent(request: &Request, size: u64) -> Result<Range<u64>> {
     }
 }
 
+/// Collects as many items as the caller likes, where `collect` would abort for lack of memory.
+pub(super) fn try_collect<T>(items: impl Iterator<Item = T>, what: &str) -> Result<Vec<T>> {
+    let no_room = |_| Error::new(ErrorKind::OutOfMemory, format!("no memory for so many {what}"));
+    let mut all = Vec::new();
+    all.try_reserve_exact(items.size_hint().0).map_err(no_room)?;
+    for item in items {
+        all.try_reserve(1).map_err(no_room)?;
+        all.push(item);
+    }
+    Ok(all)
+}
+
 fn about(request: &Request, error: Error) -> Error {
     error.with_peer(request.owner).with_key(request.key.clone())
 }
@@ -56,6 +68,12 @@ impl Source {
     /// Starts holding the generation that the request would fetch now.
     pub fn hold(&self) -> Step {
         self.start(vec![probe(&self.request).hold()]).pop().expect("one step for each request")
+    }
+
+    /// Starts holding a generation that was held before.
+    pub fn hold_again(&self, generation: u64) -> Step {
+        let request = probe(&self.request).hold().generation(generation);
+        self.start(vec![request]).pop().expect("one step for each request")
     }
 
     /// Starts fetching `spans`, of `generation` if one is held.

@@ -1,6 +1,6 @@
-//! One generation of a batch, in order and in fixed memory.
+//! One generation of a batch, as a file in fixed memory.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::transport::Transport;
 /// One turn of a fetch at the default chunk length, so that pieces end in the order they start.
 const PIECE_LEN: usize = 4 << 20;
 /// Pieces that are in flight or waiting for the consumer.
-const PIECES_AHEAD: usize = 4;
+const PIECES_AHEAD: u64 = 4;
 
 impl dyn Transport {
     /// Starts streaming a batch, or the request's range of it, in pieces of 4 MiB.
@@ -37,11 +37,11 @@ impl dyn Transport {
             _ => Stage::Holding(source.hold()),
         };
         let pieces = Pieces { source, piece_len: piece_len as u64, stage, seen: None };
-        Stream { pump: Pump::start(pieces), piece: None, consumed: 0 }
+        Stream { pump: Pump::start(pieces), position: 0, current: None }
     }
 }
 
-/// A batch that arrives in order, as [`io::Read`], [`io::BufRead`], or blocking or async pieces.
+/// A batch as a file: [`io::Read`], [`io::BufRead`], [`io::Seek`], or blocking or async pieces.
 ///
 /// Four pieces are fetched ahead of the consumer, however slow it is. They all come from one
 /// generation, even if the owner replaces or removes the batch. After an error every call gives
@@ -51,9 +51,26 @@ impl dyn Transport {
 #[must_use = "dropping a stream cancels it"]
 pub struct Stream {
     pump: Pump<Pieces>,
-    /// A piece of which `Read` has used only `consumed` bytes.
-    piece: Option<Batch>,
-    consumed: usize,
+    position: u64,
+    /// The last piece that `Read` used. It stays when it is used up, for a seek back into it.
+    current: Option<Piece>,
+}
+
+struct Piece {
+    /// The position of its first byte in the stream.
+    start: u64,
+    bytes: Batch,
+}
+
+impl Piece {
+    fn end(&self) -> u64 {
+        self.start + self.bytes.len() as u64
+    }
+
+    /// Where `position` is among the bytes, if it is.
+    fn offset_of(&self, position: u64) -> Option<usize> {
+        (self.start..self.end()).contains(&position).then(|| (position - self.start) as usize)
+    }
 }
 
 impl Stream {
@@ -67,33 +84,54 @@ impl Stream {
         self.heading().map(|heading| heading.len)
     }
 
+    /// How far the next byte is from the stream's start.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
     fn heading(&self) -> Result<Heading> {
-        if let Some(heading) = self.pump.take(|pieces| pieces.seen) {
+        if let Some(heading) = self.pump.take(|pieces| Ok(pieces.seen))? {
             return Ok(heading);
         }
         self.pump.wait();
         self.pump.take(Pieces::heading)
     }
 
+    /// Where the next byte is in the current piece, if it is there.
+    fn offset(&self) -> Option<usize> {
+        self.current.as_ref()?.offset_of(self.position)
+    }
+
+    /// Blocks until the current piece has the next byte, and says where. `None` is the end.
+    fn load(&mut self) -> Result<Option<usize>> {
+        self.pump.check_process()?;
+        if self.offset().is_none() {
+            self.pump.wait();
+            if let Some(piece) = self.pump.take(Pieces::pop)? {
+                self.current = Some(piece);
+            }
+        }
+        Ok(self.offset())
+    }
+
     /// Blocks for the next bytes, with no copy. `None` is the end. A piece is never empty.
     pub fn next_piece(&mut self) -> Result<Option<Batch>> {
-        if let Some(piece) = self.piece.take() {
-            return Ok(Some(piece.slice(self.consumed..)));
-        }
-        self.pump.wait();
-        self.pump.take(Pieces::pop)
+        let Some(offset) = self.load()? else { return Ok(None) };
+        let piece = self.current.take().expect("loaded");
+        self.position = piece.end();
+        Ok(Some(piece.bytes.slice(offset..)))
     }
 
     /// Blocks for at most `timeout`, and says whether the next call of any other method would
     /// return at once.
     #[must_use]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.piece.is_some() || self.pump.wait_timeout(timeout)
+        self.offset().is_some() || self.pump.wait_timeout(timeout)
     }
 
     /// Like [`wait_timeout`](Self::wait_timeout), but wakes the context's waker instead of blocking.
     pub fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
-        if self.piece.is_some() { Poll::Ready(()) } else { self.pump.poll_ready(context) }
+        if self.offset().is_some() { Poll::Ready(()) } else { self.pump.poll_ready(context) }
     }
 }
 
@@ -108,16 +146,39 @@ impl futures_core::Stream for Stream {
 /// An error wraps this crate's [`Error`], which [`io::Error::downcast`] gives back.
 impl io::BufRead for Stream {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if self.piece.is_none() {
-            self.piece = self.next_piece()?;
-            self.consumed = 0;
-        }
-        Ok(self.piece.as_ref().map_or(&[], |piece| &piece[self.consumed..]))
+        let offset = self.load()?;
+        Ok(self.current.as_ref().zip(offset).map_or(&[], |(piece, offset)| &piece.bytes[offset..]))
     }
 
     fn consume(&mut self, len: usize) {
-        self.consumed = self.consumed.saturating_add(len);
-        self.piece.take_if(|piece| self.consumed >= piece.len());
+        if let (Some(piece), Some(_)) = (&self.current, self.offset()) {
+            self.position = self.position.saturating_add(len as u64).min(piece.end());
+        }
+    }
+}
+
+/// Positions count from the start of the request's range, and one past the end reads nothing. A
+/// seek blocks only until the stream's first piece has arrived, and keeps the pieces that are still
+/// of use.
+///
+/// The owner keeps the generation until the last piece is taken or, after a seek, until the stream
+/// is dropped. If the first seek comes later than that and the generation has gone, reading outside
+/// the last piece gives [`Changed`](ErrorKind::Changed). `SeekFrom::Current(0)` is no seek.
+impl io::Seek for Stream {
+    fn seek(&mut self, to: io::SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            io::SeekFrom::Current(0) => return Ok(self.position),
+            io::SeekFrom::Current(distance) => self.position.checked_add_signed(distance),
+            io::SeekFrom::End(distance) => self.total_len()?.checked_add_signed(distance),
+            io::SeekFrom::Start(position) => Some(position),
+        };
+        let message = "a stream cannot seek to before its start, or past 2^64 bytes";
+        let position = position.ok_or_else(|| Error::invalid(message))?;
+        self.heading()?;
+        let current = self.current.as_ref().filter(|piece| piece.offset_of(position).is_some());
+        self.pump.take(|pieces| pieces.seek(current.map_or(position, Piece::end)))?;
+        self.position = position;
+        Ok(position)
     }
 }
 
@@ -141,12 +202,18 @@ struct Heading {
     len: u64,
 }
 
+/// The pieces of one generation. Piece `n` starts at `n * piece_len`, wherever a seek leads.
 struct Flow {
     heading: Heading,
-    /// Keeps the generation readable, until the last piece has arrived.
-    hold: Option<Batch>,
-    unrequested: Range<u64>,
-    ahead: VecDeque<Step>,
+    /// Where the stream starts in the batch.
+    start: u64,
+    piece_len: u64,
+    /// Keeps the generation readable. If it fails, the pieces still come while that is published.
+    hold: Option<Step>,
+    has_sought: bool,
+    /// The piece that the consumer takes next, or `None` at the end.
+    next: Option<u64>,
+    ahead: BTreeMap<u64, Step>,
 }
 
 enum Stage {
@@ -172,10 +239,29 @@ impl Pieces {
         }
     }
 
-    fn pop(&mut self) -> Result<Option<Batch>> {
+    fn pop(&mut self) -> Result<Option<Piece>> {
         self.heading()?;
         let Stage::Flowing(flow) = &mut self.stage else { unreachable!("it has a heading") };
-        flow.ahead.pop_front().map(|piece| piece.into_result().expect("ready")).transpose()
+        let Some(index) = flow.next else { return Ok(None) };
+        let bytes = flow.ahead.remove(&index).and_then(Step::into_result).expect("ready")?;
+        let piece = Piece { start: index * flow.piece_len, bytes };
+        flow.next = flow.index_of(piece.end());
+        if flow.next.is_none() && !flow.has_sought {
+            flow.hold = None;
+        }
+        Ok(Some(piece))
+    }
+
+    /// Makes the piece that has `position` the next one.
+    fn seek(&mut self, position: u64) -> Result<()> {
+        self.heading()?;
+        let Stage::Flowing(flow) = &mut self.stage else { unreachable!("it has a heading") };
+        flow.has_sought = true;
+        flow.next = flow.index_of(position);
+        if flow.next.is_some() && flow.hold.is_none() {
+            flow.hold = Some(self.source.hold_again(flow.heading.meta.generation));
+        }
+        Ok(())
     }
 
     /// The stage that follows this one, if it has ended.
@@ -185,14 +271,21 @@ impl Pieces {
             Stage::Holding(hold) => {
                 let flow = hold.poll(waker)?.clone().and_then(|hold| {
                     let meta = hold.meta();
-                    let unrequested = extent(&self.source.request, meta.size)?;
-                    let heading = Heading { meta, len: unrequested.end - unrequested.start };
-                    Ok(Flow { heading, hold: Some(hold), unrequested, ahead: VecDeque::new() })
+                    let Range { start, end } = extent(&self.source.request, meta.size)?;
+                    Ok(Flow {
+                        heading: Heading { meta, len: end - start },
+                        start,
+                        piece_len: self.piece_len,
+                        hold: (start < end).then_some(Step::Done(Ok(hold))),
+                        has_sought: false,
+                        next: (start < end).then_some(0),
+                        ahead: BTreeMap::new(),
+                    })
                 });
                 Some(flow.map_or_else(Stage::Failed, Stage::Flowing))
             }
             Stage::Flowing(flow) => {
-                let error = flow.advance(&self.source, self.piece_len, waker).err()?;
+                let error = flow.advance(&self.source, waker).err()?;
                 let again = self.seen.is_none() && self.source.restarts_after(&error);
                 Some(if again { Stage::Holding(self.source.hold()) } else { Stage::Failed(error) })
             }
@@ -201,23 +294,29 @@ impl Pieces {
 }
 
 impl Flow {
-    /// Fills the window. A piece's error counts only when the pieces before it are delivered.
-    fn advance(&mut self, source: &Source, piece_len: u64, waker: &Waker) -> Result<()> {
-        let rest = &mut self.unrequested;
-        let spans = std::iter::from_fn(|| {
-            let start = rest.start;
-            rest.start = rest.end.min(start.saturating_add(piece_len));
-            (start < rest.start).then_some(Span { start, end: Some(rest.start) })
-        });
-        let spans = spans.take(PIECES_AHEAD - self.ahead.len());
-        self.ahead.extend(source.parts(spans, Some(self.heading.meta.generation)));
+    fn index_of(&self, position: u64) -> Option<u64> {
+        (position < self.heading.len).then(|| position / self.piece_len)
+    }
 
-        let all_arrived = self.ahead.iter_mut().all(|piece| piece.poll(waker).is_some());
-        if all_arrived && self.unrequested.is_empty() {
-            self.hold = None;
-        }
-        match self.ahead.front() {
-            Some(Step::Done(Err(error))) => Err(error.clone()),
+    fn span_of(&self, index: u64) -> Span {
+        let position = index * self.piece_len;
+        let len = self.piece_len.min(self.heading.len - position);
+        Span { start: self.start + position, end: Some(self.start + position + len) }
+    }
+
+    /// Fills the window. A piece's error counts only when the consumer has come to that piece.
+    fn advance(&mut self, source: &Source, waker: &Waker) -> Result<()> {
+        // The window stays at the end, where readers go only to learn the length.
+        let Some(next) = self.next else { return Ok(()) };
+        let count = self.heading.len.div_ceil(self.piece_len);
+        let window = next..count.min(next.saturating_add(PIECES_AHEAD));
+        self.ahead.retain(|index, _| window.contains(index));
+        let missing: Vec<_> = window.filter(|index| !self.ahead.contains_key(index)).collect();
+        let spans = missing.iter().map(|&index| self.span_of(index));
+        let started = source.parts(spans, Some(self.heading.meta.generation));
+        self.ahead.extend(missing.into_iter().zip(started));
+        match self.ahead.get_mut(&next).and_then(|piece| piece.poll(waker)) {
+            Some(Err(error)) => Err(error.clone()),
             _ => Ok(()),
         }
     }
@@ -233,7 +332,7 @@ impl Plan for Pieces {
     fn awaited(&self) -> Option<&Arc<Fetch>> {
         match &self.stage {
             Stage::Holding(hold) => hold.running(),
-            Stage::Flowing(flow) => flow.ahead.front()?.running(),
+            Stage::Flowing(flow) => flow.ahead.get(&flow.next?)?.running(),
             Stage::Failed(_) => None,
         }
     }
