@@ -52,6 +52,15 @@
 // replaced or removed, until the future and its batch are freed.
 #define BT_HOLD 128
 
+// bt_stream_seek: from the stream's first byte. The three have the values of <stdio.h>.
+#define BT_SEEK_SET 0
+
+// bt_stream_seek: from the next byte that would be read.
+#define BT_SEEK_CUR 1
+
+// bt_stream_seek: from the stream's end.
+#define BT_SEEK_END 2
+
 // The most NICs that one transport drives.
 #define BT_MAX_RAILS 32
 
@@ -134,7 +143,7 @@ typedef struct bt_placement bt_placement;
 // Many batches in order, with the next ones in flight under a budget of bytes.
 typedef struct bt_prefetch bt_prefetch;
 
-// One generation of a batch, in order and in fixed memory. After an error, every call repeats it.
+// One generation of a batch, as a file in fixed memory. After an error, every call repeats it.
 typedef struct bt_stream bt_stream;
 
 // One rank's end of a job: a store of its own batches, and a way to fetch everyone's.
@@ -351,7 +360,8 @@ enum bt_status bt_shutdown(const struct bt_transport *transport);
 
 // Frees the handle. Without bt_shutdown, the rank stops at once, which fails its fetches and its
 // readers', and it waits for callbacks as bt_shutdown does. A stream or a prefetch that is not yet
-// freed keeps the rank running until it is. Other handles stay valid, and still need freeing.
+// freed keeps the rank running, and freeing the last of them stops it and waits instead. Other
+// handles stay valid, and still need freeing.
 void bt_close(struct bt_transport *transport);
 
 // An integer key.
@@ -508,6 +518,9 @@ enum bt_status bt_stream_new(const struct bt_transport *transport,
 // Gives what the owner says about the batch. It blocks until the first piece has arrived.
 enum bt_status bt_stream_meta(struct bt_stream *stream, struct bt_meta *out);
 
+// Gives how many bytes the stream has from start to end. It blocks as bt_stream_meta does.
+enum bt_status bt_stream_len(struct bt_stream *stream, uint64_t *out);
+
 // Blocks for at most `timeout`. Gives the next piece with no copy, BT_PENDING, BT_END or an error.
 enum bt_status bt_stream_next(struct bt_stream *stream, double timeout, struct bt_batch **out);
 
@@ -515,7 +528,19 @@ enum bt_status bt_stream_next(struct bt_stream *stream, double timeout, struct b
 // told how many, even on an error. It returns BT_END if there were none.
 enum bt_status bt_stream_read(struct bt_stream *stream, void *data, size_t capacity, size_t *len);
 
-// Frees the stream, and cancels the rest.
+// Moves to `offset` bytes from `whence`, and tells `position`, unless NULL, how far that is from
+// the stream's start. A position past the end reads nothing, and one before the start is
+// BT_INVALID_INPUT. It blocks until the stream's first piece has arrived.
+//
+// The owner then keeps the generation until the stream is freed. Without a seek, it does so only
+// until the last piece is taken, so a first seek after that may lead to BT_CHANGED. An offset of 0
+// from BT_SEEK_CUR only gives the position.
+enum bt_status bt_stream_seek(struct bt_stream *stream,
+                              int64_t offset,
+                              int whence,
+                              uint64_t *position);
+
+// Frees the stream, and cancels the rest. After bt_close, it may wait as that does.
 void bt_stream_free(struct bt_stream *stream);
 
 // Starts fetching `count` requests in order, as far ahead as `budget` bytes allow. The budget
@@ -532,7 +557,7 @@ enum bt_status bt_prefetch_next(struct bt_prefetch *prefetch,
                                 double timeout,
                                 struct bt_batch **out);
 
-// Frees the prefetch, and cancels the rest.
+// Frees the prefetch, and cancels the rest. After bt_close, it may wait as that does.
 void bt_prefetch_free(struct bt_prefetch *prefetch);
 
 // Gives a placement that hashes every key over `ranks` ranks.

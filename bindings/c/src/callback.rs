@@ -3,7 +3,10 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
 
 use batch_transport::Result;
 
@@ -97,10 +100,9 @@ impl AsMut<[u8]> for Lent {
 }
 
 /// Counts a transport's completion callbacks that have yet to return, so that closing can wait
-/// for them, and the program can then free what they use.
+/// for them, and the program can then free what they use. It has no lock for a fork to catch.
 pub(crate) struct Outstanding {
-    count: Mutex<usize>,
-    none_left: Condvar,
+    count: AtomicUsize,
     process: u32,
 }
 
@@ -109,15 +111,11 @@ pub(crate) struct Ticket(Arc<Outstanding>);
 
 impl Outstanding {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self {
-            count: Mutex::new(0),
-            none_left: Condvar::new(),
-            process: std::process::id(),
-        })
+        Arc::new(Self { count: AtomicUsize::new(0), process: std::process::id() })
     }
 
     pub fn ticket(self: Arc<Self>) -> Ticket {
-        *lock(&self.count) += 1;
+        self.count.fetch_add(1, Ordering::Relaxed);
         Ticket(self)
     }
 
@@ -125,17 +123,15 @@ impl Outstanding {
     pub fn wait(&self) {
         // A callback would wait for itself, and a forked child for threads that it does not have.
         if !IN_CALLBACK.get() && self.process == std::process::id() {
-            drop(self.none_left.wait_while(lock(&self.count), |count| *count > 0));
+            while self.count.load(Ordering::Acquire) > 0 {
+                thread::sleep(Duration::from_micros(200));
+            }
         }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut count = lock(&self.0.count);
-        *count -= 1;
-        if *count == 0 {
-            self.0.none_left.notify_all();
-        }
+        self.0.count.fetch_sub(1, Ordering::Release);
     }
 }

@@ -1,6 +1,7 @@
 //! Starting fetches, and completing them by wait, test or callback.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{self, Wake, Waker};
 use std::time::Duration;
@@ -72,7 +73,7 @@ impl State {
 
 impl bt_future {
     fn new(transport: &bt_transport, state: State) -> Self {
-        Self { state, callbacks: transport.callbacks.clone() }
+        Self { state, callbacks: transport.running.callbacks.clone() }
     }
 }
 
@@ -183,13 +184,17 @@ pub unsafe extern "C" fn bt_future_then(
     guard(|| {
         let bt_future { state, callbacks } = *required(future, "future")?;
         let (done, context) = (required(done, "done")?, Context(context));
-        let waiting = Mutex::new(Some((state, callbacks.ticket())));
-        // The fetch owns its waker, which owns the fetch, until the wake takes it out.
-        let completion = Arc::new(Completion { waiting, done, context });
-        let waker = Waker::from(completion.clone());
-        let has_ended = |(state, _): &(State, _)| state.is_ready_or_wakes(&waker);
-        if lock(&completion.waiting).as_ref().is_some_and(has_ended) {
-            waker.wake();
+        let ticket = callbacks.ticket();
+        let (waiting, is_half_way) = Default::default();
+        let completion = Arc::new(Completion { waiting, is_half_way, done, context });
+        // Polled with no lock held, since a backend may run the waker inside the call.
+        let has_ended = state.is_ready_or_wakes(&completion.clone().into());
+        // The fetch owns its waker, which owns the fetch, until `call` takes it out.
+        *lock(&completion.waiting) = Some((state, ticket));
+        if has_ended {
+            completion.call()
+        } else {
+            completion.wake()
         }
         Ok(())
     })
@@ -203,16 +208,26 @@ pub extern "C" fn bt_future_free(future: Option<Box<bt_future>>) {
 
 struct Completion {
     waiting: Mutex<Option<(State, Ticket)>>,
+    /// The fetch wakes this once, and so does `bt_future_then`. Whichever is second calls back.
+    is_half_way: AtomicBool,
     done: unsafe extern "C" fn(*mut c_void, bt_status, *mut bt_batch),
     context: Context,
 }
 
 impl Wake for Completion {
     fn wake(self: Arc<Self>) {
+        if self.is_half_way.swap(true, Ordering::AcqRel) {
+            self.call();
+        }
+    }
+}
+
+impl Completion {
+    fn call(&self) {
         let Some((state, _ticket)) = lock(&self.waiting).take() else { return };
         let mut batch = ptr::null_mut();
         let status = give(Some(&mut batch), || state.wait().map(bt_batch));
-        // SAFETY: the contract covers the callback, and only one wake finds the state.
+        // SAFETY: the contract covers the callback, and only one call finds the state.
         call_back(|| unsafe { (self.done)(self.context.0, status, batch) });
     }
 }

@@ -1,7 +1,7 @@
 //! Ranges, streams, prefetch and placement.
 
-use std::ffi::c_void;
-use std::io::Read;
+use std::ffi::{c_int, c_void};
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Bound;
 use std::sync::{PoisonError, RwLock};
 
@@ -9,22 +9,40 @@ use batch_transport::{Placement, Prefetch, Span, Stream};
 
 use crate::args::{array, duration, handles, required, slice};
 use crate::batch::{bt_batch, bt_meta};
+use crate::fork::between_forks;
 use crate::request::{bt_key, bt_range, bt_request, read, read_all};
 use crate::status::bt_status::{BT_END, BT_OK, BT_PENDING};
 use crate::status::{bt_status, free, from_io, give, give_or, guard, invalid, put};
-use crate::transport::{bt_transport, inner};
+use crate::transport::{User, bt_transport, inner};
 
-/// One generation of a batch, in order and in fixed memory. After an error, every call repeats it.
-pub struct bt_stream(Stream);
+/// bt_stream_seek: from the stream's first byte. The three have the values of <stdio.h>.
+pub const BT_SEEK_SET: c_int = 0;
+/// bt_stream_seek: from the next byte that would be read.
+pub const BT_SEEK_CUR: c_int = 1;
+/// bt_stream_seek: from the stream's end.
+pub const BT_SEEK_END: c_int = 2;
+
+/// One generation of a batch, as a file in fixed memory. After an error, every call repeats it.
+pub struct bt_stream(Stream, #[expect(dead_code, reason = "held for its destructor")] User);
 
 /// Many batches in order, with the next ones in flight under a budget of bytes.
-pub struct bt_prefetch(Prefetch);
+pub struct bt_prefetch(Prefetch, #[expect(dead_code, reason = "held for its destructor")] User);
 
 /// Finds a key's owner: from a table, else from a hash that is the same on every platform and in
 /// every release. Each rank builds its own, with the same entries.
 pub struct bt_placement {
     table: RwLock<Placement>,
     ranks: u32,
+}
+
+impl bt_placement {
+    fn read<R>(&self, read: impl FnOnce(&Placement) -> R) -> R {
+        between_forks(|| read(&self.table.read().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    fn write<R>(&self, write: impl FnOnce(&mut Placement) -> R) -> R {
+        between_forks(|| write(&mut self.table.write().unwrap_or_else(PoisonError::into_inner)))
+    }
 }
 
 /// Fetches `count` ranges, all from one generation, in place of the request's own range. It
@@ -64,11 +82,12 @@ pub unsafe extern "C" fn bt_stream_new(
 ) -> bt_status {
     give(out, || {
         // SAFETY: the contract covers `request`.
-        let (transport, request) = (inner(transport)?, unsafe { read(request) }?);
-        Ok(bt_stream(match piece_len {
-            0 => transport.stream(request),
-            _ => transport.stream_with(request, piece_len),
-        }))
+        let (transport, request) = (required(transport, "transport")?, unsafe { read(request) }?);
+        let stream = match piece_len {
+            0 => transport.inner.stream(request),
+            _ => transport.inner.stream_with(request, piece_len),
+        };
+        Ok(bt_stream(stream, transport.keep_running()))
     })
 }
 
@@ -79,6 +98,15 @@ pub extern "C" fn bt_stream_meta(
     out: Option<&mut bt_meta>,
 ) -> bt_status {
     put(out, || required(stream, "stream")?.0.meta().map(bt_meta::from))
+}
+
+/// Gives how many bytes the stream has from start to end. It blocks as bt_stream_meta does.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_stream_len(
+    stream: Option<&mut bt_stream>,
+    out: Option<&mut u64>,
+) -> bt_status {
+    put(out, || required(stream, "stream")?.0.total_len())
 }
 
 /// Blocks for at most `timeout`. Gives the next piece with no copy, BT_PENDING, BT_END or an error.
@@ -123,7 +151,38 @@ pub unsafe extern "C" fn bt_stream_read(
     })
 }
 
-/// Frees the stream, and cancels the rest.
+/// Moves to `offset` bytes from `whence`, and tells `position`, unless NULL, how far that is from
+/// the stream's start. A position past the end reads nothing, and one before the start is
+/// BT_INVALID_INPUT. It blocks until the stream's first piece has arrived.
+///
+/// The owner then keeps the generation until the stream is freed. Without a seek, it does so only
+/// until the last piece is taken, so a first seek after that may lead to BT_CHANGED. An offset of 0
+/// from BT_SEEK_CUR only gives the position.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_stream_seek(
+    stream: Option<&mut bt_stream>,
+    offset: i64,
+    whence: c_int,
+    position: Option<&mut u64>,
+) -> bt_status {
+    guard(|| {
+        let stream = &mut required(stream, "stream")?.0;
+        let before_start = |_| invalid("a stream cannot seek to before its start");
+        let to = match whence {
+            BT_SEEK_SET => SeekFrom::Start(offset.try_into().map_err(before_start)?),
+            BT_SEEK_CUR => SeekFrom::Current(offset),
+            BT_SEEK_END => SeekFrom::End(offset),
+            _ => return Err(invalid(format!("whence is {whence}, which is no BT_SEEK_* value"))),
+        };
+        let reached = stream.seek(to).map_err(from_io)?;
+        if let Some(position) = position {
+            *position = reached;
+        }
+        Ok(())
+    })
+}
+
+/// Frees the stream, and cancels the rest. After bt_close, it may wait as that does.
 #[unsafe(no_mangle)]
 pub extern "C" fn bt_stream_free(stream: Option<Box<bt_stream>>) {
     free(stream);
@@ -140,8 +199,10 @@ pub unsafe extern "C" fn bt_prefetch_new(
     out: Option<&mut *mut bt_prefetch>,
 ) -> bt_status {
     give(out, || {
+        let transport = required(transport, "transport")?;
         // SAFETY: the contract covers `requests`.
-        Ok(bt_prefetch(inner(transport)?.prefetch(unsafe { read_all(requests, count) }?, budget)))
+        let requests = unsafe { read_all(requests, count) }?;
+        Ok(bt_prefetch(transport.inner.prefetch(requests, budget), transport.keep_running()))
     })
 }
 
@@ -162,7 +223,7 @@ pub extern "C" fn bt_prefetch_next(
     })
 }
 
-/// Frees the prefetch, and cancels the rest.
+/// Frees the prefetch, and cancels the rest. After bt_close, it may wait as that does.
 #[unsafe(no_mangle)]
 pub extern "C" fn bt_prefetch_free(prefetch: Option<Box<bt_prefetch>>) {
     free(prefetch);
@@ -182,14 +243,14 @@ pub unsafe extern "C" fn bt_placement_assign(
     owner: u32,
 ) -> bt_status {
     guard(|| {
-        let bt_placement { table, ranks } = required(placement, "placement")?;
+        let placement @ bt_placement { ranks, .. } = required(placement, "placement")?;
         // SAFETY: the contract covers `key`.
         let key = unsafe { key.read() }?;
         if owner >= *ranks {
             let message = format!("its owner, {owner}, is not in a job of {ranks} ranks");
             return Err(invalid(message).with_key(key));
         }
-        table.write().unwrap_or_else(PoisonError::into_inner).assign(key, owner);
+        placement.write(|table| table.assign(key, owner));
         Ok(())
     })
 }
@@ -202,20 +263,16 @@ pub unsafe extern "C" fn bt_placement_owner(
     out: Option<&mut u32>,
 ) -> bt_status {
     put(out, || {
-        let table = required(placement, "placement")?.table.read();
         // SAFETY: the contract covers `key`.
-        Ok(table.unwrap_or_else(PoisonError::into_inner).owner(unsafe { key.read() }?).0)
+        let (placement, key) = (required(placement, "placement")?, unsafe { key.read() }?);
+        Ok(placement.read(|table| table.owner(key)).0)
     })
 }
 
 /// Empties the table, so that every key is hashed again.
 #[unsafe(no_mangle)]
 pub extern "C" fn bt_placement_clear(placement: Option<&bt_placement>) -> bt_status {
-    guard(|| {
-        let table = required(placement, "placement")?.table.write();
-        table.unwrap_or_else(PoisonError::into_inner).clear();
-        Ok(())
-    })
+    guard(|| required(placement, "placement").map(|placement| placement.write(Placement::clear)))
 }
 
 /// Frees the placement.

@@ -11,6 +11,8 @@ mod status;
 
 mod args;
 mod callback;
+/// cbindgen:ignore
+mod fork;
 
 mod open;
 mod transport;

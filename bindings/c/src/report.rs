@@ -1,14 +1,18 @@
 //! Info, stats and the log.
 
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::fs::File;
 use std::io::Write;
-use std::sync::{Mutex, OnceLock};
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use batch_transport::{Counters, Error, ErrorKind, Info, Rank};
 use log::{LevelFilter, Log, Metadata, Record};
 
 use crate::args::{c_string, required};
 use crate::callback::{Context, lock};
+use crate::fork::between_forks;
 use crate::status::{bt_status, guard, invalid, put};
 use crate::transport::{bt_transport, inner};
 
@@ -192,22 +196,37 @@ pub unsafe extern "C" fn bt_set_log(
     log: bt_log_fn,
     context: *mut c_void,
 ) -> bt_status {
-    static LOGGER: Logger = Logger(Mutex::new((None, Context(std::ptr::null_mut()))));
     static INSTALLED: OnceLock<bool> = OnceLock::new();
     guard(|| {
         let filter = LevelFilter::iter().zip(BT_LOG_OFF..=BT_LOG_TRACE).find(|it| it.1 == level);
         let (filter, _) = filter.ok_or_else(|| invalid(format!("{level} is not a log level")))?;
-        if !INSTALLED.get_or_init(|| log::set_logger(&LOGGER).is_ok()) {
+        if !between_forks(|| *INSTALLED.get_or_init(|| log::set_logger(&Logger).is_ok())) {
             let message = "Rust code in this program has already installed a logger";
             return Err(Error::new(ErrorKind::Failed, message));
         }
-        *lock(&LOGGER.0) = (log, Context(context));
+        in_turn(|| between_forks(|| *lock(&SINK) = (log, Context(context))));
         log::set_max_level(filter);
         Ok(())
     })
 }
 
-struct Logger(Mutex<(bt_log_fn, Context)>);
+static SINK: Mutex<(bt_log_fn, Context)> = Mutex::new((None, Context(std::ptr::null_mut())));
+
+/// Runs `work` while no other thread of this process does. The program's log function runs here,
+/// so a fork cannot wait for the lock. Each process has its own instead.
+fn in_turn(work: impl FnOnce()) {
+    static TURN: Mutex<Option<(u32, Arc<Mutex<()>>)>> = Mutex::new(None);
+    let process = std::process::id();
+    let turn = between_forks(|| {
+        let mut turn = lock(&TURN);
+        turn.take_if(|(owner, _)| *owner != process);
+        turn.get_or_insert_with(|| (process, Arc::default())).1.clone()
+    });
+    let _turn = lock(&turn);
+    work();
+}
+
+struct Logger;
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -216,18 +235,21 @@ impl Log for Logger {
 
     fn log(&self, record: &Record<'_>) {
         let (level, message) = (record.level(), record.args());
-        match &*lock(&self.0) {
-            // SAFETY: the contract covers the callback, which the lock keeps from being replaced.
+        in_turn(|| match between_forks(|| *lock(&SINK)) {
+            // SAFETY: the contract covers the callback, which the turn keeps from being replaced.
             (Some(log), context) => unsafe {
                 log(context.0, level as c_int, c_string(message).as_ptr());
             },
             (None, _) if self.enabled(record.metadata()) => {
                 // One write, so that the lines of different ranks do not mix.
                 let line = format!("batch-transport: {level}: {message}\n");
-                let _ = std::io::stderr().write_all(line.as_bytes());
+                // SAFETY: the descriptor is never closed here. `io::stderr` would take a lock that
+                // a fork can catch.
+                let _ =
+                    ManuallyDrop::new(unsafe { File::from_raw_fd(2) }).write_all(line.as_bytes());
             }
             (None, _) => {}
-        }
+        });
     }
 
     fn flush(&self) {}

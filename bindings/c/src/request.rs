@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use batch_transport::{Key, Request, Result, Span};
+use batch_transport::{Error, ErrorKind, Key, Request, Result, Span};
 
 use crate::args::{duration, required, slice};
 use crate::status::invalid;
@@ -158,5 +158,14 @@ pub(crate) unsafe fn read(from: Option<&bt_request>) -> Result<Request> {
 /// `requests` is null or has `count` requests, each as for [`read`].
 pub(crate) unsafe fn read_all(requests: *const bt_request, count: usize) -> Result<Vec<Request>> {
     // SAFETY: passed on from the caller.
-    unsafe { slice(requests, count, "requests")?.iter().map(|it| read(Some(it))).collect() }
+    let requests = unsafe { slice(requests, count, "requests") }?;
+    let mut all = Vec::new();
+    all.try_reserve_exact(count).map_err(|_| {
+        Error::new(ErrorKind::OutOfMemory, format!("no memory for {count} requests"))
+    })?;
+    for request in requests {
+        // SAFETY: passed on from the caller.
+        all.push(unsafe { read(Some(request)) }?);
+    }
+    Ok(all)
 }

@@ -1,7 +1,9 @@
 //! The transport's handle, its peers and its end.
 
 use std::ffi::{CString, c_char};
+use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use batch_transport::{Rank, Result, Transport};
 
@@ -13,7 +15,7 @@ use crate::status::{bt_status, guard, put};
 /// One rank's end of a job: a store of its own batches, and a way to fetch everyone's.
 pub struct bt_transport {
     pub(crate) inner: Arc<dyn Transport>,
-    pub(crate) callbacks: Arc<Outstanding>,
+    pub(crate) running: Arc<Running>,
     pub(crate) info: InfoText,
     address: CString,
 }
@@ -21,7 +23,46 @@ pub struct bt_transport {
 impl bt_transport {
     pub(crate) fn new(inner: Arc<dyn Transport>) -> Self {
         let (info, address) = (InfoText::new(inner.info()), c_string(inner.address()));
-        Self { inner, callbacks: Outstanding::new(), info, address }
+        let running = Arc::new(Running {
+            callbacks: Outstanding::new(),
+            users: AtomicUsize::new(1),
+            closed_handle: AtomicPtr::default(),
+        });
+        Self { inner, running, info, address }
+    }
+
+    pub(crate) fn keep_running(&self) -> User {
+        self.running.users.fetch_add(1, Ordering::Relaxed);
+        User(self.running.clone())
+    }
+}
+
+/// What a transport's handle shares with its streams and prefetches.
+pub(crate) struct Running {
+    pub callbacks: Arc<Outstanding>,
+    /// The handle until `bt_close`, and each [`User`].
+    users: AtomicUsize,
+    /// The handle after `bt_close`. Callbacks may use it until the last of them has returned.
+    closed_handle: AtomicPtr<bt_transport>,
+}
+
+/// Keeps a rank running. The last one to go closes it, and waits for its callbacks.
+pub(crate) struct User(Arc<Running>);
+
+impl Drop for User {
+    fn drop(&mut self) {
+        if self.0.users.fetch_sub(1, Ordering::AcqRel) > 1 {
+            return;
+        }
+        // It is null for a stream that a callback has started during closing.
+        let handle = self.0.closed_handle.swap(ptr::null_mut(), Ordering::Relaxed);
+        // SAFETY: the handle is live, since only the thread that has swapped it out frees it.
+        if let Some(transport) = unsafe { handle.as_ref() } {
+            transport.inner.close();
+            self.0.callbacks.wait();
+            // SAFETY: the handle came from a box, and the program has given it up.
+            drop(unsafe { Box::from_raw(handle) });
+        }
     }
 }
 
@@ -68,25 +109,24 @@ pub extern "C" fn bt_shutdown(transport: Option<&bt_transport>) -> bt_status {
     guard(|| {
         let transport = required(transport, "transport")?;
         let result = transport.inner.shutdown();
-        transport.callbacks.wait();
+        transport.running.callbacks.wait();
         result
     })
 }
 
 /// Frees the handle. Without bt_shutdown, the rank stops at once, which fails its fetches and its
 /// readers', and it waits for callbacks as bt_shutdown does. A stream or a prefetch that is not yet
-/// freed keeps the rank running until it is. Other handles stay valid, and still need freeing.
+/// freed keeps the rank running, and freeing the last of them stops it and waits instead. Other
+/// handles stay valid, and still need freeing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bt_close(transport: *mut bt_transport) {
     guard(|| {
-        // SAFETY: the handle is null or live. The callbacks that closing runs may still use it.
-        let Some(open) = (unsafe { transport.as_ref() }) else { return Ok(()) };
-        if Arc::strong_count(&open.inner) == 1 {
-            open.inner.close();
-            open.callbacks.wait();
+        // SAFETY: the handle is null or live.
+        if let Some(running) = unsafe { transport.as_ref() }.map(|open| open.running.clone()) {
+            running.closed_handle.store(transport, Ordering::Relaxed);
+            // The handle has counted as a user since it was made.
+            drop(User(running));
         }
-        // SAFETY: the handle came from a box, and the caller has given it up.
-        drop(unsafe { Box::from_raw(transport) });
         Ok(())
     });
 }

@@ -333,6 +333,26 @@ static void a_stream_mixes_pieces_and_reads_and_then_ends(void) {
     bt_stream_free(stream);
 }
 
+static void a_stream_seeks_within_its_generation(void) {
+    bt_stream *stream;
+    uint64_t total, at;
+    size_t len;
+    OK(bt_stream_new(reader, &BIG_REQUEST, 100000, &stream));
+    CHECK(bt_stream_len(stream, &total) == BT_OK && total == BIG);
+    OK(bt_clear(owner));
+    CHECK(bt_stream_seek(stream, -10, BT_SEEK_END, &at) == BT_OK && at == BIG - 10);
+    CHECK(bt_stream_read(stream, memory, 99, &len) == BT_OK && len == 10);
+    CHECK(is_pattern(memory, BIG - 10, 10));
+    OK(bt_stream_seek(stream, 7, BT_SEEK_SET, NULL));
+    FAILS(bt_stream_seek(stream, -1, BT_SEEK_SET, &at), BT_INVALID_INPUT, "before its start");
+    FAILS(bt_stream_seek(stream, -8, BT_SEEK_CUR, &at), BT_INVALID_INPUT, "before its start");
+    FAILS(bt_stream_seek(stream, 0, 3, &at), BT_INVALID_INPUT, "whence");
+    CHECK(bt_stream_seek(stream, -2, BT_SEEK_CUR, &at) == BT_OK && at == 5);
+    CHECK(bt_stream_read(stream, memory, BIG, &len) == BT_OK && len == BIG - 5);
+    CHECK(is_pattern(memory, 5, len));
+    bt_stream_free(stream);
+}
+
 static void a_prefetch_gives_each_result_in_its_place(void) {
     const bt_request requests[] = {BIG_REQUEST, {.key = bt_key_int(9)}, LATER};
     bt_prefetch *prefetch;
@@ -366,6 +386,7 @@ int main(void) {
     RUN_PAIR(buffers_and_writers_grow);
     RUN_PAIR(many_keys_and_ranges_come_in_order);
     RUN_PAIR(a_stream_mixes_pieces_and_reads_and_then_ends);
+    RUN_PAIR(a_stream_seeks_within_its_generation);
     RUN_PAIR(a_prefetch_gives_each_result_in_its_place);
     return 0;
 }

@@ -128,6 +128,30 @@ static void iostreams_write_and_read_batches() {
     CHECK(throws(BT_INVALID_INPUT, "length", [&] { job.publish("x", std::move(broken)); }));
 }
 
+static void an_istream_seeks_within_one_generation() {
+    Job job;
+    job.publish_copy(me, "one two three four");
+    Stream pieces = job.stream(job.theirs(), 5), whole = job.stream(job.theirs());
+    CHECK(pieces.size() == 18 && whole.size() == 18);
+    MPI_Barrier(MPI_COMM_WORLD);
+    job.clear();
+    MPI_Barrier(MPI_COMM_WORLD);
+
+    std::string word;
+    while (std::istream(&whole) >> word) {}
+    for (Stream *stream : {&pieces, &whole}) {
+        std::istream in(stream);
+        CHECK(in.seekg(0) >> word && word == "one" && in.tellg() == 3);
+        CHECK(in.seekg(-2, std::ios::cur) >> word && word == "ne");
+        CHECK(in.seekg(-4, std::ios::end) >> word && word == "four" && in.eof());
+        CHECK(in.seekg(8) >> word && word == "three" && in.tellg() == 13);
+        CHECK(in.seekg(-14, std::ios::cur).fail() && !in.bad());
+        in.clear();
+        CHECK(in.tellg() == 13 && in.seekg(16) && stream->next()->view() == "ur");
+        CHECK(in.tellg() == 18 && in.seekg(99).get() == EOF);
+    }
+}
+
 static void options_ranges_and_prefetch_give_their_bytes() {
     Job job;
     job.store(me, pattern(1000));
@@ -207,6 +231,7 @@ int main(int argc, char **argv) {
     RUN(a_future_waits_and_calls_back);
     RUN(containers_are_kept_alive_only_while_they_are_lent);
     RUN(iostreams_write_and_read_batches);
+    RUN(an_istream_seeks_within_one_generation);
     RUN(options_ranges_and_prefetch_give_their_bytes);
     RUN(the_destructor_serves_until_the_other_rank_is_done);
     RUN(an_exception_does_not_wait_for_the_other_rank);

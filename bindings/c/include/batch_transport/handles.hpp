@@ -2,6 +2,8 @@
 #ifndef BATCH_TRANSPORT_HANDLES_HPP
 #define BATCH_TRANSPORT_HANDLES_HPP
 
+#include <ios>
+#include <limits>
 #include <optional>
 #include <streambuf>
 #include <variant>
@@ -117,10 +119,12 @@ private:
 
 // One generation of a batch in fixed memory, as pieces or through std::istream(&stream). An
 // istream shows a failed fetch as badbit, or rethrows the Error if its exceptions() has badbit.
+// It seeks as bt_stream_seek does.
 class [[nodiscard]] Stream : public std::streambuf {
 public:
-    // Blocks until the first piece has arrived.
+    // Both block until the first piece has arrived.
     bt_meta meta() { return detail::call<bt_meta>(bt_stream_meta, handle_.get()); }
+    std::uint64_t size() { return detail::call<std::uint64_t>(bt_stream_len, handle_.get()); }
 
     // Blocks for the bytes that follow those already read, with no copy. Nothing at the end.
     std::optional<Batch> next() {
@@ -134,15 +138,52 @@ public:
 protected:
     int_type underflow() override {
         if (gptr() == egptr()) {
-            show(Batch());
-            show(Batch(detail::call<bt_batch *>(bt_stream_next, handle_.get(), BT_FOREVER)));
+            // The last piece stays at the end, so that a short batch can seek with no fetch.
+            bt_batch *piece = detail::call<bt_batch *>(bt_stream_next, handle_.get(), BT_FOREVER);
+            if (!piece)
+                return traits_type::eof();
+            show(Batch(piece));
         }
-        return gptr() == egptr() ? traits_type::eof() : traits_type::to_int_type(*gptr());
+        return traits_type::to_int_type(*gptr());
+    }
+
+    pos_type seekoff(off_type offset, std::ios_base::seekdir from,
+                     std::ios_base::openmode which) override {
+        const pos_type refused(off_type(-1));
+        if (!(which & std::ios_base::in))
+            return refused;
+        // The C stream is always at the end of the piece that is shown.
+        const off_type piece_end = seek(0, BT_SEEK_CUR), here = piece_end - (egptr() - gptr());
+        if (from == std::ios_base::cur && offset == 0)
+            return here;
+        off_type origin = from == std::ios_base::cur ? here : 0;
+        if (from == std::ios_base::end)
+            origin = static_cast<off_type>(size());
+        if (offset < -origin || offset > std::numeric_limits<off_type>::max() - origin)
+            return refused;
+        const off_type target = origin + offset, behind = piece_end - target;
+        if (behind >= 0 && behind <= egptr() - eback()) {
+            // It moves nothing, but has the owner keep the generation.
+            seek(piece_end, BT_SEEK_SET);
+            setg(eback(), egptr() - behind, egptr());
+        } else {
+            seek(target, BT_SEEK_SET);
+            show(Batch());
+        }
+        return target;
+    }
+    pos_type seekpos(pos_type position, std::ios_base::openmode which) override {
+        return seekoff(off_type(position), std::ios_base::beg, which);
     }
 
 private:
     friend Transport;
     explicit Stream(bt_stream *handle) : handle_(handle) {}
+
+    off_type seek(off_type offset, int whence) {
+        return static_cast<off_type>(
+            detail::call<std::uint64_t>(bt_stream_seek, handle_.get(), offset, whence));
+    }
 
     void show(Batch piece) {
         piece_ = std::move(piece);

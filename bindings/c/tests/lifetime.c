@@ -1,0 +1,179 @@
+// Callbacks at the end of a transport, and forks while other threads are in the library.
+#include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "pair.h"
+
+static const bt_request NEVER = {.key = {.number = 2}, .options = BT_MIN_VERSION};
+
+static void pause_briefly(void) {
+    nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL);
+}
+
+static bt_transport *closing;
+
+static void use_transport_then_count(void *calls, bt_status status, bt_batch *batch) {
+    bt_stream *stream;
+    pause_briefly();
+    CHECK(status == BT_CLOSING && !batch);
+    OK(bt_stream_new(closing, &BIG_REQUEST, 0, &stream));
+    CHECK(bt_stream_next(stream, BT_FOREVER, &batch) == BT_CLOSING);
+    bt_stream_free(stream);
+    count(calls);
+}
+
+static void whichever_handle_goes_last_waits_for_the_callbacks(void) {
+    for (int last = 0; last < 3; last++) {
+        atomic_int calls = 0;
+        bt_stream *stream;
+        bt_prefetch *prefetch;
+        bt_future *future;
+        bt_batch *batch;
+        open_pair();
+        closing = reader;
+        OK(bt_stream_new(reader, &BIG_REQUEST, 0, &stream));
+        OK(bt_prefetch_new(reader, &BIG_REQUEST, 1, 1, &prefetch));
+        OK(bt_fetch(reader, &NEVER, &future));
+        OK(bt_future_then(future, use_transport_then_count, &calls));
+        for (int step = 1; step <= 3; step++) {
+            CHECK(calls == 0);
+            switch ((last + step) % 3) {
+            case 0:
+                bt_close(reader);
+                break;
+            case 1:
+                OK(bt_stream_next(stream, BT_FOREVER, &batch));
+                CHECK(has_pattern(batch, 0, BIG));
+                bt_stream_free(stream);
+                break;
+            default:
+                bt_prefetch_free(prefetch);
+            }
+        }
+        CHECK(calls == 1);
+        bt_close(owner);
+    }
+}
+
+// Runs `check` in a child, which a deadlock would keep until the alarm.
+static void in_a_child(void (*check)(void)) {
+    int status = -1;
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(30);
+        check();
+        _exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static bt_future *inherited_future;
+static bt_stream *inherited_stream;
+static bt_prefetch *inherited_prefetch;
+
+static void note_status(void *noted, bt_status status, bt_batch *batch) {
+    *(bt_status *)noted = status;
+    bt_batch_free(batch);
+}
+
+static void use_inherited_handles(void) {
+    bt_status noted = BT_OK;
+    bt_batch *batch;
+    OK(bt_future_then(inherited_future, note_status, &noted));
+    CHECK(noted == BT_INVALID_INPUT);
+    FAILS(bt_stream_next(inherited_stream, BT_FOREVER, &batch), BT_INVALID_INPUT, "parent");
+    FAILS(bt_prefetch_next(inherited_prefetch, BT_FOREVER, &batch), BT_INVALID_INPUT, "parent");
+    bt_close(reader);
+    bt_stream_free(inherited_stream);
+    bt_prefetch_free(inherited_prefetch);
+}
+
+static void a_child_gets_errors_from_inherited_handles_and_can_free_them(void) {
+    bt_status noted = BT_OK;
+    OK(bt_fetch(reader, &NEVER, &inherited_future));
+    OK(bt_future_then(inherited_future, note_status, &noted));
+    OK(bt_fetch(reader, &NEVER, &inherited_future));
+    OK(bt_stream_new(reader, &NEVER, 0, &inherited_stream));
+    OK(bt_prefetch_new(reader, &NEVER, 1, 1, &inherited_prefetch));
+    in_a_child(use_inherited_handles);
+    bt_future_free(inherited_future);
+    bt_stream_free(inherited_stream);
+    bt_prefetch_free(inherited_prefetch);
+    OK(bt_shutdown(reader));
+    CHECK(noted == BT_CLOSING);
+}
+
+static atomic_int is_busy, may_finish;
+static bt_placement *placement;
+
+static void *assign_until_told(void *unused) {
+    for (; !may_finish; is_busy = 1)
+        OK(bt_placement_assign(placement, bt_key_int(1), 3));
+    return unused;
+}
+
+static void use_placement(void) {
+    uint32_t rank;
+    CHECK(bt_placement_owner(placement, bt_key_int(1), &rank) == BT_OK && rank == 3);
+    OK(bt_placement_clear(placement));
+}
+
+static void a_child_can_use_a_placement_that_another_thread_was_changing(void) {
+    pthread_t thread;
+    is_busy = may_finish = 0;
+    OK(bt_placement_new(4, &placement));
+    CHECK(pthread_create(&thread, NULL, assign_until_told, NULL) == 0);
+    EVENTUALLY(is_busy);
+    for (int round = 0; round < 50; round++)
+        in_a_child(use_placement);
+    may_finish = 1;
+    pthread_join(thread, NULL);
+    bt_placement_free(placement);
+}
+
+static void log_until_told(void *context, int level, const char *message) {
+    (void)context, (void)level, (void)message;
+    is_busy = 1;
+    EVENTUALLY(may_finish);
+}
+
+static void count_line(void *lines, int level, const char *message) {
+    (void)level, (void)message;
+    count(lines);
+}
+
+// Opening logs what it has chosen.
+static void *open_and_close(void *unused) {
+    bt_transport *transport;
+    OK(bt_open_manual((const char *[]){"backend=local", NULL}, 0, 0, &transport));
+    bt_close(transport);
+    return unused;
+}
+
+static void use_log(void) {
+    static atomic_int lines;
+    OK(bt_set_log(BT_LOG_INFO, count_line, &lines));
+    open_and_close(NULL);
+    CHECK(lines > 0);
+}
+
+static void a_child_can_log_though_another_thread_was_logging(void) {
+    pthread_t thread;
+    is_busy = may_finish = 0;
+    OK(bt_set_log(BT_LOG_INFO, log_until_told, NULL));
+    CHECK(pthread_create(&thread, NULL, open_and_close, NULL) == 0);
+    EVENTUALLY(is_busy);
+    in_a_child(use_log);
+    may_finish = 1;
+    pthread_join(thread, NULL);
+    OK(bt_set_log(BT_LOG_OFF, NULL, NULL));
+}
+
+int main(void) {
+    RUN(a_child_can_log_though_another_thread_was_logging);
+    RUN(a_child_can_use_a_placement_that_another_thread_was_changing);
+    RUN_PAIR(a_child_gets_errors_from_inherited_handles_and_can_free_them);
+    RUN(whichever_handle_goes_last_waits_for_the_callbacks);
+    return 0;
+}
