@@ -5,9 +5,9 @@ use std::time::Duration;
 use batch_transport::{Key, Rank, Request};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyString};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
-use crate::errors::invalid;
+use crate::errors::{invalid, named};
 
 const OPTIONS: &str = "start, end, min_version, generation, checksum, hold, max_len and deadline";
 
@@ -93,6 +93,25 @@ pub fn request(
 /// An owner, a key and options.
 pub type Spelled<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyDict>);
 
-pub fn requests(spelled: &[Spelled<'_>]) -> PyResult<Vec<Request>> {
-    spelled.iter().map(|(owner, key, options)| request(owner, key, Some(options))).collect()
+/// Converts each item, where extracting a `Vec` would abort for lack of memory.
+pub fn each<'py, T>(
+    items: &Bound<'py, PyList>,
+    convert: impl Fn(Bound<'py, PyAny>) -> PyResult<T>,
+) -> PyResult<Vec<T>> {
+    let mut all = Vec::new();
+    all.try_reserve_exact(items.len()).map_err(|_| {
+        let message = format!("no memory for a list of {} requests or ranges", items.len());
+        named(items.py(), "OutOfMemoryError", &message)
+    })?;
+    for item in items {
+        all.push(convert(item)?);
+    }
+    Ok(all)
+}
+
+pub fn requests(spelled: &Bound<'_, PyList>) -> PyResult<Vec<Request>> {
+    each(spelled, |item| {
+        let (owner, key, options): Spelled<'_> = item.extract()?;
+        request(&owner, &key, Some(&options))
+    })
 }

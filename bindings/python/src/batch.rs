@@ -1,36 +1,57 @@
 //! Immutable bytes: what a fetch gives, and what any buffer becomes when it is published.
 
 use std::ffi::c_int;
-use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::{io, ptr};
 
+use batch_transport::{BatchMut, Meta, Result};
 use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PySlice};
+use pyo3::types::{PyBytes, PyMemoryView, PySlice};
 use pyo3::{IntoPyObjectExt, ffi};
 
-use crate::courier;
+use crate::contents::{Contents, Reading};
 use crate::errors::OrRaise;
-use crate::process::Local;
-use crate::source::{Exported, LONG, detach_if_long, export};
+use crate::lent;
+use crate::source::{Exported, LONG, detach_if_long, export, to_bytes};
 
-/// Immutable bytes with a read-only buffer, which may outlive their transport.
+/// Bytes with a read-only buffer, which may outlive their transport.
 ///
-/// `memoryview`, `numpy.frombuffer` and `pyarrow.py_buffer` use them with no copy, as do slicing
-/// and publishing.
+/// `memoryview`, `numpy.frombuffer` and `pyarrow.py_buffer` use them in place, as does slicing. A
+/// write that ignores the read-only flag changes only this batch and its slices.
 #[pyclass(frozen, sequence, module = "batch_transport")]
-pub struct Batch(Local<batch_transport::Batch>);
+#[derive(Clone)]
+pub struct Batch {
+    contents: Arc<Contents>,
+    range: Range<usize>,
+    meta: Meta,
+}
 
 impl From<batch_transport::Batch> for Batch {
     fn from(batch: batch_transport::Batch) -> Self {
-        Self(Local::new(batch))
+        Self { range: 0..batch.len(), meta: batch.meta(), contents: Arc::new(Contents::new(batch)) }
     }
 }
 
 impl Batch {
-    /// A forked child has the bytes too, and since it never drops this handle, never frees them.
-    fn bytes(&self) -> &batch_transport::Batch {
-        self.0.even_if_inherited()
+    fn read(&self, py: Python<'_>) -> Reading<'_> {
+        self.contents.read(py, self.range.clone())
+    }
+
+    /// `start` and `len` are within the batch.
+    fn slice(&self, start: usize, len: usize) -> Self {
+        let start = self.range.start + start;
+        Self { range: start..start + len, ..self.clone() }
+    }
+
+    /// The part of a batch that `buffer` is a plain view of, if it is one.
+    fn behind(buffer: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let view = PyMemoryView::from(buffer)?;
+        let Ok(batch) = view.getattr("obj")?.cast_into::<Self>() else { return Ok(None) };
+        let whole = batch.get().read(buffer.py()).as_ptr().addr();
+        let part = Exported::readable(&view)?;
+        Ok(part.contiguous().map(|start| batch.get().slice(start.addr() - whole, part.len())))
     }
 }
 
@@ -39,46 +60,60 @@ impl Batch {
     /// The size of the whole batch, even if these bytes are only a part of it.
     #[getter]
     fn size(&self) -> u64 {
-        self.bytes().meta().size
+        self.meta.size
     }
 
     /// The version that the batch was published with.
     #[getter]
     fn version(&self) -> u64 {
-        self.bytes().meta().version
+        self.meta.version
     }
 
     /// Identifies one publish among all of its owner's.
     #[getter]
     fn generation(&self) -> u64 {
-        self.bytes().meta().generation
+        self.meta.generation
     }
 
     fn __len__(&self) -> usize {
-        self.bytes().len()
+        self.range.len()
     }
 
     fn __getitem__(&self, py: Python<'_>, index: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
-        let bytes = self.bytes();
         let Ok(slice) = index.cast::<PySlice>() else {
             let index: isize = index.extract()?;
+            let bytes = self.read(py);
             let at = if index < 0 { bytes.len().wrapping_add_signed(index) } else { index as _ };
             let byte = bytes.get(at).ok_or_else(|| PyIndexError::new_err("index out of range"));
             return byte?.into_py_any(py);
         };
-        let slice = slice.indices(bytes.len() as isize)?;
+        let slice = slice.indices(self.range.len() as isize)?;
         if slice.step != 1 {
             return Err(PyValueError::new_err("a step needs a memoryview of the batch"));
         }
-        let start = slice.start as usize;
-        Self::from(bytes.slice(start..start + slice.slicelength)).into_py_any(py)
+        self.slice(slice.start as usize, slice.slicelength).into_py_any(py)
     }
 
     fn __eq__(&self, py: Python<'_>, other: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
-        let Ok(other) = Exported::readable(other) else { return Ok(py.NotImplemented()) };
-        let ours = &self.bytes()[..];
-        let compare = || other.len() == ours.len() && other.write_to(&mut Expect(ours)).is_ok();
+        let Ok(other) = Data::of(other) else { return Ok(py.NotImplemented()) };
+        let ours = self.read(py);
+        let compare = || other.len() == ours.len() && other.write_to(&mut Expect(&ours)).is_ok();
         detach_if_long(py, ours.len(), compare).into_py_any(py)
+    }
+
+    /// Spares `bytes(batch)` an export, which might copy too.
+    fn __bytes__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        to_bytes(py, &self.read(py))
+    }
+
+    fn __reduce_ex__(this: &Bound<'_, Self>, protocol: i32) -> PyResult<Py<PyAny>> {
+        let (py, Meta { size, version, generation }) = (this.py(), this.get().meta);
+        let data = match protocol {
+            ..5 => this.get().__bytes__(py)?.into_any(),
+            _ => py.import("_pickle")?.call_method1("PickleBuffer", (this,))?,
+        };
+        let unpickle = py.import("batch_transport._native")?.getattr("unpickle_batch")?;
+        (unpickle, (data, size, version, generation)).into_py_any(py)
     }
 
     fn __repr__(&self) -> String {
@@ -90,8 +125,56 @@ impl Batch {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        // SAFETY: the class is frozen, so it has these bytes for as long as it lives.
-        unsafe { export(&this, &this.get().bytes()[..], false, view, flags) }
+        let Self { contents, range, .. } = this.get();
+        let start = contents.export(this.py())?.as_ptr().wrapping_add(range.start);
+        // SAFETY: the range is within the contents, which a frozen class keeps as long as it lives.
+        unsafe { export(&this, ptr::slice_from_raw_parts(start, range.len()), false, view, flags) }
+    }
+}
+
+/// Stored pickles name this function and its arguments, so neither may change.
+#[pyfunction]
+pub fn unpickle_batch(
+    data: &Bound<'_, PyAny>,
+    size: u64,
+    version: u64,
+    generation: u64,
+) -> PyResult<Batch> {
+    let batch = match data.cast::<Batch>() {
+        Ok(batch) => Some(batch.get().clone()),
+        Err(_) => Batch::behind(data)?,
+    };
+    let batch = batch.map_or_else(|| snapshot(data, BatchMut::zeroed).map(Batch::from), Ok)?;
+    Ok(Batch { meta: Meta { size, version, generation }, ..batch })
+}
+
+/// The bytes of any buffer, to copy or compare. A `Batch` is not exported for that.
+pub enum Data<'a> {
+    Batch(Reading<'a>),
+    Other(Exported<'a>),
+}
+
+impl<'a> Data<'a> {
+    pub fn of(object: &'a Bound<'_, PyAny>) -> PyResult<Self> {
+        match object.cast::<Batch>() {
+            Ok(batch) => Ok(Self::Batch(batch.get().read(object.py()))),
+            Err(_) => Exported::readable(object).map(Self::Other),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Batch(bytes) => bytes.len(),
+            Self::Other(buffer) => buffer.len(),
+        }
+    }
+
+    /// Writes the bytes in C order.
+    pub fn write_to(&self, out: &mut impl io::Write) -> io::Result<()> {
+        match self {
+            Self::Batch(bytes) => out.write_all(bytes),
+            Self::Other(buffer) => buffer.write_to(out),
+        }
     }
 }
 
@@ -109,48 +192,25 @@ impl io::Write for Expect<'_> {
     }
 }
 
-/// A `bytes` object in the store. It may be dropped on a thread of the library's, where PyO3 only
-/// queues the reference for release.
-struct Lent {
-    bytes: PyBackedBytes,
-    /// Declared last, so that it runs when the reference is in the queue.
-    _wake: WakeCourier,
-}
-
-struct WakeCourier;
-
-impl Drop for WakeCourier {
-    fn drop(&mut self) {
-        courier::wake();
-    }
-}
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-/// The bytes of `data` as they are now, for good.
+/// The bytes of `data` as they are now, for good. A copy goes into memory from `allocate`.
 ///
-/// Only two types are sure never to change. A read-only flag says nothing, since it may be on a
-/// view of memory that another object writes.
+/// Only `bytes`, and a `Batch` that was never exported, are sure not to change. A read-only flag
+/// says nothing, since it may be on a view of memory that another object writes.
 pub fn snapshot(
-    transport: &dyn batch_transport::Transport,
     data: &Bound<'_, PyAny>,
+    allocate: impl FnOnce(usize) -> Result<BatchMut> + Send,
 ) -> PyResult<batch_transport::Batch> {
-    if let Ok(batch) = data.cast::<Batch>() {
-        return Ok(batch.get().bytes().clone());
-    }
     if let Ok(bytes) = data.cast_exact::<PyBytes>()
         && bytes.as_bytes().len() >= LONG
     {
-        let lent = Lent { bytes: bytes.clone().into(), _wake: WakeCourier };
-        return Ok(batch_transport::Batch::from_owner(lent));
+        return Ok(lent::batch(bytes));
     }
-    let source = Exported::readable(data)?;
+    let source = Data::of(data)?;
+    if let Data::Batch(Reading::Immutable(batch)) = source {
+        return Ok(batch);
+    }
     let copy = || -> io::Result<_> {
-        let mut copy = transport.allocate(source.len())?;
+        let mut copy = allocate(source.len())?;
         source.write_to(&mut &mut copy[..])?;
         Ok(copy.freeze())
     };

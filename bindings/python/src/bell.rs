@@ -1,7 +1,7 @@
 //! Wakes an event loop from the library's threads, through a descriptor that the loop watches.
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::Wake;
 
 use pyo3::prelude::*;
@@ -38,18 +38,17 @@ impl Bell {
     }
 }
 
-/// One waker for every loop that awaits the same thing, since a fetch keeps only its last waker.
+/// One waker for every loop that awaits the same thing. It keeps no closed loop's descriptor open.
 #[derive(Default)]
-pub struct Listeners(Mutex<Vec<(Arc<Shared>, usize)>>);
+pub struct Listeners(Mutex<Vec<(Weak<Shared>, usize)>>);
 
 impl Listeners {
+    /// All of a loop's tasks share one entry, so only waking may remove it.
     pub fn add(&self, bell: &Bell, token: usize) {
-        self.remove(bell, token);
-        lock(&self.0).push((bell.0.clone(), token));
-    }
-
-    pub fn remove(&self, bell: &Bell, token: usize) {
-        lock(&self.0).retain(|(other, known)| !(Arc::ptr_eq(other, &bell.0) && *known == token));
+        let mut listeners = lock(&self.0);
+        let bell = Arc::downgrade(&bell.0);
+        listeners.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&bell));
+        listeners.push((bell, token));
     }
 }
 
@@ -57,6 +56,7 @@ impl Wake for Listeners {
     fn wake(self: Arc<Self>) {
         let listeners = std::mem::take(&mut *lock(&self.0));
         for (bell, token) in listeners {
+            let Some(bell) = bell.upgrade() else { continue };
             lock(&bell.rung).push(token);
             // It fails only if the count is full, and then it is readable already.
             let _ = rustix::io::write(&bell.descriptor, &1_u64.to_ne_bytes());

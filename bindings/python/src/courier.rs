@@ -31,8 +31,7 @@ fn send(datagram: &[u8]) -> bool {
     rustix::net::send(socket, datagram, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).is_ok()
 }
 
-/// Has the courier call into this module, at which PyO3 releases the Python objects that other
-/// threads have dropped. If the socket is full, the courier is about to do so anyway.
+/// Has the courier look for memory to free. If the socket is full, it is about to do so anyway.
 pub fn wake() {
     send(&[]);
 }

@@ -1,7 +1,6 @@
 //! Batches that are still being filled: in place, or by appending.
 
 use std::ffi::c_int;
-use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use batch_transport::{BatchMut, BatchWriter};
@@ -10,33 +9,25 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use crate::batch::Batch;
+use crate::batch::{Batch, Data};
+use crate::contents::Exposed;
 use crate::errors::OrRaise;
 use crate::lock;
-use crate::process::{self, Local};
-use crate::source::{Exported, detach_if_long, export};
+use crate::process::Local;
+use crate::source::{detach_if_long, export};
+use crate::views::{self, ManagedBuffer, Views};
 
 fn finished() -> PyErr {
     PyValueError::new_err("the batch is already finished")
 }
 
-struct Memory {
-    batch: BatchMut,
-    bytes: NonNull<[u8]>,
-}
-
-// SAFETY: `bytes` points into `batch`, which is `Send` and is not touched while it is shared.
-unsafe impl Send for Memory {}
-// SAFETY: as above.
-unsafe impl Sync for Memory {}
-
 /// What a draft's views refer to.
 ///
-/// Counting exports would not show that the writers are gone: `numpy.ndarray(buffer=...)` and
-/// `torch.frombuffer` release the buffer at once, and keep only the pointer and the exporter. So
-/// the exporter is an object of its own, whose life is the loan.
+/// Counting exports would not show that the writers are gone: `numpy.ndarray(buffer=...)` releases
+/// the buffer at once, and keeps only the pointer and the exporter. So the exporter is an object of
+/// its own, whose life is the loan.
 #[pyclass(frozen, module = "batch_transport._native")]
-struct Loan(Arc<Memory>);
+struct Loan(Arc<Exposed>);
 
 #[pymethods]
 impl Loan {
@@ -46,22 +37,23 @@ impl Loan {
         flags: c_int,
     ) -> PyResult<()> {
         // SAFETY: the loan keeps the memory, which is not frozen while any loan lives.
-        unsafe { export(&this, this.get().0.bytes.as_ptr(), true, view, flags) }
+        unsafe { export(&this, this.get().0.bytes().as_ptr(), true, view, flags) }
     }
 }
 
 /// Zeroed memory to fill in place through `view`, and then `finish` and publish with no copy.
 #[pyclass(frozen, module = "batch_transport")]
-pub struct Draft {
-    memory: Local<Mutex<Option<Arc<Memory>>>>,
-    forks: u64,
+pub struct Draft(Local<Mutex<Option<Unfinished>>>);
+
+struct Unfinished {
+    memory: Arc<Exposed>,
+    views: Views,
 }
 
 impl Draft {
-    pub fn new(mut batch: BatchMut) -> Self {
-        let bytes = NonNull::from(&mut batch[..]);
-        let memory = Mutex::new(Some(Arc::new(Memory { batch, bytes })));
-        Self { memory: Local::new(memory), forks: process::forks() }
+    pub fn new(batch: BatchMut) -> Self {
+        let memory = Arc::new(Exposed::new(batch));
+        Self(Local::new(Mutex::new(Some(Unfinished { memory, views: Views::default() }))))
     }
 }
 
@@ -69,26 +61,50 @@ impl Draft {
 impl Draft {
     /// A writable view of the bytes.
     fn view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
-        let memory = lock(self.memory.get(py)?).clone().ok_or_else(finished)?;
-        PyMemoryView::from(Bound::new(py, Loan(memory))?.as_any())
+        let draft = self.0.get(py)?;
+        let memory = lock(draft).as_ref().ok_or_else(finished)?.memory.clone();
+        let view = PyMemoryView::from(Bound::new(py, Loan(memory))?.as_any())?;
+        let buffer = ManagedBuffer::of(&view)?;
+        lock(draft).as_mut().ok_or_else(finished)?.views.add(py, buffer);
+        Ok(view)
     }
 
-    /// Makes the bytes immutable. Raises `BufferError` while a view, or an array made from one,
-    /// still exists.
+    /// Makes the bytes immutable. Raises `BufferError` while a view that was not released, or an
+    /// array made from one, still exists.
     fn finish(&self, py: Python<'_>) -> PyResult<Batch> {
-        let taken = {
-            let mut memory = lock(self.memory.get(py)?);
-            let taken = Arc::try_unwrap(memory.take().ok_or_else(finished)?);
-            taken.map_err(|shared| *memory = Some(shared))
+        let Unfinished { memory, mut views } = {
+            let mut draft = lock(self.0.get(py)?);
+            if Arc::strong_count(&draft.as_ref().ok_or_else(finished)?.memory) > 1 {
+                return Err(PyBufferError::new_err(
+                    "the draft can still be written; `del` its views and the arrays made from them",
+                ));
+            }
+            draft.take().ok_or_else(finished)?
         };
-        let message =
-            "the draft can still be written; `del` its views and the arrays made from them";
-        let Memory { batch, .. } = taken.map_err(|()| PyBufferError::new_err(message))?;
-        if self.forks == process::forks() {
-            return Ok(batch.freeze().into());
+        views::free_recent_drafts(py);
+        let mut batch = Arc::into_inner(memory).expect("no loan is left").into_inner();
+        if !views.any_exists(py) {
+            return Ok(detach_if_long(py, batch.len(), || batch.freeze()).into());
         }
-        // A child may have inherited a view, and the pages may be shared with it.
-        Ok(py.detach(|| batch_transport::Batch::copy_from(&batch)).or_raise(py)?.into())
+        // A released view may belong to a tensor that still has the address.
+        let snapshot = detach_if_long(py, batch.len(), || batch.snapshot());
+        let memory = Arc::new(Exposed::new(batch));
+        match snapshot {
+            Ok(_) => views.keep(py, memory),
+            Err(_) => *lock(self.0.get(py)?) = Some(Unfinished { memory, views }),
+        }
+        Ok(snapshot.or_raise(py)?.into())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.0.is_inherited()
+            && let Some(Unfinished { memory, views }) = lock(self.0.even_if_inherited()).take()
+        {
+            // Only the interpreter drops a draft, so this thread has the GIL already.
+            Python::try_attach(|py| views.keep(py, memory));
+        }
     }
 }
 
@@ -105,7 +121,7 @@ impl From<BatchWriter> for Writer {
 #[pymethods]
 impl Writer {
     fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let (writer, source) = (self.0.get(py)?, Exported::readable(data)?);
+        let (writer, source) = (self.0.get(py)?, Data::of(data)?);
         let written = detach_if_long(py, source.len(), || {
             let mut writer = lock(writer);
             // Part of the data may be in the batch after a failure, so it must not be finished.

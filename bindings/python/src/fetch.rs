@@ -14,10 +14,11 @@ use crate::bell::Bell;
 use crate::errors::{self, OrRaise};
 use crate::waiting::{Pending, Shared};
 
+/// Clones share their contents, so that an export finds the library's batch with no other handle.
 #[derive(Clone)]
 pub enum Outcome {
-    One(batch_transport::Batch),
-    Many(Vec<batch_transport::Batch>),
+    One(Batch),
+    Many(Vec<Batch>),
 }
 
 pub enum Progress {
@@ -38,8 +39,10 @@ impl Progress {
     /// The result of a fetch that is ready, which it keeps for the next caller.
     fn outcome(&mut self) -> Result<Outcome> {
         let outcome = match std::mem::replace(self, Self::Done(Ok(Outcome::Many(Vec::new())))) {
-            Self::One(fetch) => fetch.wait().map(Outcome::One),
-            Self::Ranges(fetch) => fetch.wait().map(Outcome::Many),
+            Self::One(fetch) => fetch.wait().map(|batch| Outcome::One(batch.into())),
+            Self::Ranges(fetch) => {
+                fetch.wait().map(|all| Outcome::Many(all.into_iter().map(Batch::from).collect()))
+            }
             Self::Done(outcome) => outcome,
         };
         *self = Self::Done(outcome.clone());
@@ -88,8 +91,8 @@ impl Fetch {
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let timeout = seconds(py, "timeout", timeout)?;
         match self.0.when_ready(py, timeout, Progress::outcome)?.or_raise(py)? {
-            Outcome::One(batch) => Batch::from(batch).into_py_any(py),
-            Outcome::Many(all) => Vec::from_iter(all.into_iter().map(Batch::from)).into_py_any(py),
+            Outcome::One(batch) => batch.into_py_any(py),
+            Outcome::Many(all) => all.into_py_any(py),
         }
     }
 
@@ -103,6 +106,11 @@ impl Fetch {
         self.0.end_if(py, |progress| !progress.is_ready())
     }
 
+    /// Whether `cancel` has stopped it.
+    fn cancelled(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.0.peek(py, |_| ())?.is_none())
+    }
+
     fn _poll(&self, py: Python<'_>, bell: &Bell, token: usize) -> PyResult<bool> {
         self.0.poll(py, bell, token)
     }
@@ -110,7 +118,7 @@ impl Fetch {
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         // The module is loaded, and the coroutine is only made here: no Python code runs yet.
         let coroutine =
-            this.py().import("batch_transport._aio")?.call_method1("result", (this,))?;
+            this.py().import("batch_transport._aio")?.call_method1("outcome", (this,))?;
         coroutine.call_method0("__await__")
     }
 }

@@ -17,7 +17,10 @@ mod courier;
 mod waiting;
 
 mod arguments;
+mod contents;
+mod lent;
 mod source;
+mod views;
 
 mod batch;
 mod draft;
@@ -42,16 +45,18 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        batch::Batch,
+        batch::{Batch, unpickle_batch},
         bell::Bell,
         courier::{lost_logs, set_courier},
         draft::{Draft, Writer},
         fetch::{Fetch, Prefetch},
+        lent::release_bytes,
         opening::Opening,
         placement::Placement,
-        process::{after_fork_in_child, before_fork, close_at_exit},
+        process::{after_fork_in_child, after_fork_in_parent, before_fork, close_at_exit},
         stream::Stream,
         transport::Transport,
+        views::free_drafts,
     };
 
     #[pymodule_init]

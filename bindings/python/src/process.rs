@@ -1,8 +1,10 @@
 //! What becomes of our objects when the process forks or exits.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use batch_transport::Transport;
 use pyo3::prelude::*;
@@ -11,7 +13,10 @@ use crate::{errors, lock};
 
 /// How many forks lie between the first process and this one.
 static DEPTH: AtomicU64 = AtomicU64::new(0);
-static FORKS: AtomicU64 = AtomicU64::new(0);
+/// Threads that are about to fork. Changed only with the GIL.
+static FORKING: AtomicUsize = AtomicUsize::new(0);
+/// Threads in [`detach_between_forks`]. Raised only with the GIL.
+static DETACHED: AtomicUsize = AtomicUsize::new(0);
 /// Locked only with the GIL, so never at a fork.
 static OPEN: Mutex<Vec<Weak<dyn Transport>>> = Mutex::new(Vec::new());
 static EXITING_THREAD: OnceLock<ThreadId> = OnceLock::new();
@@ -53,18 +58,41 @@ impl<T> Drop for Local<T> {
     }
 }
 
-/// A number that changes when this process forks.
-pub fn forks() -> u64 {
-    FORKS.load(Relaxed)
+/// Runs work that a forked child must not find half done, without the GIL if no fork is under way.
+pub fn detach_between_forks<R: Send>(py: Python<'_>, work: impl FnOnce() -> R + Send) -> R {
+    struct Counted;
+    impl Drop for Counted {
+        fn drop(&mut self) {
+            DETACHED.fetch_sub(1, Release);
+        }
+    }
+    if FORKING.load(Relaxed) > 0 {
+        return work();
+    }
+    DETACHED.fetch_add(1, Relaxed);
+    py.detach(|| {
+        let _counted = Counted;
+        work()
+    })
 }
 
 #[pyfunction]
 pub fn before_fork() {
-    FORKS.fetch_add(1, Relaxed);
+    FORKING.fetch_add(1, Relaxed);
+    while DETACHED.load(Acquire) > 0 {
+        thread::sleep(Duration::from_micros(100));
+    }
+}
+
+#[pyfunction]
+pub fn after_fork_in_parent() {
+    // The package may have been imported while another thread was forking.
+    FORKING.store(FORKING.load(Relaxed).saturating_sub(1), Relaxed);
 }
 
 #[pyfunction]
 pub fn after_fork_in_child() {
+    FORKING.store(0, Relaxed);
     DEPTH.fetch_add(1, Relaxed);
     lock(&OPEN).clear();
 }

@@ -2,11 +2,15 @@
 
 use std::ffi::{CStr, c_int};
 use std::marker::PhantomData;
-use std::{io, slice};
+use std::{io, ptr, slice};
 
+use batch_transport::BatchMut;
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::errors::OrRaise;
 
 /// Shorter work keeps the GIL, which can take milliseconds to get back from a busy thread.
 pub const LONG: usize = 64 << 10;
@@ -14,6 +18,19 @@ pub const LONG: usize = 64 << 10;
 /// Runs work on `len` bytes, without the GIL if they are many.
 pub fn detach_if_long<R: Send>(py: Python<'_>, len: usize, work: impl FnOnce() -> R + Send) -> R {
     if len >= LONG { py.detach(work) } else { work() }
+}
+
+/// A copy as `bytes`, or `MemoryError` where `PyBytes::new` would panic.
+pub fn to_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    // SAFETY: the GIL is held, the slice is valid, and the call gives new `bytes` or an error.
+    unsafe {
+        let object = ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as isize);
+        Ok(Bound::from_owned_ptr_or_err(py, object)?.cast_into_unchecked())
+    }
+}
+
+fn holds_pointers() -> PyErr {
+    PyTypeError::new_err("the buffer holds pointers to objects or strings; serialize them first")
 }
 
 /// An exported buffer, which can neither move nor be resized while this lives.
@@ -27,18 +44,33 @@ pub struct Exported<'py>(Box<ffi::Py_buffer>, PhantomData<Python<'py>>);
 unsafe impl Sync for Exported<'_> {}
 
 impl<'py> Exported<'py> {
-    fn get(object: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Self> {
+    fn request(object: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Self> {
         let mut view = Box::new(ffi::Py_buffer::new());
         // SAFETY: the GIL is held, and the box keeps the view, which may point into itself, still.
         if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, flags) } < 0 {
             return Err(PyErr::fetch(object.py()));
         }
-        let exported = Self(view, PhantomData);
-        if exported.holds_objects() {
-            let message = "the buffer holds pointers to Python objects; serialize them first";
-            return Err(PyTypeError::new_err(message));
+        Ok(Self(view, PhantomData))
+    }
+
+    fn get(object: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Self> {
+        let refusal = match Self::request(object, flags) {
+            Ok(exported) if exported.holds_objects() => return Err(holds_pointers()),
+            Ok(exported) => return Ok(exported),
+            Err(refusal) => refusal,
+        };
+        if object.get_type().hasattr("__torch_function__")? {
+            return Err(PyTypeError::new_err(
+                "a torch tensor is not a buffer; pass `tensor.numpy()`, or for any dtype and \
+                 device `tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()`",
+            ));
         }
-        Ok(exported)
+        // NumPy has no format for dates or for other packages' types, but exports them without one.
+        match object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()) {
+            Ok(false) => Self::request(object, flags & !ffi::PyBUF_FORMAT),
+            Ok(true) => Err(holds_pointers()),
+            Err(_) => Err(refusal),
+        }
     }
 
     /// Any buffer of plain data, in any layout.
@@ -46,14 +78,31 @@ impl<'py> Exported<'py> {
         Self::get(object, ffi::PyBUF_FULL_RO)
     }
 
-    /// Calls `fill` with the memory of a writable, contiguous buffer.
-    pub fn fill<R>(object: &Bound<'py, PyAny>, fill: impl FnOnce(&mut [u8]) -> R) -> PyResult<R> {
-        let this = Self::get(object, ffi::PyBUF_CONTIG | ffi::PyBUF_FORMAT)?;
-        Ok(fill(match this.len() {
-            0 => &mut [],
-            // SAFETY: the exporter has promised `len` writable bytes in a row.
-            len => unsafe { slice::from_raw_parts_mut(this.0.buf.cast(), len) },
-        }))
+    /// Has `fill` write the first bytes of a writable buffer, in C order, and say how many.
+    pub fn fill(
+        object: &Bound<'py, PyAny>,
+        fill: impl FnOnce(&mut [u8]) -> PyResult<usize>,
+    ) -> PyResult<usize> {
+        let this = Self::get(object, ffi::PyBUF_FULL)?;
+        if this.len() == 0 {
+            return fill(&mut []);
+        }
+        if let Some(start) = this.contiguous() {
+            // SAFETY: the exporter has promised this many writable bytes in a row.
+            return fill(unsafe { slice::from_raw_parts_mut(start, this.len()) });
+        }
+        let mut in_a_row = BatchMut::zeroed(this.len()).or_raise(object.py())?;
+        let filled = fill(&mut in_a_row)?;
+        let mut rest = &in_a_row[..filled];
+        let scatter = |run: *mut [u8]| {
+            let bytes;
+            (bytes, rest) = rest.split_at(run.len().min(rest.len()));
+            // SAFETY: the run is writable, at least this long, and not part of `in_a_row`.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), run.cast(), bytes.len()) };
+            Ok(())
+        };
+        detach_if_long(object.py(), filled, || this.for_each_run(scatter))?;
+        Ok(filled)
     }
 
     fn holds_objects(&self) -> bool {
@@ -79,9 +128,26 @@ impl<'py> Exported<'py> {
 
     /// Writes the bytes in C order, as `memoryview.tobytes` gives them.
     pub fn write_to(&self, out: &mut impl io::Write) -> io::Result<()> {
+        // SAFETY: the export keeps each run readable.
+        self.for_each_run(|run| out.write_all(unsafe { &*run }))
+    }
+
+    /// Where the bytes start, if they lie in a row in C order.
+    pub fn contiguous(&self) -> Option<*mut u8> {
+        self.layout().0.is_empty().then_some(self.0.buf.cast())
+    }
+
+    fn for_each_run(&self, mut visit: impl FnMut(*mut [u8]) -> io::Result<()>) -> io::Result<()> {
         if self.len() == 0 {
             return Ok(());
         }
+        let (axes, run) = self.layout();
+        // SAFETY: this is the exporter's own layout, and the export keeps the memory.
+        unsafe { visit_runs(self.0.buf.cast(), &axes, run, &mut visit) }
+    }
+
+    /// The outer axes, and the length of the run of bytes that each of their indices leads to.
+    fn layout(&self) -> (Vec<Axis>, usize) {
         let [shape, strides, suboffsets] =
             [self.0.shape, self.0.strides, self.0.suboffsets].map(|array| self.per_axis(array));
         let axis = |(at, (&len, &stride))| Axis {
@@ -90,13 +156,11 @@ impl<'py> Exported<'py> {
             suboffset: suboffsets.get(at).copied().unwrap_or(-1),
         };
         let mut axes: Vec<_> = shape.iter().zip(strides).enumerate().map(axis).collect();
-        // The innermost axes that lie in a row are copied as one run.
         let mut run = if axes.is_empty() { self.0.len } else { self.0.itemsize };
         while let Some(last) = axes.pop_if(|last| last.suboffset < 0 && last.stride == run) {
             run *= last.len;
         }
-        // SAFETY: this is the exporter's own layout, and the export keeps the memory.
-        unsafe { write_runs(self.0.buf.cast(), &axes, run as usize, out) }
+        (axes, run as usize)
     }
 }
 
@@ -108,26 +172,24 @@ struct Axis {
 }
 
 /// # Safety
-/// Every index of `axes` must lead from `start` to `run` readable bytes.
-unsafe fn write_runs(
-    start: *const u8,
+/// Every index of `axes` must lead from `start` to `run` bytes of one buffer.
+unsafe fn visit_runs(
+    start: *mut u8,
     axes: &[Axis],
     run: usize,
-    out: &mut impl io::Write,
+    visit: &mut impl FnMut(*mut [u8]) -> io::Result<()>,
 ) -> io::Result<()> {
+    let Some((axis, inner)) = axes.split_first() else {
+        return visit(ptr::slice_from_raw_parts_mut(start, run));
+    };
     // SAFETY: passed on from the caller.
-    unsafe {
-        let Some((axis, inner)) = axes.split_first() else {
-            return out.write_all(slice::from_raw_parts(start, run));
-        };
-        (0..axis.len).try_for_each(|index| {
-            let mut next = start.offset(index * axis.stride);
-            if axis.suboffset >= 0 {
-                next = next.cast::<*const u8>().read_unaligned().offset(axis.suboffset);
-            }
-            write_runs(next, inner, run, out)
-        })
-    }
+    (0..axis.len).try_for_each(|index| unsafe {
+        let mut next = start.offset(index * axis.stride);
+        if axis.suboffset >= 0 {
+            next = next.cast::<*mut u8>().read_unaligned().offset(axis.suboffset);
+        }
+        visit_runs(next, inner, run, visit)
+    })
 }
 
 impl Drop for Exported<'_> {

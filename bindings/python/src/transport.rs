@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use batch_transport::Address;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyList};
 
 use crate::arguments::{self, Spelled, whole};
 use crate::draft::{Draft, Writer};
@@ -16,10 +16,11 @@ use crate::process::{self, Local};
 use crate::source::detach_if_long;
 use crate::stream::Stream;
 use crate::waiting::Shared;
-use crate::{batch, lock, report};
+use crate::{batch, lent, lock, report, views};
 
 type Any<'py> = Bound<'py, PyAny>;
 type Dict<'py> = Bound<'py, PyDict>;
+type List<'py> = Bound<'py, PyList>;
 
 #[pyclass(frozen, subclass, module = "batch_transport._native")]
 pub struct Transport(Local<Arc<dyn batch_transport::Transport>>);
@@ -65,31 +66,40 @@ impl Transport {
     }
 
     /// Publishes the bytes that the buffer `data` has now, in C order, in place of any under `key`.
-    /// They are copied, unless `data` is `bytes` or a `Batch`.
+    /// They are copied, unless `data` is `bytes`, or a `Batch` whose buffer nothing has asked for.
     #[pyo3(signature = (key, data, *, version=None))]
     fn publish(&self, key: &Any<'_>, data: &Any<'_>, version: Option<&Any<'_>>) -> PyResult<()> {
         let py = key.py();
         let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
         let version = version.map_or(Ok(0), |version| whole("version", version))?;
-        let batch = batch::snapshot(&**transport, data)?;
-        detach_if_long(py, batch.len(), || transport.store(key, version, batch)).or_raise(py)
+        let batch = batch::snapshot(data, |len| transport.allocate(len))?;
+        let stored = detach_if_long(py, batch.len(), || transport.store(key, version, batch));
+        lent::release_bytes(py);
+        stored.or_raise(py)
     }
 
     /// Zeroed memory for a batch of `size` bytes, to fill in place.
     fn allocate(&self, py: Python<'_>, size: &Any<'_>) -> PyResult<Draft> {
         let (transport, size) = (self.0.get(py)?, whole("size", size)?);
+        views::free_recent_drafts(py);
         detach_if_long(py, size, || transport.allocate(size)).map(Draft::new).or_raise(py)
     }
 
     /// Unpublishes `key`, and says whether it was there. Its readers finish.
     fn remove(&self, py: Python<'_>, key: &Any<'_>) -> PyResult<bool> {
         let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
-        Ok(py.detach(|| transport.unpublish(&key)))
+        let existed = py.detach(|| transport.unpublish(&key));
+        lent::release_bytes(py);
+        Ok(existed)
     }
 
     /// Unpublishes every key, and returns pooled memory to the system.
     fn clear(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.get(py).map(|transport| py.detach(|| transport.clear()))
+        let transport = self.0.get(py)?;
+        py.detach(|| transport.clear());
+        lent::release_bytes(py);
+        views::free_drafts(py);
+        Ok(())
     }
 
     /// Starts fetching the batch that `owner` has under `key`. See `Options`.
@@ -105,7 +115,7 @@ impl Transport {
         Ok(Progress::One(self.0.get(owner.py())?.fetch(request)).into())
     }
 
-    fn _request_many(&self, py: Python<'_>, requests: Vec<Spelled<'_>>) -> PyResult<Vec<Fetch>> {
+    fn _request_many(&self, py: Python<'_>, requests: List<'_>) -> PyResult<Vec<Fetch>> {
         let (transport, requests) = (self.0.get(py)?, arguments::requests(&requests)?);
         let fetches = py.detach(|| transport.fetch_many(requests));
         Ok(fetches.into_iter().map(|fetch| Progress::One(fetch).into()).collect())
@@ -115,18 +125,18 @@ impl Transport {
         &self,
         py: Python<'_>,
         request: Spelled<'_>,
-        ranges: Vec<(Any<'_>, Option<Any<'_>>)>,
+        ranges: List<'_>,
     ) -> PyResult<Fetch> {
         let request = arguments::request(&request.0, &request.1, Some(&request.2))?;
-        let ranges = ranges.iter().map(|(start, end)| {
-            let end = end.as_ref().map(|end| whole("a range's end", end)).transpose()?;
-            Ok((Included(whole("a range's start", start)?), end.map_or(Unbounded, Excluded)))
-        });
-        let ranges = ranges.collect::<PyResult<Vec<(_, std::ops::Bound<u64>)>>>()?;
+        let ranges = arguments::each(&ranges, |range| {
+            let (start, end): (Any<'_>, Option<Any<'_>>) = range.extract()?;
+            let end = end.map(|end| whole::<u64>("a range's end", &end)).transpose()?;
+            Ok((Included(whole("a range's start", &start)?), end.map_or(Unbounded, Excluded)))
+        })?;
         Ok(Progress::Ranges(self.0.get(py)?.fetch_ranges(request, ranges)).into())
     }
 
-    fn _prefetch(&self, requests: Vec<Spelled<'_>>, budget: &Any<'_>) -> PyResult<Prefetch> {
+    fn _prefetch(&self, requests: List<'_>, budget: &Any<'_>) -> PyResult<Prefetch> {
         let (transport, requests) = (self.0.get(budget.py())?, arguments::requests(&requests)?);
         Ok(Prefetch(Shared::new(transport.prefetch(requests, whole("budget", budget)?))))
     }

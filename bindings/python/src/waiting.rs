@@ -46,7 +46,7 @@ pub trait Pending: Send + Sync {
 /// Whoever holds the lock never needs the GIL, and lets go within one slice.
 pub struct Shared<P> {
     pending: Local<RwLock<Option<P>>>,
-    /// Held by a thread that waits to end it. `RwLock` alone lets a waiter win every slice.
+    /// Held by a thread that waits to change or end it. `RwLock` alone lets a waiter win every slice.
     turnstile: Mutex<()>,
     listeners: OnceLock<Arc<Listeners>>,
 }
@@ -104,6 +104,27 @@ impl<P: Pending> Shared<P> {
         Ok(read(self.pending.get(py)?).as_ref().map(look))
     }
 
+    /// Changes it without waiting for a result.
+    pub fn change<R: Send>(
+        &self,
+        py: Python<'_>,
+        change: impl FnOnce(&mut P) -> R + Send,
+    ) -> PyResult<R> {
+        let lock = self.pending.get(py)?;
+        let changed = py.detach(|| {
+            let _turn = crate::lock(&self.turnstile);
+            write(lock).as_mut().map(change)
+        });
+        self.wake_listeners();
+        changed.ok_or_else(|| P::ended(py))
+    }
+
+    fn wake_listeners(&self) {
+        if let Some(listeners) = self.listeners.get() {
+            listeners.wake_by_ref();
+        }
+    }
+
     /// Says whether [`when_ready`](Self::when_ready) would return at once. If not, `bell` rings
     /// for `token` when it may.
     pub fn poll(&self, py: Python<'_>, bell: &Bell, token: usize) -> PyResult<bool> {
@@ -111,11 +132,7 @@ impl<P: Pending> Shared<P> {
             let listeners = self.listeners.get_or_init(Arc::default);
             listeners.add(bell, token);
             let waker = Waker::from(listeners.clone());
-            let is_ready = pending.poll_ready(&mut Context::from_waker(&waker)).is_ready();
-            if is_ready {
-                listeners.remove(bell, token);
-            }
-            is_ready
+            pending.poll_ready(&mut Context::from_waker(&waker)).is_ready()
         });
         Ok(is_ready?.unwrap_or(true))
     }
@@ -129,9 +146,7 @@ impl<P: Pending> Shared<P> {
             pending.take_if(should_end);
             pending.is_none()
         });
-        if let Some(listeners) = self.listeners.get() {
-            listeners.wake_by_ref();
-        }
+        self.wake_listeners();
         is_gone
     }
 }

@@ -15,6 +15,9 @@ MPIRUN = [
     *("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--timeout", str(PATIENCE)),
     *("--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"),
 ]
+SEARCH_PATH = os.pathsep.join(
+    filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+)
 PRELUDE = """
 import os, signal, sys, threading, time
 import batch_transport as bt
@@ -49,7 +52,7 @@ class Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            env=os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | variables,
+            env=os.environ | {"PYTHONPATH": SEARCH_PATH} | variables,
         )
 
     def __enter__(self):

@@ -7,12 +7,13 @@ import mmap
 import pickle
 import sys
 
+import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import batch_transport as bt
-from processes import MIB, content, until
+from processes import MIB, content, run, until
 
 GRID = np.arange(60 * 50 * 40, dtype=np.int32).reshape(60, 50, 40)
 BUFFERS = {
@@ -48,8 +49,45 @@ def test_any_buffer_is_published_in_c_order(transport, peer, name):
     assert as_peer_sees(peer, "data") == memoryview(BUFFERS[name]).tobytes()
 
 
-@pytest.mark.parametrize("data", ["text", 5, None, np.array([object()]), np.zeros(1, "i4,O")])
-def test_what_is_not_plain_bytes_is_refused(transport, data):
+TYPES_WITHOUT_A_FORMAT = [
+    "M8[ns]",
+    "m8[s]",
+    ml_dtypes.bfloat16,
+    ml_dtypes.float8_e4m3fn,
+    [("when", "M8[D]"), ("weight", ml_dtypes.bfloat16)],
+    [("a:O", "i4")],
+]
+LAYOUTS = [lambda it: it, lambda it: it.T, lambda it: it[::-2, 1::3], lambda it: it[2, 3, ...]]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=["rows", "columns", "strided", "one"])
+@pytest.mark.parametrize("dtype", [*TYPES_WITHOUT_A_FORMAT, "i4"], ids=str)
+def test_an_array_of_any_type_is_published_written_compared_and_filled(transport, dtype, layout):
+    dtype = np.dtype(dtype)
+    source = layout(np.frombuffer(content(35 * dtype.itemsize), dtype).reshape(5, 7))
+    transport.publish("data", source)
+    writer, batch = transport.writer(), transport.request(0, "data").wait()
+    writer.write(source)
+    assert batch == source and bytes(batch) == bytes(writer.finish()) == source.tobytes()
+
+    target = layout(np.zeros((5, 7), dtype))
+    with transport.stream(0, "data", piece_len=5, end=source.nbytes - 1) as stream:
+        assert stream.readinto(target) == source.nbytes - 1
+    assert target.tobytes() == source.tobytes()[:-1] + b"\0"
+
+
+@pytest.mark.parametrize("dtype", ["O", "i4,O", "M8[s],O", np.dtypes.StringDType()], ids=str)
+def test_an_array_of_pointers_is_refused(transport, dtype):
+    pointers = np.zeros(2, dtype)
+    transport.publish("data", bytes(100))
+    with transport.stream(0, "data") as stream:
+        for use in (lambda it: transport.publish(1, it), transport.writer().write, stream.readinto):
+            with pytest.raises(TypeError, match="pointers"):
+                use(pointers)
+
+
+@pytest.mark.parametrize("data", ["text", 5, None])
+def test_what_is_not_a_buffer_is_refused(transport, data):
     with pytest.raises(TypeError):
         transport.publish("data", data)
 
@@ -76,11 +114,24 @@ def test_a_source_that_changes_after_publish_changes_nothing(transport, peer, si
 
 def test_bytes_and_batches_are_published_with_no_copy(transport):
     data = content(MIB)
+    unpublished = sys.getrefcount(data)
     transport.publish("bytes", data)
     batch = transport.request(0, "bytes").wait()
+    transport.writer().write(batch)
+    assert batch == batch[:] == bytes(batch)  # None of these exports it.
     transport.publish("tail", batch[64:])
-    assert address(batch) == address(data)
-    assert address(transport.request(0, "tail").wait()) == address(data) + 64
+    del batch
+    transport.remove("bytes")
+    assert sys.getrefcount(data) == unpublished + 1
+    transport.remove("tail")
+    until(lambda: sys.getrefcount(data) == unpublished)
+
+
+def test_the_results_of_one_fetch_and_their_slices_are_one_memory(transport, peer):
+    peer.publish("data", MIB)
+    fetch = transport.request(1, "data")
+    tail = fetch.wait()[64:]
+    assert address(tail) == address(fetch.wait()) + 64
 
 
 def test_bytes_that_a_reader_held_last_are_released_with_no_further_call(transport, peer):
@@ -127,14 +178,13 @@ def test_a_batch_indexes_slices_and_compares_like_bytes(transport):
         batch[::2]
 
 
-def test_a_draft_is_filled_and_published_in_place(transport, peer):
+def test_a_draft_is_filled_and_finished_in_place(transport):
     draft = transport.allocate(2 * MIB)
     assert draft.view() == bytes(2 * MIB)
     draft.view()[:] = content(2 * MIB)
     filled_at = address(draft.view())
-    transport.publish("data", draft.finish())
-    assert address(transport.request(0, "data").wait()) == filled_at
-    assert peer.ask("transport.request(0, 'data').wait() == content(2 * MIB)")
+    batch = draft.finish()
+    assert address(batch) == filled_at and batch == content(2 * MIB)
     for use in (draft.view, draft.finish):
         with pytest.raises(ValueError, match="finished"):
             use()
@@ -180,3 +230,34 @@ def test_an_allocation_that_cannot_be_met_is_a_typed_error(transport):
     with pytest.raises(bt.OutOfMemoryError) as caught:
         transport.publish("huge", np.broadcast_to(np.uint8(0), 1 << 42))
     assert isinstance(caught.value, MemoryError)
+
+
+def test_a_copy_that_does_not_fit_in_memory_raises_and_loses_nothing():
+    script = """
+        import pickle, resource
+        transport = bt.open()
+        transport.publish("data", bytes(256 * MIB))
+        batch = transport.request(0, "data").wait()
+        stream = transport.stream(0, "data", piece_len=256 * MIB)
+        lines = transport.stream(0, "data")
+        requests = [(0, 1, {})] * 2_000_000
+        assert stream.length == lines.length
+        with open("/proc/self/statm") as sizes:
+            limit = int(sizes.read().split()[0]) * resource.getpagesize() + 100 * MIB
+        resource.setrlimit(resource.RLIMIT_AS, (limit, -1))
+        for call in [
+            "bytes(batch)", "memoryview(batch)", "pickle.dumps(batch, 4)", "pickle.dumps(batch, 5)",
+            "stream.read()", "stream.peek(256 * MIB)", "stream.readline()", "lines.readline()",
+            "transport._request_many(requests)", "transport._prefetch(requests, 1)",
+        ]:
+            try:
+                eval(call)
+                print(call)
+            except MemoryError:
+                pass
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        assert len(memoryview(batch)) == len(lines.readline()) == len(stream.read()) == 256 * MIB
+        stream.close()
+        lines.close()
+    """
+    assert run(script) == []

@@ -49,26 +49,25 @@ except KeyboardInterrupt:
         assert process.output() == ["interrupted"]
 
 
-def test_a_read_that_was_interrupted_half_way_ends_the_stream(new_job):
+def test_a_read_that_was_interrupted_half_way_loses_nothing(new_job):
     transport, peer = new_job(provider=PROVIDER)
-    transport.publish("data", bytes(range(1, 256)) * 20_000)
+    transport.publish("data", bytes(range(1, 256)) * 2_000)
     outcome = peer.ask("""
-        stream, target = transport.stream(0, "data", piece_len=64), bytearray(5_000_000)
+        stream, target = transport.stream(0, "data", piece_len=64), bytearray(500_000)
+        stream.read(255)
         def interrupt(*_):
             if target[0]:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
         signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
-        errors = []
-        for _ in range(2):
-            try:
-                stream.readinto(target)
-            except BaseException as error:
-                errors.append(type(error).__name__)
-        errors
+        try:
+            stream.readinto(target)
+        except KeyboardInterrupt:
+            position = stream.tell()
+        position, stream.read() == bytes(range(1, 256)) * 1_999
     """)
-    assert outcome == ["KeyboardInterrupt", "ValueError"]
+    assert outcome == (255, True)
 
 
 def test_leaving_the_block_serves_until_the_others_have_left(new_job):
@@ -166,3 +165,24 @@ assert stream.read() == batch == content(MIB)
 stream.close()
 """
     assert run(script) == ["True"] * 4
+
+
+def test_a_child_can_use_a_batch_that_another_thread_was_exporting_at_the_fork():
+    script = """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        transport, data = bt.open(), bytes([7]) * (64 * MIB)
+        transport.publish("data", data)
+        for _ in range(5):
+            batch = transport.request(0, "data").wait()
+            # The export copies without the GIL, and this thread goes on as soon as it does.
+            exporter = threading.Thread(target=memoryview, args=[batch])
+            exporter.start()
+            time.sleep(0.002)
+            if not (child := os.fork()):
+                signal.alarm(30)
+                os._exit(bytes(memoryview(batch)) != data)
+            exporter.join()
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    assert run(script) == []

@@ -1,19 +1,23 @@
 """A thread that does in Python what the library's own threads must not, and the process's hooks.
 
-It passes their log records to `logging`. Each of its calls into the native module also releases
-the `bytes` objects that they have finished with.
+It passes their log records to `logging`, releases the `bytes` objects that they have finished with,
+and frees the memory of drafts whose last view has gone.
 """
 
 import atexit
 import logging
 import os
+import select
 import socket
 import threading
+import time
 
 from . import _native
 
 _logger = logging.getLogger("batch_transport")
 _LONGEST_RECORD = 1 << 16
+# Seconds between two looks at the drafts that are kept for a view.
+_INTERVAL = 0.25
 
 
 class _Courier:
@@ -28,8 +32,15 @@ class _Courier:
         threading.Thread(target=self._run, name="batch-transport-courier", daemon=True).start()
 
     def _run(self) -> None:
+        arrivals = select.poll()
+        arrivals.register(self._inbox, select.POLLIN)
+        next_look = 0.0
         while not self._is_stopped:
-            self._inbox.recv(1, socket.MSG_PEEK)
+            may_keep_drafts = True
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + _INTERVAL
+                may_keep_drafts = _native.free_drafts()
+            arrivals.poll(1000 * _INTERVAL if may_keep_drafts else None)
             self.deliver()
 
     def deliver(self) -> None:
@@ -39,6 +50,7 @@ class _Courier:
                     record = self._inbox.recv(_LONGEST_RECORD, socket.MSG_DONTWAIT)
                 except BlockingIOError:
                     return
+                _native.release_bytes()
                 if record:
                     level, _, message = record.decode(errors="replace").partition(" ")
                     _logger.log(int(level), "%s", message)
@@ -87,4 +99,8 @@ def _in_child() -> None:
 
 
 atexit.register(_at_exit)
-os.register_at_fork(before=_native.before_fork, after_in_child=_in_child)
+os.register_at_fork(
+    before=_native.before_fork,
+    after_in_parent=_native.after_fork_in_parent,
+    after_in_child=_in_child,
+)

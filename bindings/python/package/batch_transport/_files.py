@@ -1,6 +1,8 @@
 """Streams, writers and sequences of batches, in the shapes that Python code expects."""
 
+import errno
 import io
+import operator
 import sys
 from functools import cached_property
 from typing import Self
@@ -56,7 +58,7 @@ class Batches:
 
 
 class Stream(io.BufferedIOBase):
-    """One generation of a batch as a binary file, which arrives in order and in fixed memory.
+    """One generation of a batch as a binary file, which needs only a fixed amount of memory.
 
     A stream that has failed repeats its error, and never reports an end. One thread at a time may
     read it, and any may close it.
@@ -98,11 +100,27 @@ class Stream(io.BufferedIOBase):
     def readable(self) -> bool:
         return True
 
+    def seekable(self) -> bool:
+        return True
+
     def tell(self) -> int:
         return self._native.tell()
 
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        """Moves within the same generation, which the owner then keeps until the stream closes."""
+        offset = operator.index(offset)
+        if whence == io.SEEK_CUR and offset == 0:
+            return self.tell()
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.tell(), io.SEEK_END: self.length}
+        if whence not in origins:
+            raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
+        if (position := origins[whence] + offset) < 0:
+            # As from a file on disk, which is what `zipfile` expects of a short one.
+            raise OSError(errno.EINVAL, "a stream cannot seek to before its start")
+        return self._native.seek(position)
+
     def read(self, size: int | None = -1, /) -> bytes:
-        return self._native.read(min(_limit(size), self.length - self._native.tell()))
+        return self._native.read(min(_limit(size), max(self.length - self.tell(), 0)))
 
     def read1(self, size: int = -1, /) -> bytes:
         return self.read(len(self._native.peek(min(_limit(size), 1 << 16))))
