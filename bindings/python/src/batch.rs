@@ -144,7 +144,10 @@ pub fn unpickle_batch(
         Ok(batch) => Some(batch.get().clone()),
         Err(_) => Batch::behind(data)?,
     };
-    let batch = batch.map_or_else(|| snapshot(data, BatchMut::zeroed).map(Batch::from), Ok)?;
+    // Even `bytes` are copied now. An export would copy them anyway, and a process with no
+    // transport has no thread that would release them.
+    let copied = || copy(data.py(), &Data::of(data)?, BatchMut::zeroed).map(Batch::from);
+    let batch = batch.map_or_else(copied, Ok)?;
     Ok(Batch { meta: Meta { size, version, generation }, ..batch })
 }
 
@@ -205,14 +208,21 @@ pub fn snapshot(
     {
         return Ok(lent::batch(bytes));
     }
-    let source = Data::of(data)?;
-    if let Data::Batch(Reading::Immutable(batch)) = source {
-        return Ok(batch);
+    match Data::of(data)? {
+        Data::Batch(Reading::Immutable(batch)) => Ok(batch),
+        source => copy(data.py(), &source, allocate),
     }
+}
+
+fn copy(
+    py: Python<'_>,
+    source: &Data<'_>,
+    allocate: impl FnOnce(usize) -> Result<BatchMut> + Send,
+) -> PyResult<batch_transport::Batch> {
     let copy = || -> io::Result<_> {
         let mut copy = allocate(source.len())?;
         source.write_to(&mut &mut copy[..])?;
         Ok(copy.freeze())
     };
-    detach_if_long(data.py(), source.len(), copy).or_raise(data.py())
+    detach_if_long(py, source.len(), copy).or_raise(py)
 }

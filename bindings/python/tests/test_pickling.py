@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import batch_transport as bt
-from processes import MIB, PATIENCE
+from processes import MIB, PATIENCE, run
 
 
 def described(batch):
@@ -55,3 +55,16 @@ def test_a_batch_goes_to_another_process_and_back(transport, peer):
     batch = transport.request(1, "data").wait()
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert described(pool.apply_async(copy.copy, [batch]).get(PATIENCE)) == described(batch)
+
+
+def test_a_process_with_no_transport_frees_what_it_unpickles(transport):
+    transport.publish("data", b"x")
+    header = pickle.dumps(transport.request(0, "data").wait(), 5, buffer_callback=lambda _: False)
+    script = f"""
+        import pickle
+        data = content(MIB)
+        before = sys.getrefcount(data)
+        assert pickle.loads({header!r}, buffers=[data]) == data
+        print(sys.getrefcount(data) - before)
+    """
+    assert run(script) == ["0"]
