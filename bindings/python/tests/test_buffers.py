@@ -236,7 +236,7 @@ def test_a_copy_that_does_not_fit_in_memory_raises_and_loses_nothing():
     script = """
         import pickle, resource
         transport = bt.open()
-        transport.publish("data", bytes(256 * MIB))
+        transport.publish("data", bytearray(256 * MIB))
         batch = transport.request(0, "data").wait()
         stream = transport.stream(0, "data", piece_len=256 * MIB)
         lines = transport.stream(0, "data")
