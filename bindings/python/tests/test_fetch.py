@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -179,6 +180,6 @@ def test_a_killed_peer_fails_the_wait_and_is_logged_from_a_library_thread(new_jo
             fetch.wait()
         assert caught.value.peer == 1
         transport.shutdown()
-        until(lambda: any("rank 1 is lost" in message for message in caplog.messages))
-    lost = next(record for record in caplog.records if "rank 1 is lost" in record.message)
+        until(lambda: any(re.match("rank 1 .*is lost", line) for line in caplog.messages))
+    lost = next(record for record in caplog.records if " is lost" in record.message)
     assert (lost.name, lost.levelno) == ("batch_transport", logging.WARNING)
