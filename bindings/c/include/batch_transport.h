@@ -321,8 +321,11 @@ enum bt_status bt_open_all_gather(const char *const *settings,
                                   void *context,
                                   struct bt_transport **out);
 
-// Like bt_open, through a directory that all ranks can write. It is created if need be. Jobs
-// that start at the same time need a directory each.
+// Like bt_open, through a directory that all ranks can write. It is created if need be.
+//
+// Ranks join those with the same name, from a setting "job=NAME" or BATCH_TRANSPORT_JOB. Without
+// one they join the launcher's ranks, if `rank` and `ranks` are the launcher's, or else only a
+// parent, child or sibling process on this host.
 enum bt_status bt_open_directory(const char *const *settings,
                                  const char *path,
                                  uint32_t rank,
