@@ -20,7 +20,7 @@ pub trait Transport: Send + Sync + 'static {
     /// What a peer passes to [`connect`](Self::connect). It contains this rank's secret.
     fn address(&self) -> Address;
 
-    /// Says where `rank` is, without contacting it. A new address for a known rank, as after a
+    /// Says where `rank` is, without waiting for it. A new address for a known rank, as after a
     /// restart, fails the fetches from the old one.
     fn connect(&self, rank: Rank, address: &Address) -> Result<()>;
 
@@ -56,6 +56,10 @@ pub trait Transport: Send + Sync + 'static {
 
     /// Stops at once, as dropping the last handle does, and ends a `shutdown` on another thread.
     fn close(&self);
+
+    /// After closing, blocks until the transport's threads have run the last waker and dropped the
+    /// last of the program's buffers. From one of those callbacks, it returns at once.
+    fn wait_for_callbacks(&self) {}
 }
 
 impl dyn Transport {

@@ -207,6 +207,10 @@ mod changing {
             let n = requests.fetch_add(1, Ordering::Relaxed);
             if replaces(n) {
                 owner.publish_version("batch", n, pattern::bytes(LEN, n)).unwrap();
+                // An earlier request that is still being hashed keeps the old generation on offer.
+                while !holds && owner.stats().total.pins > 0 {
+                    std::thread::yield_now();
+                }
             }
         })
     }

@@ -243,6 +243,10 @@ impl Transport for BuiltIn {
     fn close(&self) {
         self.runtime.close();
     }
+
+    fn wait_for_callbacks(&self) {
+        self.runtime.wait_for_helpers();
+    }
 }
 
 impl Drop for BuiltIn {

@@ -2,6 +2,7 @@
 //!
 //! Each kind of job has threads of its own, so that none can hold up another kind.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -16,6 +17,10 @@ const IDLE_LIFE: Duration = Duration::from_secs(2);
 const BLOCKED_AFTER: Duration = Duration::from_millis(20);
 /// A logger that blocks must not make records pile up without end.
 const MAX_LOG_RECORDS: usize = 4096;
+
+thread_local! {
+    static IS_HELPER: Cell<bool> = const { Cell::new(false) };
+}
 
 pub(super) struct Helpers {
     pub short_chores: Arc<Threads>,
@@ -55,6 +60,16 @@ impl Helpers {
             threads.has_job.notify_all();
         }
     }
+
+    /// Blocks until no job is left that may run a waker or a destructor. A helper would wait for
+    /// itself, so there it returns at once.
+    pub fn wait(&self) {
+        // Chores come first, since they leave jobs for the others.
+        let all = [&self.short_chores, &self.long_chores, &self.wakers, &self.destructors];
+        while !IS_HELPER.get() && all.iter().any(|threads| lock(&threads.state).is_busy()) {
+            thread::sleep(Duration::from_micros(200));
+        }
+    }
 }
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -65,6 +80,7 @@ struct State {
     queues: BTreeMap<u64, VecDeque<Job>>,
     last_served: u64,
     queued: usize,
+    running: usize,
     threads: usize,
     idle: usize,
     /// Jobs that have ended since the watcher last looked.
@@ -74,6 +90,10 @@ struct State {
 }
 
 impl State {
+    fn is_busy(&self) -> bool {
+        self.queued + self.running > 0
+    }
+
     fn next_job(&mut self) -> Option<Job> {
         let mut later = self.queues.range(self.last_served.wrapping_add(1)..);
         self.last_served = *later.next().or(self.queues.first_key_value())?.0;
@@ -165,10 +185,14 @@ impl Threads {
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
             state.idle -= 1;
             let Some(job) = state.next_job() else { break };
+            state.running += 1;
             drop(state);
+            let was_helper = IS_HELPER.replace(true);
             // The panic hook has reported it.
             let _ = catch_unwind(AssertUnwindSafe(job));
+            IS_HELPER.set(was_helper);
             state = lock(&self.state);
+            state.running -= 1;
             state.ended += 1;
         }
         state.threads -= 1;

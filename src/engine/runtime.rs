@@ -1,5 +1,6 @@
 //! Runs an engine: one lock, the polling thread, and callers who poll while they wait.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -354,14 +355,20 @@ impl Runtime {
         drop(thread);
         let readable = engine.and_then(Result::ok).map_or(Vec::new(), |engine| engine.close());
         if !readable.is_empty() {
-            let lease = self.lease;
-            self.helpers.long_chores.run(0, move || {
+            let (lease, readable) = (self.lease, ManuallyDrop::new(readable));
+            // Without a thread, the pages stay too.
+            let _ = os::spawn("bt-discard", move || {
                 thread::sleep(lease);
                 readable.iter().for_each(|memory| memory.discard());
-                std::mem::forget(readable);
             });
         }
         self.helpers.close();
+    }
+
+    pub fn wait_for_helpers(&self) {
+        if self.origin.is_here() {
+            self.helpers.wait();
+        }
     }
 
     fn drain(&self, begin: fn(&mut DynEngine), is_busy: fn(&DynEngine) -> bool) -> Result<()> {

@@ -173,8 +173,8 @@ typedef struct bt_key {
 //
 // It runs once, on the thread that lets go of the memory last: inside the call that lent it, if
 // that fails; inside a later call, such as bt_remove or bt_batch_free; or on one of the library's
-// helper threads, possibly just after bt_close has returned. It must not block. It never runs for
-// memory that a lost peer's transfer may still touch.
+// helper threads, which bt_shutdown and bt_close wait for. It never runs for memory that a lost
+// peer's transfer may still touch.
 typedef void (*bt_release_fn)(void *context);
 
 // What the owner says about the batch that some bytes came from.
@@ -349,7 +349,7 @@ enum bt_status bt_open_manual(const char *const *settings,
 // this rank's secret.
 enum bt_status bt_address(const struct bt_transport *transport, const char **out);
 
-// Says where `rank` is, without contacting it. A new address for a known rank, as after a
+// Says where `rank` is, without waiting for it. A new address for a known rank, as after a
 // restart, fails the fetches from the old one.
 enum bt_status bt_connect(const struct bt_transport *transport, uint32_t rank, const char *address);
 
@@ -357,8 +357,8 @@ enum bt_status bt_connect(const struct bt_transport *transport, uint32_t rank, c
 enum bt_status bt_disconnect(const struct bt_transport *transport, uint32_t rank);
 
 // Fails this rank's unfinished fetches, and keeps serving until every other rank of the job has
-// called this too or is lost. Every bt_done_fn has returned when it does, unless it is called
-// from a callback. The handle still needs bt_close.
+// called this too or is lost. Every callback on the library's threads has returned when it does,
+// unless it is called from a callback. The handle still needs bt_close.
 enum bt_status bt_shutdown(const struct bt_transport *transport);
 
 // Frees the handle. Without bt_shutdown, the rank stops at once, which fails its fetches and its

@@ -17,8 +17,8 @@ use crate::args::{array, required};
 ///
 /// It runs once, on the thread that lets go of the memory last: inside the call that lent it, if
 /// that fails; inside a later call, such as bt_remove or bt_batch_free; or on one of the library's
-/// helper threads, possibly just after bt_close has returned. It must not block. It never runs for
-/// memory that a lost peer's transfer may still touch.
+/// helper threads, which bt_shutdown and bt_close wait for. It never runs for memory that a lost
+/// peer's transfer may still touch.
 pub type bt_release_fn = Option<unsafe extern "C" fn(context: *mut c_void)>;
 
 /// The pointer that the program gave with a callback.
@@ -38,6 +38,10 @@ pub(crate) fn call_back(callback: impl FnOnce()) {
     let outer = IN_CALLBACK.replace(true);
     callback();
     IN_CALLBACK.set(outer);
+}
+
+pub(crate) fn is_in_callback() -> bool {
+    IN_CALLBACK.get()
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -121,8 +125,8 @@ impl Outstanding {
 
     /// Call only when every fetch has ended.
     pub fn wait(&self) {
-        // A callback would wait for itself, and a forked child for threads that it does not have.
-        if !IN_CALLBACK.get() && self.process == std::process::id() {
+        // A forked child would wait for threads that it does not have.
+        if self.process == std::process::id() {
             while self.count.load(Ordering::Acquire) > 0 {
                 thread::sleep(Duration::from_micros(200));
             }

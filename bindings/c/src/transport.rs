@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 use batch_transport::{Rank, Result, Transport};
 
 use crate::args::{c_string, required, string};
-use crate::callback::Outstanding;
+use crate::callback::{Outstanding, is_in_callback};
 use crate::report::InfoText;
 use crate::status::{bt_status, guard, put};
 
@@ -29,6 +29,15 @@ impl bt_transport {
             closed_handle: AtomicPtr::default(),
         });
         Self { inner, running, info, address }
+    }
+
+    /// Call only when the rank has stopped.
+    fn wait_for_callbacks(&self) {
+        // A callback would wait for itself.
+        if !is_in_callback() {
+            self.running.callbacks.wait();
+            self.inner.wait_for_callbacks();
+        }
     }
 
     pub(crate) fn keep_running(&self) -> User {
@@ -59,7 +68,7 @@ impl Drop for User {
         // SAFETY: the handle is live, since only the thread that has swapped it out frees it.
         if let Some(transport) = unsafe { handle.as_ref() } {
             transport.inner.close();
-            self.0.callbacks.wait();
+            transport.wait_for_callbacks();
             // SAFETY: the handle came from a box, and the program has given it up.
             drop(unsafe { Box::from_raw(handle) });
         }
@@ -80,7 +89,7 @@ pub extern "C" fn bt_address(
     put(out, || Ok(required(transport, "transport")?.address.as_ptr()))
 }
 
-/// Says where `rank` is, without contacting it. A new address for a known rank, as after a
+/// Says where `rank` is, without waiting for it. A new address for a known rank, as after a
 /// restart, fails the fetches from the old one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bt_connect(
@@ -102,14 +111,14 @@ pub extern "C" fn bt_disconnect(transport: Option<&bt_transport>, rank: u32) -> 
 }
 
 /// Fails this rank's unfinished fetches, and keeps serving until every other rank of the job has
-/// called this too or is lost. Every bt_done_fn has returned when it does, unless it is called
-/// from a callback. The handle still needs bt_close.
+/// called this too or is lost. Every callback on the library's threads has returned when it does,
+/// unless it is called from a callback. The handle still needs bt_close.
 #[unsafe(no_mangle)]
 pub extern "C" fn bt_shutdown(transport: Option<&bt_transport>) -> bt_status {
     guard(|| {
         let transport = required(transport, "transport")?;
         let result = transport.inner.shutdown();
-        transport.running.callbacks.wait();
+        transport.wait_for_callbacks();
         result
     })
 }

@@ -56,6 +56,31 @@ static void whichever_handle_goes_last_waits_for_the_callbacks(void) {
     }
 }
 
+static atomic_int has_begun;
+
+static void pause_then_count(void *calls) {
+    has_begun = 1;
+    pause_briefly();
+    count(calls);
+}
+
+static void closing_waits_for_a_release_on_a_helper_thread(void) {
+    static char bytes[BIG];
+    atomic_int calls = 0;
+    bt_stream *stream;
+    uint64_t len;
+    open_pair();
+    OK(bt_publish_memory(owner, BIG_REQUEST.key, 6, bytes, BIG, pause_then_count, &calls));
+    OK(bt_stream_new(reader, &BIG_REQUEST, 0, &stream));
+    OK(bt_stream_len(stream, &len));
+    OK(bt_remove(owner, BIG_REQUEST.key, NULL));
+    bt_stream_free(stream);
+    EVENTUALLY(has_begun);
+    bt_close(owner);
+    CHECK(calls == 1);
+    bt_close(reader);
+}
+
 // Runs `check` in a child, which a deadlock would keep until the alarm.
 static void in_a_child(void (*check)(void)) {
     int status = -1;
@@ -175,5 +200,6 @@ int main(void) {
     RUN(a_child_can_use_a_placement_that_another_thread_was_changing);
     RUN_PAIR(a_child_gets_errors_from_inherited_handles_and_can_free_them);
     RUN(whichever_handle_goes_last_waits_for_the_callbacks);
+    RUN(closing_waits_for_a_release_on_a_helper_thread);
     return 0;
 }
