@@ -1,5 +1,7 @@
 //! Little-endian fields, as addresses and packets spell them.
 
+use bytes::Buf;
+
 /// Reads fields from bytes that anyone may have written. `None` means that they ran out.
 pub(crate) struct Reader<'a>(pub &'a [u8]);
 
@@ -11,15 +13,15 @@ impl<'a> Reader<'a> {
     }
 
     pub fn u8(&mut self) -> Option<u8> {
-        self.array().map(u8::from_le_bytes)
+        self.0.try_get_u8().ok()
     }
 
     pub fn u32(&mut self) -> Option<u32> {
-        self.array().map(u32::from_le_bytes)
+        self.0.try_get_u32_le().ok()
     }
 
     pub fn u64(&mut self) -> Option<u64> {
-        self.array().map(u64::from_le_bytes)
+        self.0.try_get_u64_le().ok()
     }
 
     pub fn bytes(&mut self, len: usize) -> Option<&'a [u8]> {

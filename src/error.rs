@@ -19,9 +19,9 @@ pub enum ErrorKind {
     PeerLost,
     /// No address is known for the rank.
     UnknownRank,
-    /// The generation that was asked for is gone.
+    /// The version or generation that was asked for is gone.
     Changed,
-    /// A range ends past the end of the batch.
+    /// A selection ends past the end of the batch.
     OutOfRange,
     /// The bytes do not fit the caller's buffer or [`Request::max_len`](crate::Request::max_len).
     TooLarge,

@@ -39,6 +39,7 @@ mod table;
 
 mod address;
 mod memory;
+mod publication;
 mod request;
 mod stats;
 mod store;
@@ -68,12 +69,13 @@ pub use backend::{open, register_backend};
 pub use bootstrap::{Bootstrap, ThreadBootstrap};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
-pub use fetch::{Fetch, FetchInto, Filled, Resolver, Unfilled};
+pub use fetch::{Barrier, Fetch, FetchInto, Filled, Loan, Resolver, Unfilled};
 pub use key::{Key, Rank};
 pub use layers::*;
-pub use memory::{Batch, BatchMut, BatchWriter, Meta};
+pub use memory::{Batch, BatchMut, BatchWriter, Destination, Meta, Selection, Span};
 pub use ofi::survey::*;
-pub use request::{Options, Request, Span};
+pub use publication::Publication;
+pub use request::{Options, Request};
 pub use stats::{Counters, Info, RailStats, Stats};
 pub use transport::Transport;
 

@@ -13,6 +13,9 @@ pub const MAX_CHUNK_LEN: u64 = 1 << 30;
 /// The most unfinished fetches of one transport, queued ones included.
 pub const MAX_FETCHES: usize = 1 << 20;
 
+/// The most ranges in a selection, and the most buffers in a destination. A stride may have more.
+pub const MAX_PIECES: usize = 1 << 24;
+
 /// The most ranks in a job, and the most requesters that one owner serves at a time.
 pub const MAX_PEERS: u32 = 1 << 20;
 

@@ -11,7 +11,7 @@ use crate::fork::{ForkSafe, Origin};
 use crate::lock;
 use crate::memory::{Attachment, Chunk, Registrar, Remote};
 use crate::nic::{
-    AfterLapse, Arrival, Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits,
+    AfterLapse, Arrival, Event, Handle, Nic, Packet, ReadId, Refusal, Sharing, Sleep, Traits,
 };
 use crate::os::Doorbell;
 
@@ -102,7 +102,7 @@ impl Nic for LocalNic {
         Ok(())
     }
 
-    fn read(&mut self, _: Handle, _: Remote, _: Chunk, _: u64) -> Result<(), Refusal> {
+    fn read(&mut self, _: Handle, _: Remote, _: Chunk, _: ReadId) -> Result<(), Refusal> {
         Err(Refusal::Failed("ranks in one process share their batches, and never read".into()))
     }
 

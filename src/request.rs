@@ -1,59 +1,18 @@
 //! What to fetch, and how.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::time::Duration;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::key::{Key, Rank};
-use crate::memory::{Deferred, Target};
-
-/// Bytes `start..end` of a batch. No `end` means to its end.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Span {
-    /// The first byte.
-    pub start: u64,
-    /// One past the last byte.
-    pub end: Option<u64>,
-}
-
-impl Span {
-    /// The span that a Rust range describes.
-    pub fn new(range: impl RangeBounds<u64>) -> Self {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => Some(end.saturating_add(1)),
-            Bound::Excluded(&end) => Some(end),
-            Bound::Unbounded => None,
-        };
-        Self { start, end }
-    }
-
-    /// The span's place in a batch of `size` bytes, or [`ErrorKind::OutOfRange`].
-    #[inline]
-    pub fn within(self, size: u64) -> Result<std::ops::Range<u64>> {
-        let end = self.end.unwrap_or(size);
-        if self.start <= end && end <= size { Ok(self.start..end) } else { Err(self.outside(size)) }
-    }
-
-    #[cold]
-    fn outside(self, size: u64) -> Error {
-        let end = self.end.map(|end| end.to_string()).unwrap_or_default();
-        let message =
-            format!("the range {}..{end} is outside the batch's {size} bytes", self.start);
-        Error::new(ErrorKind::OutOfRange, message)
-    }
-}
+use crate::memory::{Destination, Selection, Span};
 
 /// The options of a [`Request`], as a backend reads them. Each is set by the method of its name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
-    /// See [`Request::range`].
-    pub range: Span,
+    /// See [`Request::version`].
+    pub version: Option<u64>,
     /// See [`Request::min_version`].
     pub min_version: Option<u64>,
     /// See [`Request::generation`].
@@ -64,38 +23,86 @@ pub struct Options {
     pub hold: bool,
     /// See [`Request::max_len`].
     pub max_len: Option<u64>,
+    /// See [`Request::exact_len`].
+    pub exact_len: Option<u64>,
     /// See [`Request::deadline`].
     pub deadline: Option<Duration>,
 }
 
-/// A fetch to be made: an owner, a key, and options.
+impl Options {
+    /// Refuses a result of `len` bytes, if the request does not allow that many.
+    #[inline]
+    pub(crate) fn check_len(&self, len: u64) -> Result<()> {
+        let is_allowed = self.max_len.is_none_or(|most| len <= most)
+            && self.exact_len.is_none_or(|exact| len == exact);
+        if is_allowed { Ok(()) } else { Err(self.wrong_len(len)) }
+    }
+
+    #[cold]
+    fn wrong_len(&self, len: u64) -> Error {
+        let room = self.max_len.into_iter().chain(self.exact_len).min().unwrap_or_default();
+        if len > room {
+            let message = format!("{len} bytes do not fit in the {room} that the request allows");
+            return Error::new(ErrorKind::TooLarge, message);
+        }
+        let exact = self.exact_len.unwrap_or_default();
+        Error::invalid(format!("{len} bytes do not fill the {exact} that the request expects"))
+    }
+}
+
+/// A fetch to be made: an owner, a key, the bytes to take, and options.
 ///
 /// ```
 /// use batch_transport::Request;
 ///
-/// let header = Request::new(3, "weights").min_version(7).range(..4096).checksum();
+/// let header = Request::new(3, "weights").version(7).range(..4096).checksum();
 /// ```
+#[derive(Debug)]
+#[non_exhaustive]
 pub struct Request {
     /// The rank that has the batch.
     pub owner: Rank,
     /// The batch's key.
     pub key: Key,
+    /// The bytes to take from it.
+    pub selection: Selection,
+    /// The caller's buffers, on their way from `fetch_into` to a backend. A clone has none.
+    pub destination: Option<Destination>,
     /// Everything else.
     pub options: Options,
-    pub(crate) target: Option<Deferred<Target>>,
 }
 
 impl Request {
     /// Asks for the whole of the batch that `owner` has under `key` now.
     pub fn new(owner: impl Into<Rank>, key: impl Into<Key>) -> Self {
-        Self { owner: owner.into(), key: key.into(), options: Options::default(), target: None }
+        let (selection, options) = Default::default();
+        Self { owner: owner.into(), key: key.into(), selection, destination: None, options }
     }
 
-    /// Fetches only these bytes. A range past the end is [`ErrorKind::OutOfRange`].
+    /// Fetches only the bytes of `selection`, with one request however many pieces it has. One
+    /// that ends past the batch is [`ErrorKind::OutOfRange`].
     #[must_use]
-    pub fn range(mut self, range: impl RangeBounds<u64>) -> Self {
-        self.options.range = Span::new(range);
+    pub fn select(mut self, selection: impl Into<Selection>) -> Self {
+        self.selection = selection.into();
         self
+    }
+
+    /// [Selects](Self::select) one range.
+    #[must_use]
+    pub fn range(self, range: impl RangeBounds<u64>) -> Self {
+        self.select(Span::new(range))
+    }
+
+    /// [Selects](Self::select) [`Selection::ranges`].
+    #[must_use]
+    pub fn ranges(self, ranges: impl IntoIterator<Item = Range<u64>>) -> Self {
+        self.select(Selection::ranges(ranges))
+    }
+
+    /// [Selects](Self::select) [`Selection::strided`].
+    #[must_use]
+    pub fn strided(self, start: u64, length: u64, stride: u64, count: u64) -> Self {
+        self.select(Selection::strided(start, length, stride, count))
     }
 
     /// Fetches no bytes, only the [`Meta`](crate::Meta), which has the size.
@@ -104,17 +111,27 @@ impl Request {
         self.range(0..0)
     }
 
-    /// Waits until the key exists at `version` or later; 0 waits until it exists. The wait lasts
-    /// as long as the owner is alive and not shutting down.
+    /// Accepts exactly this version, and waits until it is published. Once the key has gone past it
+    /// or has been removed, the fetch gives [`ErrorKind::Changed`], unless the owner
+    /// [keeps](crate::Publication::keep) it. It takes the place of `min_version`.
+    #[must_use]
+    pub fn version(mut self, version: u64) -> Self {
+        (self.options.version, self.options.min_version) = (Some(version), None);
+        self
+    }
+
+    /// Waits until the key exists at `version` or later, and takes the newest; 0 waits until it
+    /// exists. The wait lasts as long as the owner is alive and not shutting down. For the bytes of
+    /// one iteration, use [`version`](Self::version).
     #[must_use]
     pub fn min_version(mut self, version: u64) -> Self {
-        self.options.min_version = Some(version);
+        (self.options.version, self.options.min_version) = (None, Some(version));
         self
     }
 
     /// Accepts only this [`Meta::generation`](crate::Meta::generation). If it is neither
     /// published nor [held](Self::hold) by this rank, the fetch gives [`ErrorKind::Changed`].
-    /// It takes the place of [`min_version`](Self::min_version).
+    /// It takes the place of any version.
     #[must_use]
     pub fn generation(mut self, generation: u64) -> Self {
         self.options.generation = Some(generation);
@@ -143,23 +160,32 @@ impl Request {
         self
     }
 
+    /// Like [`max_len`](Self::max_len), and fewer bytes are [`ErrorKind::InvalidInput`].
+    #[must_use]
+    pub fn exact_len(mut self, len: u64) -> Self {
+        self.options.exact_len = Some(len);
+        self
+    }
+
     /// Gives [`ErrorKind::Timeout`] unless the fetch ends within `total`, progress or not.
     #[must_use]
     pub fn deadline(mut self, total: Duration) -> Self {
         self.options.deadline = Some(total);
         self
     }
+
+    /// For backends: how many bytes it takes from a batch of `size`, or the error that it must give
+    /// before anything is written.
+    pub fn len_in(&self, size: u64) -> Result<u64> {
+        let len =
+            self.selection.len_in(size).and_then(|it| self.options.check_len(it).map(|()| it));
+        len.map_err(|error| error.with_peer(self.owner).with_key(self.key.clone()))
+    }
 }
 
 impl Clone for Request {
     fn clone(&self) -> Self {
-        // Only a request on its way from `fetch_into` to a backend has a target.
-        Self { options: self.options, ..Self::new(self.owner, &self.key) }
-    }
-}
-
-impl std::fmt::Debug for Request {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Request").field(&self.owner).field(&self.key).field(&self.options).finish()
+        let selection = self.selection.clone();
+        Self { selection, options: self.options, ..Self::new(self.owner, &self.key) }
     }
 }

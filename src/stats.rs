@@ -97,7 +97,7 @@ pub struct Stats {
     pub rails: Vec<RailStats>,
     /// Fetches that have not finished.
     pub in_flight: u64,
-    /// Batches in the store.
+    /// Batches in the store, each kept version included.
     pub batches: u64,
     /// Their size.
     pub stored_bytes: u64,

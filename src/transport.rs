@@ -2,16 +2,19 @@
 
 use crate::address::Address;
 use crate::error::Result;
-use crate::fetch::{Fetch, FetchInto};
+use crate::fetch::{Barrier, Fetch, FetchInto, Loan};
 use crate::key::{Key, Rank};
-use crate::memory::{Batch, BatchMut, BatchWriter, Deferred, Target};
+use crate::memory::{Batch, BatchMut, BatchWriter, Destination};
+use crate::publication::Publication;
 use crate::request::Request;
 use crate::stats::{Info, Stats};
 
 /// One rank's end of a job: a store of its own batches, and a way to fetch everyone's.
 ///
-/// Programs mostly use the conveniences on [`dyn Transport`](#impl-dyn+Transport), such as
-/// `publish` and `request`. Dropping a transport stops it at once, and fails the fetches of ranks
+/// Each operation has one call that takes every option, which a backend implements. Programs mostly
+/// use the short forms on [`dyn Transport`](#impl-dyn+Transport), such as `publish` and `request`.
+///
+/// Dropping a transport stops it at once, and fails the fetches of ranks
 /// that still read from it; [`shutdown`](Self::shutdown) waits for them.
 pub trait Transport: Send + Sync + 'static {
     /// This rank's number, and what the transport chose when it opened.
@@ -30,13 +33,16 @@ pub trait Transport: Send + Sync + 'static {
     /// Zeroed memory to fill and publish. Its pages may be committed at once.
     fn allocate(&self, len: usize) -> Result<BatchMut>;
 
-    /// Publishes `batch` as a new generation of `key`. Readers of an older one finish it.
-    fn store(&self, key: Key, version: u64, batch: Batch) -> Result<()>;
+    /// Publishes a batch as a new generation of its key. Readers of an older one finish it.
+    fn publish_with(&self, publication: Publication) -> Result<()>;
 
-    /// Unpublishes `key`, and says whether it was there. Its readers finish.
-    fn unpublish(&self, key: &Key) -> bool;
+    /// Removes every version of `key`, and says whether it had any. Its readers finish.
+    fn remove_key(&self, key: &Key) -> bool;
 
-    /// Unpublishes every key, and returns pooled memory to the system.
+    /// The keys that this rank has published and not removed, in order: integers, then names.
+    fn keys(&self) -> Vec<Key>;
+
+    /// Removes every key, and returns pooled memory to the system.
     fn clear(&self);
 
     /// Starts a fetch. Every failure, a refused request included, comes from the result.
@@ -46,6 +52,12 @@ pub trait Transport: Send + Sync + 'static {
     fn fetch_many(&self, requests: Vec<Request>) -> Vec<Fetch> {
         requests.into_iter().map(|request| self.fetch(request)).collect()
     }
+
+    /// Enters the job's next barrier. Each rank's *n*th call meets every other's.
+    ///
+    /// It waits for as long as the others are alive. If one is lost, or shuts down instead, this and
+    /// every later barrier gives an error that names that rank.
+    fn barrier(&self) -> Barrier;
 
     /// The work done so far, and the memory in use now.
     fn stats(&self) -> Stats;
@@ -73,7 +85,7 @@ impl dyn Transport {
         self.publish_version(key, 0, batch)
     }
 
-    /// Publishes a batch at `version`, which answers the [requests that wait](Request::min_version)
+    /// Publishes a batch at `version`, which answers the [requests that wait](Request::version)
     /// for it.
     pub fn publish_version(
         &self,
@@ -81,12 +93,23 @@ impl dyn Transport {
         version: u64,
         batch: impl Into<Batch>,
     ) -> Result<()> {
-        self.store(key.into(), version, batch.into())
+        self.publish_with(Publication::new(key, batch).version(version))
     }
 
-    /// Unpublishes `key`, and says whether it was there. Its readers finish.
+    /// Removes every version of `key`, and says whether it had any. Its readers finish.
     pub fn remove(&self, key: impl Into<Key>) -> bool {
-        self.unpublish(&key.into())
+        self.remove_key(&key.into())
+    }
+
+    /// Copies `buffers`, one after another, into a batch from [`allocate`](Transport::allocate).
+    pub fn concat(&self, buffers: &[impl AsRef<[u8]>]) -> Result<BatchMut> {
+        let len = buffers.iter().map(|it| it.as_ref().len()).fold(0, usize::saturating_add);
+        let mut batch = self.allocate(len)?;
+        let mut rest = &mut batch[..];
+        for bytes in buffers.iter().map(AsRef::as_ref) {
+            rest.split_off_mut(..bytes.len()).expect("they were counted").copy_from_slice(bytes);
+        }
+        Ok(batch)
     }
 
     /// A writer for a batch whose size is not known in advance.
@@ -116,13 +139,38 @@ impl dyn Transport {
 
     /// Starts fetching into the start of `buffer`, which comes back with the result. More bytes
     /// than it holds is [`ErrorKind::TooLarge`](crate::ErrorKind::TooLarge).
-    pub fn fetch_into<B>(&self, mut request: Request, buffer: B) -> FetchInto<B>
+    pub fn fetch_into<B>(&self, request: Request, buffer: B) -> FetchInto<B>
     where
         B: AsMut<[u8]> + Send + 'static,
     {
-        let target = Target::new(buffer);
-        let room = request.options.max_len.unwrap_or(u64::MAX).min(target.len() as u64);
-        request.target = Some(Deferred::new(target));
-        FetchInto::new(self.fetch(request.max_len(room)))
+        let (loan, destination) = Loan::begin(buffer, std::slice::from_mut);
+        FetchInto::new(self.fetch_to(request, destination), loan)
+    }
+
+    /// Starts fetching into `buffers`, one after another. The bytes must fill them
+    /// [exactly](Request::exact_len).
+    pub fn fetch_into_many<B>(&self, request: Request, buffers: Vec<B>) -> FetchInto<Vec<B>>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+    {
+        let (loan, destination) = Loan::begin(buffers, Vec::as_mut_slice);
+        let len = destination.as_ref().map_or(0, Destination::len);
+        FetchInto::new(self.fetch_to(request.exact_len(len as u64), destination), loan)
+    }
+
+    fn fetch_to(&self, mut request: Request, destination: Result<Destination>) -> Fetch {
+        match destination {
+            Ok(destination) => {
+                let room =
+                    request.options.max_len.unwrap_or(u64::MAX).min(destination.len() as u64);
+                request.destination = Some(destination);
+                self.fetch(request.max_len(room))
+            }
+            Err(error) => {
+                let (fetch, resolver) = Fetch::pending(&mut request);
+                resolver.resolve(Err(error));
+                fetch
+            }
+        }
     }
 }

@@ -93,11 +93,17 @@ impl Transport for Wrapper {
     fn allocate(&self, len: usize) -> Result<BatchMut> {
         self.inner.allocate(len)
     }
-    fn store(&self, key: Key, version: u64, batch: Batch) -> Result<()> {
-        self.inner.store(key, version, batch)
+    fn publish_with(&self, publication: Publication) -> Result<()> {
+        self.inner.publish_with(publication)
     }
-    fn unpublish(&self, key: &Key) -> bool {
-        self.inner.unpublish(key)
+    fn remove_key(&self, key: &Key) -> bool {
+        self.inner.remove_key(key)
+    }
+    fn keys(&self) -> Vec<Key> {
+        self.inner.keys()
+    }
+    fn barrier(&self) -> Barrier {
+        self.inner.barrier()
     }
     fn clear(&self) {
         self.inner.clear();
@@ -155,7 +161,7 @@ mod suite {
                 "integers_and_names_are_different_keys",
                 "wrong bytes",
             ),
-            (|r| r.options.range.end = None, "a_range_gives_exactly_its_bytes", "length"),
+            (|r| r.selection = Selection::default(), "a_range_gives_exactly_its_bytes", "length"),
             (|r| r.options.generation = None, "a_generation_that_is_gone_gives_changed", "Changed"),
             (
                 |r| r.options.hold = false,

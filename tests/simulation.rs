@@ -1,7 +1,7 @@
 //! Runs the simulator over many seeds. `BT_TEST_SEEDS` sets how many, and `BT_TEST_SEED` runs one
 //! with its trace.
 
-use batch_transport::testing::sim::Simulation;
+use batch_transport::testing::sim::{Report, Simulation};
 
 const DEFAULT_SEEDS: u64 = 2000;
 const MOST_SHOWN: usize = 40;
@@ -19,28 +19,29 @@ fn every_seed_keeps_the_promises() {
             (0..number("BT_TEST_SEEDS").unwrap_or(DEFAULT_SEEDS)).map(Simulation::new).collect()
         }
     };
-    let (mut sums, mut violations) = ([0; 4], Vec::new());
+    let (mut reports, mut violations) = (Vec::new(), Vec::new());
     for run in &runs {
         match run.run() {
-            Ok(report) => {
-                let counts =
-                    [report.events, report.delivered, report.errors, report.poisoned_reads];
-                sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
-            }
+            Ok(report) => reports.push(report),
             Err(violation) => violations.push(violation.to_string()),
         }
     }
-    let [events, delivered, errors, poisoned] = sums;
-    println!("{events} events, {delivered} results, {errors} errors, {poisoned} poisoned reads");
     let shown = violations[..violations.len().min(MOST_SHOWN)].join("\n");
     assert!(violations.is_empty(), "{} of {} seeds failed:\n{shown}", violations.len(), runs.len());
-}
 
-/// In these, a dead reader's packets arrive after those of its successor on the same port.
-#[test]
-fn late_packets_neither_free_nor_leak_a_held_batch() {
-    for seed in [27672, 68945, 69133, 73413] {
-        Simulation::new(seed).run().unwrap();
+    type Count = fn(&Report) -> u64;
+    let counts: [(_, Count); 6] = [
+        ("results", |it| it.delivered),
+        ("selections", |it| it.selections),
+        ("kept versions", |it| it.kept_versions),
+        ("barriers", |it| it.barriers),
+        ("errors", |it| it.errors),
+        ("poisoned reads", |it| it.poisoned_reads),
+    ];
+    for (what, count) in counts {
+        let sum: u64 = reports.iter().map(count).sum();
+        println!("{sum} {what}");
+        assert!(sum > 0 || runs.len() < DEFAULT_SEEDS as usize, "the seeds lead to no {what}");
     }
 }
 

@@ -9,12 +9,13 @@ use crate::bootstrap::Bootstrap;
 use crate::config::Config;
 use crate::engine::{Engine, Identity, Runtime};
 use crate::error::{Error, ErrorKind, Result};
-use crate::fetch::{Fetch, Resolver};
+use crate::fetch::{Barrier, Fetch, FetchId, Resolver};
 use crate::key::{Key, Rank};
-use crate::memory::{Batch, BatchMut, Carver};
+use crate::memory::{BatchMut, Carver};
 use crate::nic::{Nic, Sharing};
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
+use crate::publication::Publication;
 use crate::request::Request;
 use crate::stats::{Info, Stats};
 use crate::store::Publisher;
@@ -126,8 +127,8 @@ impl BuiltIn {
 
     fn submit(&self, engine: &mut Engine<dyn Nic>, pending: &mut Pending) {
         if let Some(resolver) = pending.resolver.take() {
-            let id = engine.submit(resolver, pending.request.options);
-            pending.fetch.set_driver(self.runtime.driver(), id.0);
+            let id = engine.submit(resolver, &pending.request);
+            pending.fetch.set_driver(self.runtime.driver(), id);
         }
     }
 }
@@ -191,15 +192,21 @@ impl Transport for BuiltIn {
         BatchMut::allocate(len, self.contact.host.is_some())
     }
 
-    fn store(&self, key: Key, version: u64, batch: Batch) -> Result<()> {
+    fn publish_with(&self, publication: Publication) -> Result<()> {
         // Registering with a closed NIC would give a less helpful error.
         self.runtime.command(|_| ())?;
-        let generation = self.publisher.prepare(key, version, batch)?;
+        let generation = self.publisher.prepare(publication)?;
         self.runtime.command(|engine| engine.publish(generation))?.map(drop)
     }
 
-    fn unpublish(&self, key: &Key) -> bool {
-        self.runtime.command(|engine| engine.remove(key)).is_ok_and(|removed| removed.is_some())
+    fn remove_key(&self, key: &Key) -> bool {
+        self.runtime.command(|engine| engine.remove(key)).is_ok_and(|removed| !removed.is_empty())
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        let mut keys = self.runtime.command(|engine| engine.keys()).unwrap_or_default();
+        keys.sort_unstable();
+        keys
     }
 
     fn clear(&self) {
@@ -230,6 +237,19 @@ impl Transport for BuiltIn {
             fetches.extend(burst.into_iter().map(|pending| pending.finish(&submitted)));
         }
         fetches
+    }
+
+    fn barrier(&self) -> Barrier {
+        let (mut barrier, resolver) = Barrier::pending();
+        let mut resolver = Some(resolver);
+        let entered =
+            self.runtime.command(|engine| resolver.take().map(|it| engine.enter_barrier(it)));
+        if let (Some(resolver), Err(error)) = (resolver, entered) {
+            resolver.resolve(Err(error));
+        }
+        // It has no owner, so it is never cancelled by this id.
+        barrier.0.set_driver(self.runtime.driver(), FetchId(0));
+        barrier
     }
 
     fn stats(&self) -> Stats {

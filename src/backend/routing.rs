@@ -6,7 +6,7 @@ use crate::host::{self, Barred};
 use crate::key::Rank;
 use crate::local::LocalNic;
 use crate::ofi;
-use crate::protocol::{Route, Way};
+use crate::protocol::{RailPair, Route};
 
 fn incompatible(message: String) -> Error {
     Error::new(ErrorKind::Incompatible, message)
@@ -86,13 +86,13 @@ pub(super) fn route(
         log::info!("rank {rank} is reached over {}: {obstacle}", our_fabric.provider);
     }
     let first_rail = 1 + usize::from(ours.host.is_some());
-    let way = |(rail, place): (usize, usize)| Way {
+    let pair = |(rail, place): (usize, usize)| RailPair {
         rail: first_rail + rail,
         place,
         name: their_fabric.rails[place].name.clone(),
     };
-    let ways = pair_rails(&our_fabric.rails, &their_fabric.rails).into_iter().map(way).collect();
-    Ok(Route { secret: theirs.secret, ways })
+    let rails = pair_rails(&our_fabric.rails, &their_fabric.rails).into_iter().map(pair).collect();
+    Ok(Route { secret: theirs.secret, rails })
 }
 
 /// Pairs rails in order. Where one side only lacks some of the other's devices, it pairs them by

@@ -23,8 +23,8 @@ thread_local! {
 }
 
 pub(super) struct Helpers {
-    pub short_chores: Arc<Threads>,
-    pub long_chores: Arc<Threads>,
+    pub short_tasks: Arc<Threads>,
+    pub long_tasks: Arc<Threads>,
     wakers: Arc<Threads>,
     destructors: Arc<Threads>,
     /// One thread, which keeps the records in order.
@@ -34,8 +34,8 @@ pub(super) struct Helpers {
 impl Helpers {
     pub fn new() -> Self {
         Self {
-            short_chores: Threads::new("bt-chore", 8, 8),
-            long_chores: Threads::new("bt-long-chore", 8, 8),
+            short_tasks: Threads::new("bt-task", 8, 8),
+            long_tasks: Threads::new("bt-long-task", 8, 8),
             wakers: Threads::new("bt-wake", 4, 1024),
             destructors: Threads::new("bt-drop", 4, 1024),
             log: Threads::new("bt-log", 1, 1),
@@ -54,8 +54,8 @@ impl Helpers {
 
     /// Threads end as soon as they have no job.
     pub fn close(&self) {
-        let Self { short_chores, long_chores, wakers, destructors, log } = self;
-        for threads in [short_chores, long_chores, wakers, destructors, log] {
+        let Self { short_tasks, long_tasks, wakers, destructors, log } = self;
+        for threads in [short_tasks, long_tasks, wakers, destructors, log] {
             lock(&threads.state).is_closed = true;
             threads.has_job.notify_all();
         }
@@ -64,8 +64,8 @@ impl Helpers {
     /// Blocks until no job is left that may run a waker or a destructor. A helper would wait for
     /// itself, so there it returns at once.
     pub fn wait(&self) {
-        // Chores come first, since they leave jobs for the others.
-        let all = [&self.short_chores, &self.long_chores, &self.wakers, &self.destructors];
+        // Tasks come first, since they leave jobs for the others.
+        let all = [&self.short_tasks, &self.long_tasks, &self.wakers, &self.destructors];
         while !IS_HELPER.get() && all.iter().any(|threads| lock(&threads.state).is_busy()) {
             thread::sleep(Duration::from_micros(200));
         }

@@ -1,12 +1,15 @@
-//! Joins the protocol to the NICs: commands and completions go in, sends and reads come out.
+//! Joins the protocol to the NICs, to memory and to the callers' futures.
 //!
 //! An [`Engine`] has no thread and is told the time, so the simulator runs it as it ships. A
 //! [`Runtime`] gives it a lock, a polling thread and helper threads.
 
+mod delivery;
+mod fetches;
 mod helpers;
 mod runtime;
 mod spin;
 mod state;
+mod task;
 
 #[cfg(test)]
 mod tests;
@@ -17,23 +20,25 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
+use self::fetches::Fetches;
 pub(crate) use self::runtime::Runtime;
 use self::state::State;
+pub(crate) use self::task::{Done, Task};
 use crate::address::Secret;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fetch::{Driver, Resolver};
+use crate::fetch::{Driver, FetchId, Resolver};
 use crate::key::{Key, Rank};
 use crate::log_later;
 use crate::memory::{Deferred, Exposed, Pool, Registrars};
 use crate::nic::{Nic, Refusal, Sharing, Sleep};
 use crate::protocol::wire::Token;
 use crate::protocol::{
-    Barrier, Chore, Context, Done, FetchId, LinkId, Owner, Rail, Requester, Route,
+    Barriers, Context, Owner, Posting, QueueId, Rail, Requester, Route, Shutdown,
 };
-use crate::request::Options;
+use crate::request::Request;
 use crate::stats::{RailStats, Stats};
-use crate::store::{Generation, Published, Publisher, Store};
+use crate::store::{Generation, Publisher, Removed, Store};
 
 /// Tells real time, counted from any fixed moment.
 pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
@@ -85,15 +90,25 @@ impl<N: Nic + ?Sized> Engine<N> {
             secret: identity.secret,
             config,
             rails: nics.iter().map(|nic| rail(nic)).collect(),
-            pool: Pool::new(Registrars(nics.iter().map(|nic| nic.registrar()).collect())),
-            driver,
             outbox: Default::default(),
             ledger: Default::default(),
-            chores: Vec::new(),
+            actions: Default::default(),
+            shortest_lease: None,
+            has_new_lease: false,
+            last_id: 0,
         };
-        let owner = Owner::new(Store::new(identity.seed));
-        let (requester, barrier) = (Requester::default(), Barrier::new(identity.ranks));
-        let state = State { clock, cx, owner, requester, barrier };
+        let pool = Pool::new(Registrars(nics.iter().map(|nic| nic.registrar()).collect()));
+        let state = State {
+            clock,
+            cx,
+            owner: Owner::new(Store::new(identity.seed)),
+            requester: Requester::default(),
+            barriers: Barriers::new(identity.rank, identity.ranks),
+            shutdown: Shutdown::new(identity.ranks),
+            fetches: Fetches::new(pool, driver),
+            barrier_futures: Default::default(),
+            views: Default::default(),
+        };
         let (tick_at, timers_at) = Default::default();
         Self {
             nics,
@@ -113,7 +128,7 @@ impl<N: Nic + ?Sized> Engine<N> {
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
-        &self.state.cx.pool
+        &self.state.fetches.pool
     }
 
     /// Reads the clock for a command. What the command sends leaves with the next
@@ -125,10 +140,11 @@ impl<N: Nic + ?Sized> Engine<N> {
 
     /// Says where `rank` is. `token` must be random.
     pub fn connect(&mut self, rank: Rank, route: Route, token: Token) -> Result<()> {
-        let State { cx, requester, barrier, .. } = self.command();
+        let State { cx, requester, barriers, shutdown, .. } = self.command();
         let was_known = requester.knows(rank);
         if requester.connect(cx, rank, route, token)? && was_known {
-            barrier.forget(rank);
+            shutdown.forget(rank);
+            barriers.on_replaced(rank);
         }
         Ok(())
     }
@@ -138,14 +154,18 @@ impl<N: Nic + ?Sized> Engine<N> {
         requester.disconnect(cx, rank, "this rank has disconnected from it");
     }
 
-    /// Returns the generation that was replaced, for the caller to drop.
-    pub fn publish(&mut self, generation: Generation) -> Result<Option<Arc<Generation>>> {
+    /// Returns the generations that were replaced, for the caller to drop.
+    pub fn publish(&mut self, generation: Generation) -> Result<Removed> {
         let State { cx, owner, .. } = self.command();
         owner.publish(cx, generation)
     }
 
-    pub fn remove(&mut self, key: &Key) -> Option<Arc<Generation>> {
+    pub fn remove(&mut self, key: &Key) -> Removed {
         self.state.owner.store.remove(key)
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        self.state.owner.store.keys()
     }
 
     /// Whether enough has been outstanding at once, since the last call, to leave much free heap.
@@ -153,34 +173,38 @@ impl<N: Nic + ?Sized> Engine<N> {
         std::mem::take(&mut self.most_records) > 4096
     }
 
-    pub fn clear(&mut self) -> Published {
+    /// Returns what was published, for the caller to drop.
+    pub fn clear(&mut self) -> impl Sized + use<N> {
+        self.state.shrink();
         self.state.owner.shrink();
         self.state.requester.shrink();
         self.state.owner.store.clear()
     }
 
-    pub fn submit(&mut self, resolver: Resolver, options: Options) -> FetchId {
-        let State { cx, requester, .. } = self.command();
-        requester.submit(cx, resolver, options)
+    #[inline]
+    pub fn submit(&mut self, resolver: Resolver, request: &Request) -> FetchId {
+        let State { cx, requester, fetches, .. } = self.command();
+        fetches.submit(cx, requester, resolver, request)
     }
 
-    pub fn cancel(&mut self, fetch: FetchId) {
-        let State { cx, requester, .. } = self.command();
-        requester.cancel(cx, fetch);
+    /// The caller has dropped the fetch, or the result of a hold.
+    pub fn cancel(&mut self, owner: Rank, fetch: FetchId) {
+        let State { cx, requester, fetches, .. } = self.command();
+        requester.cancel(cx, owner, fetch);
+        fetches.forget(fetch);
+    }
+
+    pub fn enter_barrier(&mut self, resolver: Resolver) {
+        self.command().enter_barrier(resolver);
     }
 
     /// Work to run elsewhere, whose results go to [`finish`](Self::finish).
-    pub fn take_chores(&mut self) -> Vec<Chore> {
-        std::mem::take(&mut self.state.cx.chores)
+    pub fn take_tasks(&mut self) -> Vec<Task> {
+        std::mem::take(&mut self.state.fetches.tasks)
     }
 
     pub fn finish(&mut self, done: Done) {
-        let State { cx, owner, requester, .. } = self.command();
-        match done {
-            Done::Prepared(id, landing) => requester.on_prepared(cx, id, landing),
-            Done::Hashed(hashed) => owner.on_hashed(cx, hashed),
-            Done::Delivered(fetch, delivered) => requester.on_delivered(cx, fetch, delivered),
-        }
+        self.command().finish(done);
     }
 
     /// Polls every rail, runs the timers and flushes. Says whether a rail had anything.
@@ -192,14 +216,14 @@ impl<N: Nic + ?Sized> Engine<N> {
         }
         // An event has just read the clock, if there was one.
         let is_stale = self.now() == before;
-        let State { cx, requester, .. } = if is_stale { self.command() } else { &mut self.state };
+        let State { cx, .. } = if is_stale { self.command() } else { &mut self.state };
         if is_active && cx.outbox.is_crowded() {
             cx.outbox.make_room();
         }
-        requester.expire_deadlines(cx);
+        self.state.expire_deadlines();
         let is_tick = self.state.cx.now.awake >= self.tick_at;
         // A lease that is shorter than any before may need a tick sooner.
-        if is_tick || std::mem::take(&mut self.state.requester.has_new_term) {
+        if is_tick || std::mem::take(&mut self.state.cx.has_new_lease) {
             self.tick();
         }
         if self.is_closing && (is_tick || is_active) {
@@ -235,6 +259,7 @@ impl<N: Nic + ?Sized> Engine<N> {
         log_later!(Warn, "going on without {}: {error}", rails[rail].traits.device);
         rails[rail].failure = Some(error.to_string());
         self.state.requester.lose_rail(&mut self.state.cx, rail);
+        self.state.carry_out();
         Ok(true)
     }
 
@@ -242,7 +267,8 @@ impl<N: Nic + ?Sized> Engine<N> {
     fn tick(&mut self) {
         let interval = self.state.tick_interval();
         let longest_rest = self.state.shortest_term() / 16;
-        let State { cx, owner, requester, .. } = &mut self.state;
+        self.state.advance_barriers();
+        let State { cx, owner, requester, fetches, .. } = &mut self.state;
         self.tick_at = cx.now.awake + interval;
         if cx.now.awake < self.timers_at {
             return;
@@ -255,21 +281,25 @@ impl<N: Nic + ?Sized> Engine<N> {
         self.timers_at = cx.now.awake + rest.min(longest_rest).saturating_sub(interval);
         owner.tick(cx);
         requester.tick(cx);
-        cx.outbox.shrink();
-        cx.pool.shrink(cx.now.awake, cx.config.pool_idle);
+        fetches.pool.shrink(cx.now.awake, cx.config.pool_idle);
         let served: FxHashSet<Rank> = owner.ranks().collect();
         cx.ledger.sweep(|rank| requester.knows(rank) || served.contains(&rank));
+        self.state.carry_out();
+        self.state.shrink();
     }
 
     /// Hands the NICs every packet and read that is due.
     pub fn flush(&mut self) -> Result<()> {
         loop {
+            self.state.carry_out();
             // Control goes first, so that it does not queue behind the reads.
             let mut in_process = self.send_packets();
             if self.state.requester.has_work() {
-                self.state.requester.pump(&mut self.state.cx, |read| {
-                    self.nics[read.rail].read(read.peer, read.source, read.chunk, read.token)
+                let State { cx, requester, fetches, .. } = &mut self.state;
+                requester.pump(cx, |Posting { read, attempt, range, rail, peer, source }| {
+                    self.nics[rail].read(peer, source, fetches.chunk(attempt, range, rail), read)
                 });
+                self.state.carry_out();
                 in_process = self.send_packets().or(in_process);
             }
             // What a rank sends itself is handled at once, so its own batch is ready on return.
@@ -314,17 +344,18 @@ impl<N: Nic + ?Sized> Engine<N> {
         }
         for &(party, rail, ref refusal) in &refusals {
             self.state.on_refusal(party, rail, refusal);
+            self.state.carry_out();
         }
         in_process
     }
 
     /// The real time by which [`step`](Self::step) must run even if no NIC has anything.
     pub fn due_at(&self) -> Duration {
-        let State { cx, requester, .. } = &self.state;
+        let State { cx, requester, fetches, .. } = &self.state;
         let awake = [cx.outbox.due_at(), requester.pump_due_at()].into_iter().flatten();
         let awake = awake.fold(self.tick_at, Duration::min);
         let real = cx.now.real + awake.saturating_sub(cx.now.awake);
-        requester.next_deadline().map_or(real, |deadline| deadline.min(real))
+        fetches.next_deadline().map_or(real, |(deadline, _)| deadline.min(real))
     }
 
     /// Prepares every NIC for the polling thread to sleep.
@@ -348,31 +379,32 @@ impl<N: Nic + ?Sized> Engine<N> {
         });
         let mut stats = Stats {
             rails: rails.collect(),
-            pooled_bytes: cx.pool.idle_bytes(),
+            pooled_bytes: self.pool().idle_bytes(),
+            in_flight: self.state.fetches.len() as u64,
             ..Stats::default()
         };
-        owner.report(&mut stats, |link: LinkId| {
-            let to = cx.outbox.destination(link);
+        owner.report(&mut stats, |queue: QueueId| {
+            let to = cx.outbox.recipient(queue);
             let in_nic = to.handle.map_or(0, |handle| self.nics[to.rail].unsent_bytes(handle));
-            (cx.outbox.queued_bytes(link) + in_nic) as u64
+            (cx.outbox.queued_bytes(queue) + in_nic) as u64
         });
         requester.report(&mut stats);
         cx.ledger.report(&mut stats);
         stats
     }
 
-    /// Fails this rank's fetches and others' waits, and enters the barrier.
+    /// Fails this rank's fetches and others' waits, and tells the job that it is done.
     pub fn begin_shutdown(&mut self) {
-        let State { cx, owner, requester, .. } = self.command();
-        requester.close(cx);
-        owner.stop_waits(cx);
+        self.stop_fetching();
+        self.state.owner.stop_waits(&mut self.state.cx);
+        self.state.advance_barriers();
         self.is_closing = true;
         self.advance_shutdown();
     }
 
     fn advance_shutdown(&mut self) {
-        let State { cx, owner, requester, barrier, .. } = &mut self.state;
-        self.is_finished = barrier.advance(cx, requester) && owner.drain();
+        let State { cx, owner, requester, shutdown, .. } = &mut self.state;
+        self.is_finished = shutdown.advance(cx, requester) && owner.drain();
     }
 
     /// Whether a shutdown has nobody left to serve.
@@ -382,8 +414,7 @@ impl<N: Nic + ?Sized> Engine<N> {
 
     /// Fails this rank's fetches, so that its reads can drain before it closes.
     pub fn stop_fetching(&mut self) {
-        let State { cx, requester, .. } = self.command();
-        requester.close(cx);
+        self.command().stop_fetching();
     }
 
     pub fn has_reads(&self) -> bool {
@@ -409,8 +440,8 @@ impl<N: Nic + ?Sized> Engine<N> {
 
     /// Fails every fetch after a fault that leaves the engine's state in doubt.
     pub fn abort(&mut self, error: &Error) {
-        self.state.requester.abort(error);
-        self.state.cx.chores.clear();
+        self.state.fetches.abort(error);
+        self.state.fail_barriers(error);
     }
 }
 
@@ -419,8 +450,8 @@ impl<N: Nic + ?Sized> Engine<N> {
 impl<N: Nic + ?Sized> Engine<N> {
     /// The size of every table that must empty again.
     pub fn census(&self) -> Vec<(&'static str, usize)> {
-        let State { cx, owner, requester, .. } = &self.state;
-        [&owner.census()[..], &requester.census(), &cx.outbox.census()].concat()
+        let State { cx, owner, requester, fetches, .. } = &self.state;
+        [&owner.census()[..], &requester.census(), &fetches.census(), &cx.outbox.census()].concat()
     }
 
     /// Breaks the protocol, to show that the simulator notices.

@@ -11,16 +11,16 @@ use std::time::{Duration, Instant};
 
 use super::helpers::Helpers;
 use super::spin::{Spinner, nap};
-use super::{Engine, Identity};
+use super::{Engine, Identity, Task};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fetch::{Driver, Slot};
+use crate::fetch::{Driver, FetchId, Slot};
 use crate::fork::Origin;
 use crate::key::Rank;
 use crate::memory::{Leftover, deferring};
 use crate::nic::{Nic, Sleep};
 use crate::os::{self, AtExit, Doorbell};
-use crate::protocol::{Chore, FetchId, Ledger};
+use crate::protocol::Ledger;
 use crate::stats::Stats;
 use crate::{lock, log_later};
 
@@ -142,7 +142,7 @@ impl Runtime {
         is_contender: bool,
         work: impl FnOnce(&mut DynEngine, &mut Watch) -> Result<R>,
     ) -> Result<R> {
-        let ((result, chores), leftovers) = deferring(|| {
+        let ((result, tasks), leftovers) = deferring(|| {
             let mut guarded = lock(&self.guarded);
             if is_contender {
                 self.contenders.fetch_sub(1, Relaxed);
@@ -154,36 +154,36 @@ impl Runtime {
             };
             let result = catch_unwind(AssertUnwindSafe(|| work(engine, watch)))
                 .unwrap_or_else(|panic| Err(panicked(&*panic)));
-            let chores = engine.take_chores();
+            let tasks = engine.take_tasks();
             if engine.is_finished() || result.is_err() {
                 self.finished.notify_all();
             }
-            (result.map_err(|cause| fail(slot, &cause)), chores)
+            (result.map_err(|cause| fail(slot, &cause)), tasks)
         });
-        if !leftovers.is_empty() || !chores.is_empty() {
-            self.pass_on(leftovers, chores);
+        if !leftovers.is_empty() || !tasks.is_empty() {
+            self.pass_on(leftovers, tasks);
         }
         result
     }
 
     /// A job each, so that one that blocks or panics takes no other with it.
     #[cold]
-    fn pass_on(&self, leftovers: Vec<Leftover>, chores: Vec<Chore>) {
+    fn pass_on(&self, leftovers: Vec<Leftover>, tasks: Vec<Task>) {
         leftovers.into_iter().for_each(|leftover| self.helpers.run(leftover));
-        chores.into_iter().for_each(|chore| self.start_chore(chore));
+        tasks.into_iter().for_each(|task| self.start_task(task));
     }
 
-    fn start_chore(&self, chore: Chore) {
-        let Helpers { short_chores, long_chores, .. } = &self.helpers;
-        let threads = if chore.is_long() { long_chores } else { short_chores };
-        let client = u64::from(chore.peer.0) << 1 | u64::from(chore.is_for_reader());
+    fn start_task(&self, task: Task) {
+        let Helpers { short_tasks, long_tasks, .. } = &self.helpers;
+        let threads = if task.is_long() { long_tasks } else { short_tasks };
+        let client = u64::from(task.peer.0) << 1 | u64::from(task.is_for_reader());
         let runtime = self.this.clone();
         threads.run(client, move || {
-            // A chore may drop the last handle to the user's buffer.
-            let (done, leftovers) = deferring(|| catch_unwind(AssertUnwindSafe(|| chore.run())));
+            // A task may drop the last handle to the user's buffer.
+            let (done, leftovers) = deferring(|| catch_unwind(AssertUnwindSafe(|| task.run())));
             let Some(runtime) = runtime.upgrade() else { return };
             runtime.pass_on(leftovers, Vec::new());
-            // An engine that has gone has failed the fetch that the chore was for.
+            // An engine that has gone has failed the fetch that the task was for.
             let _ = match done {
                 Ok(None) => Ok(()),
                 Ok(Some(done)) => runtime.command(|engine| engine.finish(done)),
@@ -416,7 +416,7 @@ impl AtExit for Runtime {
 }
 
 impl Driver for Runtime {
-    fn wait(&self, slot: &Slot, owner: Rank, until: Option<Instant>) {
+    fn wait(&self, slot: &Slot, owner: Option<Rank>, until: Option<Instant>) {
         let began = os::uptime();
         let mut ended = began;
         if !self.has_caller.swap(true, SeqCst) {
@@ -438,15 +438,17 @@ impl Driver for Runtime {
             self.sleepers.fetch_sub(1, SeqCst);
             ended = os::uptime();
         }
-        lock(&self.blocked).of(owner).blocked += ended.saturating_sub(began);
+        if let Some(owner) = owner {
+            lock(&self.blocked).of(owner).blocked += ended.saturating_sub(began);
+        }
     }
 
     fn leave(&self) {
         self.hand_over();
     }
 
-    fn cancel(&self, id: u64) {
+    fn cancel(&self, owner: Rank, fetch: FetchId) {
         // An engine that has gone has nothing to cancel.
-        let _ = self.command(|engine| engine.cancel(FetchId(id)));
+        let _ = self.command(|engine| engine.cancel(owner, fetch));
     }
 }

@@ -1,13 +1,20 @@
-//! The protocol's parts, and the routing of each NIC event to one of them.
+//! The protocol's parts: gives each NIC event to one of them, and carries out what they ask for.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Clock;
+use super::fetches::{Fetches, closing};
+use super::task::{Done, Task, Work};
 use crate::address::Secret;
 use crate::codec::Reader;
+use crate::error::{Error, ErrorKind};
+use crate::fetch::{FetchId, Resolver};
+use crate::memory::{Batch, Views, headroom};
 use crate::nic::{Arrival, Event, Refusal};
-use crate::protocol::wire::{Answer, Ask, Header, Message};
-use crate::protocol::{Barrier, Context, Owner, Party, Requester};
+use crate::protocol::action::Path;
+use crate::protocol::wire::{Answer, Ask, Header, Message, Token};
+use crate::protocol::{Action, Barriers, Context, Owner, Party, Received, Requester, Shutdown};
 
 const SHORTEST_TICK: Duration = Duration::from_millis(1);
 const LONGEST_TICK: Duration = Duration::from_millis(100);
@@ -17,7 +24,12 @@ pub(super) struct State {
     pub cx: Context,
     pub owner: Owner,
     pub requester: Requester,
-    pub barrier: Barrier,
+    pub barriers: Barriers,
+    pub shutdown: Shutdown,
+    pub fetches: Fetches,
+    /// The futures of the barriers that have yet to end, with their numbers.
+    pub barrier_futures: VecDeque<(u64, Resolver)>,
+    pub views: Views,
 }
 
 /// Compares in a time that does not depend on where the secrets differ.
@@ -29,7 +41,7 @@ impl State {
     /// The shortest of our timeout and of the leases that we give and are given.
     pub fn shortest_term(&self) -> Duration {
         let own = self.cx.config.timeout.min(self.cx.config.lease);
-        self.requester.shortest_term.map_or(own, |term| term.min(own))
+        self.cx.shortest_lease.map_or(own, |term| term.min(own))
     }
 
     pub fn tick_interval(&self) -> Duration {
@@ -53,7 +65,7 @@ impl State {
         self.read_clock();
         match event {
             Event::Packet(packet) => _ = self.on_packet(rail, packet),
-            Event::Read { token, result } => self.requester.on_read(&mut self.cx, token, result),
+            Event::Read { id, result } => self.requester.on_read(&mut self.cx, id, result),
             Event::Broken { peer, cause } => {
                 for party in self.cx.outbox.parties(rail, peer) {
                     match party {
@@ -67,6 +79,7 @@ impl State {
                 }
             }
         }
+        self.carry_out();
     }
 
     pub fn on_refusal(&mut self, party: Party, rail: usize, refusal: &Refusal) {
@@ -78,34 +91,228 @@ impl State {
 
     /// Handles every message that is whole and known. A stranger's packet leaves no trace.
     fn on_packet(&mut self, rail: usize, mut packet: Arrival<'_>) -> Option<()> {
-        let Self { cx, owner, requester, barrier, .. } = self;
         let mut reader = Reader(packet.bytes);
         match Header::decode(&mut reader)? {
             Header::Ask { token, secret, rank, process, name } => {
-                let sender = (rank, process);
-                if !is_same(cx.secret, secret) || !owner.admit(cx, rail, token, sender, name) {
+                let Self { cx, owner, .. } = self;
+                if !is_same(cx.secret, secret)
+                    || !owner.admit(cx, rail, token, (rank, process), name)
+                {
                     return None;
                 }
                 while !reader.0.is_empty() {
-                    match Ask::decode(&mut reader)? {
+                    let answer = match Ask::decode(&mut reader)? {
                         Ask::Status(phase) => {
-                            barrier.on_status(cx, rank, phase);
-                            owner.answer(cx, token, &Answer::Status(barrier.phase));
+                            self.shutdown.on_status(&self.cx, rank, phase);
+                            Answer::Status(self.shutdown.phase)
                         }
-                        ask => owner.on_ask(cx, token, ask),
-                    }
+                        Ask::Barrier(status) => {
+                            self.barriers.on_status(&self.cx, rank, status);
+                            self.advance_barriers();
+                            Answer::Barrier(self.barriers.status)
+                        }
+                        ask => {
+                            self.owner.on_ask(&mut self.cx, token, ask);
+                            continue;
+                        }
+                    };
+                    self.owner.answer(&mut self.cx, token, &answer);
                 }
             }
             Header::Answer { token } => {
                 while !reader.0.is_empty() {
                     let answer = Answer::decode(&mut reader)?;
-                    if let Answer::Status(phase) = answer {
-                        barrier.on_status(cx, requester.rank_of(token)?, phase);
+                    match answer {
+                        Answer::Status(phase) => {
+                            self.shutdown.on_status(
+                                &self.cx,
+                                self.requester.rank_of(token)?,
+                                phase,
+                            );
+                        }
+                        Answer::Barrier(status) => {
+                            self.barriers.on_status(
+                                &self.cx,
+                                self.requester.rank_of(token)?,
+                                status,
+                            );
+                            self.advance_barriers();
+                        }
+                        _ => {}
                     }
-                    requester.on_answer(cx, token, rail, answer, &mut packet);
+                    if let Some(received) =
+                        self.requester.on_answer(&mut self.cx, token, rail, answer)
+                    {
+                        self.receive(token, rail, received, &mut packet);
+                    }
+                    self.carry_out();
                 }
             }
         }
         Some(())
+    }
+
+    /// Puts bytes that came with `packet` where they belong.
+    #[inline]
+    fn receive(
+        &mut self,
+        token: Token,
+        rail: usize,
+        received: Received<'_>,
+        packet: &mut Arrival<'_>,
+    ) {
+        let Self { cx, requester, fetches, views, .. } = self;
+        match received {
+            Received::Bytes(offer, bytes) => {
+                let lent = packet.lent.filter(|_| bytes.len() > cx.rails[rail].traits.lends_past);
+                let batch =
+                    match lent.and_then(|lent| lent.slice_of(bytes)).filter(Batch::is_aligned) {
+                        // The NIC allocates another buffer in its place.
+                        Some(kept) => headroom::take(bytes.len()).map(|()| kept),
+                        None => Batch::copy_from(bytes),
+                    };
+                match batch {
+                    Ok(batch) => {
+                        fetches.deliver_offer(cx, offer, batch, cx.rails[rail].copying_path())
+                    }
+                    Err(error) => fetches.fail(cx, offer.fetch, error),
+                }
+            }
+            Received::Pages(offer) => {
+                let (id, size) = ((token.0, offer.meta.generation), offer.meta.size as usize);
+                let view = match packet.shared.take() {
+                    Some(pages) => {
+                        views.get(pages, id, size, offer.range.clone()).map_err(|it| it.to_string())
+                    }
+                    None => Err("its descriptor did not arrive; check `ulimit -n`".into()),
+                };
+                requester.on_mapped(
+                    cx,
+                    token,
+                    &offer,
+                    view.as_ref().map(drop).map_err(String::as_str),
+                );
+                if let Ok(view) = view {
+                    fetches.deliver_offer(cx, offer, view, Path::Shared);
+                }
+            }
+            Received::Pack { attempt, offset, bytes } => {
+                fetches
+                    .chunk(attempt, offset..offset + bytes.len(), rail)
+                    .bytes()
+                    .copy_from_slice(bytes);
+            }
+        }
+    }
+
+    /// Carries out the protocol's actions, and those that they lead to.
+    #[inline]
+    pub fn carry_out(&mut self) {
+        while let Some(action) = self.cx.actions.pop_front() {
+            self.act(action);
+        }
+    }
+
+    #[inline(never)]
+    fn act(&mut self, action: Action) {
+        let Self { cx, requester, fetches, .. } = self;
+        match action {
+            Action::NeedBuffer { fetch, attempt, len, shortest } => {
+                fetches.provide_buffer(cx, requester, (fetch, attempt), len, shortest);
+            }
+            Action::FreeBuffer { fetch, attempt } => fetches.free_buffer(fetch, attempt),
+            Action::Deliver { fetch, attempt, meta, checksums, path } => {
+                fetches.deliver_buffer(cx, (fetch, attempt), meta, checksums, path);
+            }
+            Action::DeliverHold { fetch, meta } => fetches.deliver_hold(cx, fetch, meta),
+            Action::Fail { fetch, error } => fetches.fail(cx, fetch, error),
+            Action::Serve { rank, len, work } => {
+                let task =
+                    Task { peer: rank, len, pool: fetches.pool.clone(), work: Work::Serve(work) };
+                if !task.is_quick() {
+                    fetches.tasks.push(task);
+                } else if let Some(done) = task.run() {
+                    self.finish(done);
+                }
+            }
+        }
+    }
+
+    pub fn finish(&mut self, done: Done) {
+        let Self { cx, owner, requester, fetches, .. } = self;
+        match done {
+            Done::Prepared(fetch, attempt, landing) => {
+                fetches.on_prepared(cx, requester, (fetch, attempt), landing)
+            }
+            Done::Delivered(fetch, delivered) => fetches.on_delivered(cx, fetch, delivered),
+            Done::Served(served) => owner.on_served(cx, served),
+        }
+    }
+
+    #[inline]
+    pub fn expire_deadlines(&mut self) {
+        while let Some((_, fetch)) =
+            self.fetches.next_deadline().filter(|it| it.0 <= self.cx.now.real)
+        {
+            self.expire(fetch);
+        }
+    }
+
+    #[cold]
+    fn expire(&mut self, fetch: FetchId) {
+        let (owner, allowed) = self.fetches.allowance(fetch);
+        let state = self.requester.describe(&self.cx, owner, fetch);
+        let state = state
+            .as_deref()
+            .unwrap_or("the bytes had arrived, and this rank was still checking or copying them");
+        // What a layer has left of its deadline is no round number.
+        let message =
+            format!("the fetch did not end within its deadline of {allowed:.1?}: {state}");
+        self.requester.cancel(&mut self.cx, owner, fetch);
+        self.carry_out();
+        self.fetches.fail(&mut self.cx, fetch, Error::new(ErrorKind::Timeout, message));
+    }
+
+    pub fn enter_barrier(&mut self, mut resolver: Resolver) {
+        let entered =
+            if self.barriers.is_closing { Err(closing()) } else { self.barriers.enter(&self.cx) };
+        match entered {
+            Ok(number) => self.barrier_futures.push_back((number, resolver)),
+            Err(error) => resolver.set(Err(error)),
+        }
+        self.advance_barriers();
+    }
+
+    pub fn advance_barriers(&mut self) {
+        let Self { cx, requester, barriers, barrier_futures, .. } = self;
+        barriers.advance(cx, requester);
+        while let Some((number, resolver)) = barrier_futures.front_mut()
+            && let Some(outcome) = barriers.outcome(cx, requester, *number)
+        {
+            resolver.set(outcome.map(|()| Batch::default()));
+            barrier_futures.pop_front();
+        }
+    }
+
+    /// Fails this rank's fetches and barriers, now and from now on.
+    pub fn stop_fetching(&mut self) {
+        self.fetches.refuse_all();
+        self.requester.fail_all(&mut self.cx, &closing());
+        self.carry_out();
+        self.fetches.fail_all(&mut self.cx, &closing());
+        self.barriers.is_closing = true;
+        self.fail_barriers(&closing());
+    }
+
+    pub fn fail_barriers(&mut self, error: &Error) {
+        self.barrier_futures.drain(..).for_each(|(_, mut it)| it.set(Err(error.clone())));
+    }
+
+    /// Frees what a burst of work has left in the tables.
+    pub fn shrink(&mut self) {
+        self.fetches.shrink();
+        self.views.sweep();
+        crate::table::shrink_queue(&mut self.cx.actions);
+        self.cx.outbox.shrink();
     }
 }

@@ -5,8 +5,7 @@ use crate::error::ErrorKind;
 use crate::fetch::Fetch;
 use crate::local::LocalNic;
 use crate::memory::{Chunk, Registrar, Remote};
-use crate::nic::{Event, Handle, Packet, Traits};
-use crate::request::Request;
+use crate::nic::{Event, Handle, Packet, ReadId, Traits};
 
 /// The in-process NIC, until it is told to fail on the polling thread.
 struct Doomed {
@@ -38,7 +37,7 @@ impl Nic for Doomed {
     fn send(&mut self, peer: Handle, packet: &mut Packet) -> Result<(), Refusal> {
         self.inner.send(peer, packet)
     }
-    fn read(&mut self, _: Handle, _: Remote, _: Chunk, _: u64) -> Result<(), Refusal> {
+    fn read(&mut self, _: Handle, _: Remote, _: Chunk, _: ReadId) -> Result<(), Refusal> {
         Err(Refusal::Busy)
     }
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
@@ -64,8 +63,8 @@ fn a_failure_of_the_polling_thread_fails_every_waiter() {
         let waiters = [(); 3].map(|()| {
             let mut request = Request::new(0, "later").min_version(1);
             let (mut fetch, resolver) = Fetch::pending(&mut request);
-            let id = runtime.command(|engine| engine.submit(resolver, request.options)).unwrap();
-            fetch.set_driver(runtime.driver(), id.0);
+            let id = runtime.command(|engine| engine.submit(resolver, &request)).unwrap();
+            fetch.set_driver(runtime.driver(), id);
             assert!(!fetch.is_ready());
             std::thread::spawn(|| fetch.wait_timeout(Duration::from_secs(60)).then(|| fetch.wait()))
         });

@@ -1,21 +1,22 @@
-//! A fetch into the caller's buffer.
+//! A fetch into the caller's buffers.
 
 use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::Fetch;
-use crate::error::{Error, ErrorKind};
-use crate::memory::Meta;
+use super::{Fetch, Slot};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Buffers, Deferred, Destination, Meta};
 
-/// A [`Fetch`] that owns the caller's buffer, and hands it back with the result.
+/// A [`Fetch`] that has borrowed the caller's buffer, and hands it back with the result.
 #[must_use = "dropping a fetch cancels it"]
 #[derive(Debug)]
 pub struct FetchInto<B> {
     fetch: Fetch,
-    buffer: PhantomData<fn() -> B>,
+    loan: Loan<B>,
 }
 
 /// The caller's buffer, with the fetched bytes at its start.
@@ -35,13 +36,86 @@ pub struct Unfilled<B> {
     /// Why it failed.
     pub error: Error,
     /// The buffer, perhaps partly overwritten. `None` if a read that cannot be cancelled may
-    /// still write to it: the transport then drops it when that read ends.
+    /// still write to it.
     pub buffer: Option<B>,
+    /// In that case, the way to get it back later.
+    pub loan: Option<Loan<B>>,
+}
+
+/// A buffer that a failed or cancelled fetch may still write to.
+///
+/// It comes back when the last read has ended. From an owner that is stopped or cut off, that can
+/// take as long as the connection lasts. If this is dropped first, the transport drops the buffer.
+pub struct Loan<B> {
+    slot: Arc<Slot<Deferred<Buffers>>>,
+    buffer: PhantomData<fn() -> B>,
+}
+
+impl<B: Send + 'static> Loan<B> {
+    /// Lends the buffers that `list` finds in `owner`.
+    pub(crate) fn begin<T: AsMut<[u8]> + 'static>(
+        owner: B,
+        list: fn(&mut B) -> &mut [T],
+    ) -> (Self, Result<Destination>) {
+        let slot = Arc::new(Slot::new());
+        let loan = Self { slot: slot.clone(), buffer: PhantomData };
+        (loan, Destination::new(owner, list, move |buffers| slot.set(buffers)))
+    }
+}
+
+impl<B: 'static> Loan<B> {
+    /// Whether nothing more will be written to the buffer.
+    pub fn is_ready(&self) -> bool {
+        self.slot.is_ready()
+    }
+
+    /// Blocks for at most `timeout`, and says whether nothing more will be written.
+    #[must_use]
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        if !self.is_ready() {
+            self.slot.sleep(Instant::now().checked_add(timeout));
+        }
+        self.is_ready()
+    }
+
+    /// Like [`wait_timeout`](Self::wait_timeout), but wakes the context's waker instead of blocking.
+    pub fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
+        self.slot.add_waker(context.waker(), false);
+        if self.is_ready() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// The buffer, once, if it has come back.
+    pub fn take(&self) -> Option<B> {
+        self.take_filled().map(|(buffer, _)| buffer)
+    }
+
+    fn take_filled(&self) -> Option<(B, usize)> {
+        let buffers = self.slot.take()?.into_inner();
+        let len = buffers.filled;
+        Some((buffers.into_inner()?, len))
+    }
+}
+
+impl<B> Clone for Loan<B> {
+    fn clone(&self) -> Self {
+        Self { slot: self.slot.clone(), buffer: PhantomData }
+    }
+}
+
+impl<B> fmt::Debug for Loan<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loan").field("ready", &self.slot.is_ready()).finish()
+    }
 }
 
 impl<B: 'static> FetchInto<B> {
-    pub(crate) fn new(fetch: Fetch) -> Self {
-        Self { fetch, buffer: PhantomData }
+    pub(crate) fn new(fetch: Fetch, loan: Loan<B>) -> Self {
+        Self { fetch, loan }
+    }
+
+    /// Cancels the fetch, as dropping it does, and gives the way to get the buffer back.
+    pub fn cancel(self) -> Loan<B> {
+        self.loan
     }
 
     /// See [`Fetch::is_ready`].
@@ -67,15 +141,14 @@ impl<B: 'static> FetchInto<B> {
     }
 
     fn take(&self) -> Result<Filled<B>, Unfilled<B>> {
-        let target = self.fetch.slot.take_target();
-        let len = target.as_ref().map_or(0, |target| target.filled);
-        match (self.fetch.slot.take(), target.and_then(|target| target.into_inner())) {
-            (Ok(batch), Some(buffer)) => Ok(Filled { buffer, len, meta: batch.meta() }),
-            (Err(error), buffer) => Err(Unfilled { error, buffer }),
-            (Ok(_), None) => {
-                let error = Error::new(ErrorKind::Failed, "the backend lost the buffer");
-                Err(Unfilled { error, buffer: None })
-            }
+        let lost = || Error::new(ErrorKind::Failed, "the backend has kept the buffer");
+        match (self.fetch.slot.take_result(), self.loan.take_filled()) {
+            (Ok(batch), Some((buffer, len))) => Ok(Filled { buffer, len, meta: batch.meta() }),
+            (result, back) => Err(Unfilled {
+                error: result.err().unwrap_or_else(lost),
+                loan: back.is_none().then(|| self.loan.clone()),
+                buffer: back.map(|(buffer, _)| buffer),
+            }),
         }
     }
 }

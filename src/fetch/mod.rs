@@ -1,6 +1,8 @@
 //! The future of a fetch, and the handle that resolves it.
 
+mod barrier;
 mod into;
+mod resolver;
 mod slot;
 mod wakers;
 
@@ -9,32 +11,37 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-pub use into::{FetchInto, Filled, Unfilled};
-pub use slot::Resolver;
+pub use barrier::Barrier;
+pub use into::{FetchInto, Filled, Loan, Unfilled};
+pub use resolver::Resolver;
 pub(crate) use slot::Slot;
 pub(crate) use wakers::Wakers;
 
 use crate::error::Result;
-use crate::key::Rank;
-use crate::memory::Batch;
+use crate::key::{Key, Rank};
+use crate::memory::{Batch, Destination};
 use crate::request::Request;
+
+/// One fetch among all of a transport's. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct FetchId(pub u64);
 
 /// The engine behind a fetch, which a blocked caller may drive itself.
 pub(crate) trait Driver: Send + Sync {
-    /// Returns when `slot` is resolved or `until` has passed.
-    fn wait(&self, slot: &Slot, owner: Rank, until: Option<Instant>);
+    /// Returns when `slot` is resolved or `until` has passed. A barrier has no `owner`.
+    fn wait(&self, slot: &Slot, owner: Option<Rank>, until: Option<Instant>);
     /// The caller will not drive: it has left a waker, or will ask again.
     fn leave(&self);
-    fn cancel(&self, id: u64);
+    fn cancel(&self, owner: Rank, fetch: FetchId);
 }
 
 /// Cancels a fetch when dropped. A hold lasts as long as one of these.
-pub(crate) struct CancelOnDrop(pub Weak<dyn Driver>, pub u64);
+pub(crate) struct CancelOnDrop(pub Weak<dyn Driver>, pub Rank, pub FetchId);
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         if let Some(driver) = self.0.upgrade() {
-            driver.cancel(self.1);
+            driver.cancel(self.1, self.2);
         }
     }
 }
@@ -45,18 +52,41 @@ impl Drop for CancelOnDrop {
 #[must_use = "dropping a fetch cancels it"]
 pub struct Fetch {
     slot: Arc<Slot>,
-    owner: Rank,
-    driver: Option<(Weak<dyn Driver>, u64)>,
+    owner: Option<Rank>,
+    driver: Option<(Weak<dyn Driver>, FetchId)>,
+    on_cancel: Option<Box<dyn FnOnce() + Send + Sync>>,
 }
 
 impl Fetch {
-    /// For backends: an unresolved fetch for `request`, and the handle that resolves it.
+    /// For backends: an unresolved fetch for `request`, and the handle that resolves it. The
+    /// request's destination moves to that handle.
+    #[inline]
     pub fn pending(request: &mut Request) -> (Self, Resolver) {
-        let resolver = Resolver::new(request);
-        (Self { slot: resolver.slot(), owner: request.owner, driver: None }, resolver)
+        Self::unresolved(Some((request.owner, request.key.clone())), request.destination.take())
     }
 
-    pub(crate) fn set_driver(&mut self, driver: Weak<dyn Driver>, id: u64) {
+    #[inline]
+    fn unresolved(
+        about: Option<(Rank, Key)>,
+        destination: Option<Destination>,
+    ) -> (Self, Resolver) {
+        let (slot, owner) = (Arc::new(Slot::new()), about.as_ref().map(|(owner, _)| *owner));
+        let fetch = Self { slot: slot.clone(), owner, driver: None, on_cancel: None };
+        (fetch, Resolver { slot, about, destination })
+    }
+
+    /// For backends: calls `cancel` if the fetch is dropped before it has ended. That happens on the
+    /// thread that drops it, so it must not block.
+    pub fn on_cancel(mut self, cancel: impl FnOnce() + Send + Sync + 'static) -> Self {
+        let earlier = self.on_cancel.take();
+        self.on_cancel = Some(Box::new(move || {
+            earlier.into_iter().for_each(|earlier| earlier());
+            cancel();
+        }));
+        self
+    }
+
+    pub(crate) fn set_driver(&mut self, driver: Weak<dyn Driver>, id: FetchId) {
         self.driver = Some((driver, id));
     }
 
@@ -77,7 +107,7 @@ impl Fetch {
     /// Blocks until the fetch ends.
     pub fn wait(self) -> Result<Batch> {
         self.block(None);
-        self.slot.take()
+        self.slot.take_result()
     }
 
     /// Blocks for at most `timeout`, and says whether the fetch has ended. If not, it goes on;
@@ -114,17 +144,21 @@ impl Future for Fetch {
     type Output = Result<Batch>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_with(context, true).map(|()| self.slot.take())
+        self.poll_with(context, true).map(|()| self.slot.take_result())
     }
 }
 
 impl Drop for Fetch {
     fn drop(&mut self) {
-        if !self.slot.is_ready()
-            && let (Some(driver), Some((_, id))) = (self.driver(), &self.driver)
-        {
-            driver.cancel(*id);
+        if self.slot.is_ready() {
+            return;
         }
+        if let (Some(driver), Some(owner), Some((_, id))) =
+            (self.driver(), self.owner, &self.driver)
+        {
+            driver.cancel(owner, *id);
+        }
+        self.on_cancel.take().into_iter().for_each(|cancel| cancel());
     }
 }
 

@@ -11,7 +11,7 @@ use super::regions::Regions;
 use super::socket::{self, Name};
 use crate::codec::Reader;
 use crate::memory::{Attachment, Batch, Chunk, Remote, WeakBatch};
-use crate::nic::{Arrival, Event, Packet, Refusal};
+use crate::nic::{Arrival, Event, Packet, ReadId, Refusal};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
 
@@ -44,7 +44,7 @@ struct Queued {
 struct Reading {
     chunk: Chunk,
     filled: usize,
-    token: u64,
+    id: ReadId,
 }
 
 pub(super) struct Link {
@@ -85,13 +85,13 @@ impl Link {
         self.submit(PACKET, &packet.bytes, packet.shared.as_ref())
     }
 
-    pub fn read(&mut self, source: Remote, chunk: Chunk, token: u64) -> Result<(), Refusal> {
+    pub fn read(&mut self, source: Remote, chunk: Chunk, id: ReadId) -> Result<(), Refusal> {
         if self.reading.len() == MAX_READS {
             return Err(Refusal::Busy);
         }
         let fields = [source.key, source.address, chunk.len() as u64].map(u64::to_le_bytes);
         self.submit(READ, fields.as_flattened(), None)?;
-        self.reading.push_back(Reading { chunk, filled: 0, token });
+        self.reading.push_back(Reading { chunk, filled: 0, id });
         Ok(())
     }
 
@@ -208,9 +208,9 @@ impl Link {
     }
 
     fn finish_read(&mut self, result: Result<(), String>, sink: &mut dyn FnMut(Event<'_>)) {
-        if let Some(Reading { chunk, token, .. }) = self.reading.pop_front() {
+        if let Some(Reading { chunk, id, .. }) = self.reading.pop_front() {
             drop(chunk);
-            sink(Event::Read { token, result });
+            sink(Event::Read { id, result });
         }
     }
 

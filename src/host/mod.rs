@@ -24,7 +24,8 @@ use crate::error::{Error, Result};
 use crate::limits::MAX_CHUNK_LEN;
 use crate::memory::{Chunk, Registrar, Remote};
 use crate::nic::{
-    AfterLapse, Event, Handle, Nic, PACKET_OVERHEAD, Packet, Refusal, Sharing, Sleep, Traits,
+    AfterLapse, Event, Handle, Nic, PACKET_OVERHEAD, Packet, ReadId, Refusal, Sharing, Sleep,
+    Traits,
 };
 
 const INLINE: usize = 64 << 10;
@@ -342,9 +343,9 @@ impl Nic for HostNic {
         peer: Handle,
         source: Remote,
         chunk: Chunk,
-        token: u64,
+        id: ReadId,
     ) -> Result<(), Refusal> {
-        self.post(peer, |link| link.read(source, chunk, token))
+        self.post(peer, |link| link.read(source, chunk, id))
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {

@@ -25,7 +25,7 @@ impl End {
     fn poll(&mut self) -> bool {
         let mut sink = |event: Event<'_>| match event {
             Event::Packet(packet) => self.packets.push((packet.bytes.to_vec(), packet.shared)),
-            Event::Read { token, result } => self.reads.push((token, result.is_ok())),
+            Event::Read { id, result } => self.reads.push((id.0, result.is_ok())),
             Event::Broken { peer, .. } => self.broken.push(peer),
         };
         self.nic.poll(&mut sink).unwrap()
@@ -112,12 +112,12 @@ fn a_bad_key_or_range_fails_only_its_own_read() {
         (at(batch.len() as u64), MIB + 2..MIB + 3),
         (at(u64::MAX), MIB + 3..MIB + 4),
     ];
-    for ((source, range), token) in reads.into_iter().zip(0..) {
-        reader.nic.read(handle, source, landing.chunk(range, 0), token).unwrap();
+    for ((source, range), id) in reads.into_iter().zip(0..) {
+        reader.nic.read(handle, source, landing.chunk(range, 0), ReadId(id)).unwrap();
     }
     settle([&mut reader, &mut owner]);
     let rest = landing.chunk(MIB + 1..batch.len(), 0);
-    reader.nic.read(handle, at(MIB as u64 + 1), rest, 4).unwrap();
+    reader.nic.read(handle, at(MIB as u64 + 1), rest, ReadId(4)).unwrap();
     settle([&mut reader, &mut owner]);
     assert_eq!(reader.reads, [(0, true), (1, false), (2, false), (3, false), (4, true)]);
     assert!(matches!(landing.finish(), Some(Landed::Batch(bytes)) if *bytes == *batch));
@@ -128,7 +128,7 @@ fn a_stopped_reader_holds_no_memory_and_a_bounded_queue() {
     let (mut reader, mut owner, handle) = pair();
     let batch = pattern(16 * MIB);
     let (weak, (source, exposed)) = (batch.downgrade(), owner.expose(batch.clone()));
-    reader.nic.read(handle, source, landing(16 * MIB).chunk(0..16 * MIB, 0), 9).unwrap();
+    reader.nic.read(handle, source, landing(16 * MIB).chunk(0..16 * MIB, 0), ReadId(9)).unwrap();
     settle([&mut owner]);
     let back = owner.nic.insert(reader.nic.name()).unwrap();
     let taken =
@@ -148,7 +148,7 @@ fn a_peer_that_closes_is_heard_out_then_broken_then_gone() {
     settle([&mut owner]);
     let back = owner.nic.insert(reader.nic.name()).unwrap();
     owner.send(back, b"last words", None).unwrap();
-    reader.nic.read(handle, Remote::default(), landing(8).chunk(0..8, 0), 1).unwrap();
+    reader.nic.read(handle, Remote::default(), landing(8).chunk(0..8, 0), ReadId(1)).unwrap();
     drop(owner);
     settle([&mut reader]);
     assert_eq!(reader.packets[0].0, b"last words");
@@ -203,7 +203,7 @@ fn a_kernel_that_refuses_long_frames_gets_short_ones() {
     let socket = &owner.nic.links.values().next().unwrap().link.socket;
     rustix::net::sockopt::set_socket_send_buffer_size(socket, 50_000).unwrap();
     let (source, _exposed) = owner.expose(pattern(MIB));
-    reader.nic.read(handle, source, landing(MIB).chunk(0..MIB, 0), 1).unwrap();
+    reader.nic.read(handle, source, landing(MIB).chunk(0..MIB, 0), ReadId(1)).unwrap();
     settle([&mut reader, &mut owner]);
     assert_eq!(reader.reads, [(1, true)]);
 }

@@ -9,11 +9,11 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::pump::{Plan, Pump, Step};
-use super::source::{MAX_RESTARTS, extent, probe, try_collect};
+use super::source::{MAX_RESTARTS, probe, try_collect};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::Fetch;
 use crate::memory::Batch;
-use crate::request::Request;
+use crate::request::{Options, Request};
 use crate::transport::Transport;
 
 /// Sizes are asked for in groups of this many, at most two groups ahead of the fetches.
@@ -146,11 +146,20 @@ struct Item {
     restarts: u32,
 }
 
+impl Item {
+    /// Whether its probe holds the generation. A version that was waited for must not go before it
+    /// is fetched, and a batch that has outgrown one plan must not outgrow the next.
+    fn is_held(&self) -> bool {
+        let Options { version, min_version, .. } = self.request.options;
+        self.restarts > 0 || version.or(min_version).is_some()
+    }
+}
+
 struct Started {
     item: Item,
     fetch: Step,
     charge: Charge,
-    /// The answer to the probe, until the fetch ends. After a restart it is a hold.
+    /// The answer to the probe, until the fetch ends. It may be a hold.
     probed: Option<Batch>,
 }
 
@@ -178,10 +187,9 @@ impl Pipeline {
             return;
         }
         let items: Vec<_> = self.queued.drain(..self.queued.len().min(PROBE_GROUP)).collect();
-        // A batch that has outgrown one plan is held, so that it cannot outgrow the next.
-        let probes = items.iter().map(|item| match item.restarts {
-            0 => probe(&item.request),
-            _ => probe(&item.request).hold(),
+        let probes = items.iter().map(|item| match item.is_held() {
+            false => probe(&item.request),
+            true => probe(&item.request).hold(),
         });
         let probes = self.transport.fetch_many(probes.collect());
         self.sizing.extend(items.into_iter().zip(probes.into_iter().map(Step::from)));
@@ -190,10 +198,8 @@ impl Pipeline {
     /// Moves the next item on to `started` if its size is known and there is room, and says so.
     fn start_next(&mut self, waker: &Waker) -> Option<()> {
         let (item, probe) = self.sizing.front_mut().filter(|_| self.started.len() < MAX_STARTED)?;
-        let planned = probe.poll(waker)?.clone().and_then(|probed| {
-            let range = extent(&item.request, probed.meta().size)?;
-            Ok((range.end - range.start, probed))
-        });
+        let probed = probe.poll(waker)?.clone();
+        let planned = probed.and_then(|it| Ok((item.request.len_in(it.meta().size)?, it)));
         let len = planned.as_ref().map_or(0, |(len, _)| *len);
         let used = self.used.load(Ordering::SeqCst);
         let fits = used == 0 || used.saturating_add(len) <= self.budget;
@@ -206,7 +212,7 @@ impl Pipeline {
         let (fetch, probed) = match planned {
             Ok((_, probed)) => {
                 let mut request = item.request.clone().max_len(len);
-                if item.restarts > 0 {
+                if item.is_held() {
                     request = request.generation(probed.meta().generation);
                 }
                 (self.transport.fetch(request).into(), Some(probed))

@@ -1,12 +1,12 @@
 //! Turns the caller's request into the requests that a layer makes for it.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::pump::Step;
 use crate::error::{Error, ErrorKind, Result};
-use crate::request::{Options, Request, Span};
+use crate::memory::Selection;
+use crate::request::{Options, Request};
 use crate::transport::Transport;
 
 /// How often a layer starts over. A held generation goes only when the hold's lease lapses.
@@ -15,21 +15,8 @@ pub(super) const MAX_RESTARTS: u32 = 3;
 /// Asks only for the [`Meta`](crate::Meta) of the batch that `request` would fetch.
 pub(super) fn probe(request: &Request) -> Request {
     let mut probe = request.clone().meta_only();
-    probe.options = Options { checksum: false, hold: false, ..probe.options };
+    probe.options = Options { checksum: false, hold: false, exact_len: None, ..probe.options };
     probe
-}
-
-/// The bytes that `request` would fetch from a batch of `size`, or the error that it would give.
-pub(super) fn extent(request: &Request, size: u64) -> Result<Range<u64>> {
-    let range = request.options.range.within(size).map_err(|error| about(request, error))?;
-    let len = range.end - range.start;
-    match request.options.max_len {
-        Some(max_len) if len > max_len => {
-            let message = format!("the {len} bytes are more than the request's limit of {max_len}");
-            Err(about(request, Error::new(ErrorKind::TooLarge, message)))
-        }
-        _ => Ok(range),
-    }
 }
 
 /// Collects as many items as the caller likes, where `collect` would abort for lack of memory.
@@ -76,15 +63,22 @@ impl Source {
         self.start(vec![request]).pop().expect("one step for each request")
     }
 
-    /// Starts fetching `spans`, of `generation` if one is held.
-    pub fn parts(&self, spans: impl Iterator<Item = Span>, generation: Option<u64>) -> Vec<Step> {
-        let mut options = Options { hold: false, ..self.request.options };
+    /// Starts fetching `parts`, each with its `max_len`, of `generation` if one is held.
+    pub fn parts(
+        &self,
+        parts: impl Iterator<Item = (Selection, Option<u64>)>,
+        generation: Option<u64>,
+    ) -> Vec<Step> {
+        let mut options = Options { hold: false, exact_len: None, ..self.request.options };
         if generation.is_some() {
-            options = Options { generation, min_version: None, ..options };
+            options = Options { generation, version: None, min_version: None, ..options };
         }
-        let part =
-            |range| Request { options: Options { range, ..options }, ..self.request.clone() };
-        self.start(spans.map(part).collect())
+        let part = |(selection, max_len)| Request {
+            selection,
+            options: Options { max_len, ..options },
+            ..self.request.clone()
+        };
+        self.start(parts.map(part).collect())
     }
 
     fn start(&self, mut requests: Vec<Request>) -> Vec<Step> {

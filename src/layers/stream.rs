@@ -9,11 +9,11 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::pump::{Plan, Pump, Step};
-use super::source::{Source, extent};
+use super::source::Source;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::Fetch;
 use crate::memory::{Batch, Meta};
-use crate::request::{Request, Span};
+use crate::request::Request;
 use crate::transport::Transport;
 
 /// One turn of a fetch at the default chunk length, so that pieces end in the order they start.
@@ -22,7 +22,7 @@ const PIECE_LEN: usize = 4 << 20;
 const PIECES_AHEAD: u64 = 4;
 
 impl dyn Transport {
-    /// Starts streaming a batch, or the request's range of it, in pieces of 4 MiB.
+    /// Starts streaming a batch, or the request's selection of it, in pieces of 4 MiB.
     ///
     /// `checksum` covers each piece. `max_len` and `deadline` limit the whole stream.
     pub fn stream(self: &Arc<Self>, request: Request) -> Stream {
@@ -157,7 +157,7 @@ impl io::BufRead for Stream {
     }
 }
 
-/// Positions count from the start of the request's range, and one past the end reads nothing. A
+/// Positions count from the start of the request's selection, and one past the end reads nothing. A
 /// seek blocks only until the stream's first piece has arrived, and keeps the pieces that are still
 /// of use.
 ///
@@ -205,8 +205,6 @@ struct Heading {
 /// The pieces of one generation. Piece `n` starts at `n * piece_len`, wherever a seek leads.
 struct Flow {
     heading: Heading,
-    /// Where the stream starts in the batch.
-    start: u64,
     piece_len: u64,
     /// Keeps the generation readable. If it fails, the pieces still come while that is published.
     hold: Option<Step>,
@@ -271,14 +269,13 @@ impl Pieces {
             Stage::Holding(hold) => {
                 let flow = hold.poll(waker)?.clone().and_then(|hold| {
                     let meta = hold.meta();
-                    let Range { start, end } = extent(&self.source.request, meta.size)?;
+                    let len = self.source.request.len_in(meta.size)?;
                     Ok(Flow {
-                        heading: Heading { meta, len: end - start },
-                        start,
+                        heading: Heading { meta, len },
                         piece_len: self.piece_len,
-                        hold: (start < end).then_some(Step::Done(Ok(hold))),
+                        hold: (len > 0).then_some(Step::Done(Ok(hold))),
                         has_sought: false,
-                        next: (start < end).then_some(0),
+                        next: (len > 0).then_some(0),
                         ahead: BTreeMap::new(),
                     })
                 });
@@ -298,10 +295,9 @@ impl Flow {
         (position < self.heading.len).then(|| position / self.piece_len)
     }
 
-    fn span_of(&self, index: u64) -> Span {
+    fn range_of(&self, index: u64) -> Range<u64> {
         let position = index * self.piece_len;
-        let len = self.piece_len.min(self.heading.len - position);
-        Span { start: self.start + position, end: Some(self.start + position + len) }
+        position..position + self.piece_len.min(self.heading.len - position)
     }
 
     /// Fills the window. A piece's error counts only when the consumer has come to that piece.
@@ -312,8 +308,10 @@ impl Flow {
         let window = next..count.min(next.saturating_add(PIECES_AHEAD));
         self.ahead.retain(|index, _| window.contains(index));
         let missing: Vec<_> = window.filter(|index| !self.ahead.contains_key(index)).collect();
-        let spans = missing.iter().map(|&index| self.span_of(index));
-        let started = source.parts(spans, Some(self.heading.meta.generation));
+        let parts = missing
+            .iter()
+            .map(|&index| (source.request.selection.part(self.range_of(index)), None));
+        let started = source.parts(parts, Some(self.heading.meta.generation));
         self.ahead.extend(missing.into_iter().zip(started));
         match self.ahead.get_mut(&next).and_then(|piece| piece.poll(waker)) {
             Some(Err(error)) => Err(error.clone()),

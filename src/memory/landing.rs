@@ -1,135 +1,205 @@
 //! Memory that reads land in.
 //!
 //! Each posted read owns a [`Chunk`], and each chunk keeps the whole buffer alive. So a buffer
-//! cannot be delivered, reused or freed while a read may still write to it.
+//! cannot be delivered, reused or freed while a read may still write to it. No two chunks overlap.
 
-use std::any::Any;
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::batch::Storage;
-use super::deferred::Deferred;
 use super::pool::Pooled;
-use super::{Batch, Pool, Region};
-use crate::error::{Error, Result};
+use super::{Batch, BatchMut, Destination, Pool, Region};
+use crate::error::Result;
+use crate::lock;
 
-/// The caller's buffer, handed over for one fetch.
-pub(crate) struct Target {
-    owner: NonNull<dyn Any + Send>,
-    memory: NonNull<[u8]>,
-    /// Dropped before the buffer is freed or handed back.
-    regions: Vec<Option<Region>>,
-    /// How many bytes at the start the fetch has filled.
-    pub filled: usize,
+/// A part of the result that is contiguous in memory. It ends where the next begins.
+struct Area {
+    offset: usize,
+    start: NonNull<u8>,
+    /// By rail.
+    descriptors: Vec<usize>,
 }
 
-// SAFETY: the owner is `Send`, and only `&mut self` or `self` reaches it or its memory.
-unsafe impl Send for Target {}
-// SAFETY: as above.
-unsafe impl Sync for Target {}
-
-impl Target {
-    pub fn new<B: AsMut<[u8]> + Send + 'static>(buffer: B) -> Self {
-        let mut owner = NonNull::from(Box::leak(Box::new(buffer)));
-        // SAFETY: the box was just leaked, and is not touched again until `memory` is given up.
-        let memory = NonNull::from(unsafe { owner.as_mut() }.as_mut());
-        Self { owner, memory, regions: Vec::new(), filled: 0 }
-    }
-
-    pub fn len(&self) -> usize {
-        self.memory.len()
-    }
-
-    pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the slice borrows from the owner, which only this value can reach.
-        unsafe { self.memory.as_mut() }
-    }
-
-    /// The buffer that [`new`](Self::new) took, if it was a `B`.
-    pub fn into_inner<B: 'static>(mut self) -> Option<B> {
-        self.regions = Vec::new();
-        let this = std::mem::ManuallyDrop::new(self);
-        // SAFETY: the pointer came from a box, and the destructor will not free it again.
-        unsafe { Box::from_raw(this.owner.as_ptr()) }.downcast().ok().map(|buffer| *buffer)
+impl Area {
+    fn new(offset: usize, start: NonNull<u8>, regions: &[Option<Region>]) -> Self {
+        let registered = regions.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        let descriptor = |region: &Option<Region>| region.as_ref().map_or(0, |it| it.descriptor);
+        Self { offset, start, descriptors: regions[..registered].iter().map(descriptor).collect() }
     }
 }
 
-impl Drop for Target {
-    fn drop(&mut self) {
-        self.regions.clear();
-        // SAFETY: the pointer came from a box, which nothing else frees.
-        drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
-    }
+struct Memory {
+    areas: Vec<Area>,
+    /// The ranges of the chunks that are alive, in order.
+    lent: Mutex<VecDeque<Range<usize>>>,
+    destination: Option<Destination>,
+    /// The whole result or, with a destination, the bytes for its short buffers.
+    pooled: Option<Pooled>,
 }
 
-enum Memory {
-    Pooled(Pooled),
-    Caller(Deferred<Target>),
-}
+// SAFETY: the areas point into the destination or the pooled buffer, which are `Send + Sync`.
+unsafe impl Send for Memory {}
+// SAFETY: as above, and only chunks, which never overlap, reach the bytes.
+unsafe impl Sync for Memory {}
 
-impl Memory {
-    fn parts(&self) -> (NonNull<u8>, &[Option<Region>]) {
-        match self {
-            Self::Pooled(pooled) => (pooled.buffer().mapping.start(), &pooled.buffer().regions),
-            Self::Caller(target) => (target.memory.cast(), &target.regions),
-        }
-    }
-}
-
-/// The buffer of one fetch, while reads fill it.
+/// The buffer of one attempt at a fetch, while reads fill it.
 pub(crate) struct Landing {
     memory: Arc<Memory>,
     len: usize,
+    /// The length of the pooled part.
+    pooled_len: usize,
+    /// A destination's buffers that are shorter than this are not read into.
+    shortest: usize,
 }
 
 /// A buffer that no read refers to any more.
 pub(crate) enum Landed {
     Batch(Batch),
-    Caller(Deferred<Target>),
+    /// The caller's buffers, and the bytes that are yet to be copied to the short ones.
+    Destination(Destination, Option<Unscattered>),
+}
+
+pub(crate) struct Unscattered {
+    pub bytes: Batch,
+    len: usize,
+    shortest: usize,
+}
+
+impl Unscattered {
+    pub fn scatter(self, destination: &mut Destination) {
+        let mut bytes = &self.bytes[..];
+        for buffer in destination.buffers(0..self.len).filter(|it| it.len() < self.shortest) {
+            buffer.copy_from_slice(bytes.split_off(..buffer.len()).expect("they were counted"));
+        }
+    }
 }
 
 impl Landing {
+    fn in_pooled(pooled: Pooled, len: usize) -> Self {
+        let areas = vec![Area::new(0, pooled.buffer().mapping.start(), &pooled.buffer().regions)];
+        let memory =
+            Memory { areas, lent: Mutex::default(), destination: None, pooled: Some(pooled) };
+        Self { memory: Arc::new(memory), len, pooled_len: len, shortest: 0 }
+    }
+
     /// A warm buffer from the pool, if one fits. Never slow.
     pub fn reuse(pool: &Arc<Pool>, len: usize) -> Option<Self> {
-        pool.reuse(len).map(|pooled| Self { memory: Arc::new(Memory::Pooled(pooled)), len })
+        pool.reuse(len).map(|pooled| Self::in_pooled(pooled, len))
     }
 
     /// A new buffer. Slow if a rail registers it.
     pub fn allocate(pool: &Arc<Pool>, len: usize) -> Result<Self> {
-        Ok(Self { memory: Arc::new(Memory::Pooled(pool.allocate(len)?)), len })
+        Ok(Self::in_pooled(pool.allocate(len)?, len))
     }
 
-    /// The first `len` bytes of the caller's buffer. Slow if a rail registers it.
-    pub fn in_target(pool: &Pool, mut target: Target, len: usize) -> Result<Self, (Error, Target)> {
-        assert!(len <= target.len());
-        let memory = NonNull::slice_from_raw_parts(target.memory.cast(), len);
-        // SAFETY: the memory is writable, and the target drops its regions first.
-        match unsafe { pool.registrars().landing(memory) } {
-            Ok(regions) => {
-                (target.regions, target.filled) = (regions, len);
-                Ok(Self { memory: Arc::new(Memory::Caller(Deferred::new(target))), len })
+    /// The first `len` bytes of the caller's buffers. Slow if a rail registers them.
+    ///
+    /// Where there are several, those under `shortest` bytes are not worth a read and a
+    /// registration each. Their bytes land together in a buffer from the pool.
+    pub fn in_destination(
+        pool: &Arc<Pool>,
+        mut destination: Destination,
+        len: usize,
+        shortest: usize,
+    ) -> Result<Self> {
+        destination.forget_regions();
+        let shortest = if destination.buffer_count() == 1 { 0 } else { shortest };
+        let lens = destination.segments(0..len).map(|segment| segment.memory.len());
+        let pooled_len = lens.filter(|&len| len < shortest).sum();
+        let pooled = (pooled_len > 0).then(|| pool.take(pooled_len)).transpose()?;
+        let (mut areas, mut registered, mut used, mut was_short) =
+            (Vec::new(), Vec::new(), 0, false);
+        for segment in destination.segments(0..len) {
+            let is_short = segment.memory.len() < shortest;
+            if !is_short {
+                // SAFETY: the memory is writable, and the destination drops the regions first.
+                let regions = unsafe { pool.registrars().landing(segment.memory) }?;
+                areas.push(Area::new(segment.offset, segment.memory.cast(), &regions));
+                registered.push(regions);
+            } else if let Some(buffer) = pooled.as_ref().map(Pooled::buffer).filter(|_| !was_short)
+            {
+                // SAFETY: the short segments together fit in the buffer.
+                let start = unsafe { buffer.mapping.start().add(used) };
+                areas.push(Area::new(segment.offset, start, &buffer.regions));
             }
-            Err(error) => Err((error, target)),
+            used += if is_short { segment.memory.len() } else { 0 };
+            was_short = is_short;
         }
+        registered.into_iter().for_each(|regions| destination.keep_regions(regions));
+        let memory =
+            Memory { areas, lent: Mutex::default(), destination: Some(destination), pooled };
+        Ok(Self { memory: Arc::new(memory), len, pooled_len, shortest })
     }
 
-    /// The part that one read on `rail` fills. Chunks that are alive together must not overlap.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The offsets that no chunk may reach across, in order.
+    pub fn boundaries(&self) -> Vec<usize> {
+        self.memory.areas.iter().skip(1).map(|area| area.offset).collect()
+    }
+
+    /// The part that one read on `rail` fills.
+    ///
+    /// # Panics
+    /// If it is empty, reaches across a boundary, or overlaps a chunk that is alive.
     pub fn chunk(&self, range: Range<usize>, rail: usize) -> Chunk {
-        assert!(range.start <= range.end && range.end <= self.len);
-        Chunk { memory: self.memory.clone(), range, rail }
+        let Memory { areas, lent, .. } = &*self.memory;
+        let next = areas.partition_point(|area| area.offset <= range.start);
+        let (area, end) = (&areas[next - 1], areas.get(next).map_or(self.len, |next| next.offset));
+        assert!(range.start < range.end && range.end <= end);
+        let mut lent = lock(lent);
+        if lent.back().is_none_or(|last| last.end <= range.start) {
+            lent.push_back(range.clone());
+        } else {
+            let at = lent.partition_point(|other| other.end <= range.start);
+            assert!(range.end <= lent[at].start, "two reads would share bytes");
+            lent.insert(at, range.clone());
+        }
+        // SAFETY: the range is within the area.
+        let start = unsafe { area.start.add(range.start - area.offset) };
+        let descriptor = area.descriptors.get(rail).copied().unwrap_or(0);
+        Chunk { memory: self.memory.clone(), range, start, descriptor }
     }
 
     /// The filled buffer, or `None` if a read still refers to it.
     pub fn finish(self) -> Option<Landed> {
-        Some(match Arc::into_inner(self.memory)? {
-            Memory::Caller(target) => Landed::Caller(target),
-            Memory::Pooled(pooled) => {
-                let start = pooled.buffer().mapping.start();
-                // SAFETY: mapped pages are initialised, and no chunk is left to write to them.
-                Landed::Batch(unsafe { Batch::new(start, self.len, Storage::Pooled(pooled)) })
+        let Self { memory, len, pooled_len, shortest } = self;
+        let Memory { destination, pooled, .. } = Arc::into_inner(memory)?;
+        let bytes = pooled.map(|pooled| {
+            let start = pooled.buffer().mapping.start();
+            // SAFETY: mapped pages are initialised, and no chunk is left to write to them.
+            unsafe { Batch::new(start, pooled_len, Storage::Pooled(pooled)) }
+        });
+        Some(match destination {
+            None => Landed::Batch(bytes?),
+            Some(it) => {
+                Landed::Destination(it, bytes.map(|bytes| Unscattered { bytes, len, shortest }))
             }
         })
+    }
+}
+
+impl Pool {
+    /// A batch of `len` bytes, all of which `fill` must write. A long one is in warm memory.
+    pub fn filled(
+        self: &Arc<Self>,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Batch> {
+        if len < super::batch_mut::MAPPED_FROM {
+            let mut batch = BatchMut::zeroed(len)?;
+            return fill(&mut batch).map(|()| batch.freeze());
+        }
+        let pooled = self.take(len)?;
+        let start = pooled.buffer().mapping.start();
+        // SAFETY: the buffer is mapped, at least that long, and ours alone.
+        fill(unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), len) })?;
+        // SAFETY: nothing writes to it again until it is back in the pool.
+        Ok(unsafe { Batch::new(start, len, Storage::Pooled(pooled)) })
     }
 }
 
@@ -137,8 +207,12 @@ impl Landing {
 pub(crate) struct Chunk {
     memory: Arc<Memory>,
     range: Range<usize>,
-    rail: usize,
+    start: NonNull<u8>,
+    descriptor: usize,
 }
+
+// SAFETY: `memory` keeps the bytes alive, and only this chunk reaches them.
+unsafe impl Send for Chunk {}
 
 impl Chunk {
     pub fn len(&self) -> usize {
@@ -147,19 +221,50 @@ impl Chunk {
 
     /// Valid for writes of [`len`](Self::len) bytes while the chunk lives.
     pub fn start(&self) -> NonNull<u8> {
-        // SAFETY: `Landing::chunk` checked that the range is within the buffer.
-        unsafe { self.memory.parts().0.add(self.range.start) }
+        self.start
     }
 
     /// The rail's descriptor for this memory, or 0 if it needs none.
     pub fn descriptor(&self) -> usize {
-        let region = self.memory.parts().1.get(self.rail).and_then(Option::as_ref);
-        region.map_or(0, |region| region.descriptor)
+        self.descriptor
     }
 
     /// The bytes, for a NIC that fills them in software.
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the memory is initialised and alive, and no other chunk overlaps this one.
-        unsafe { std::slice::from_raw_parts_mut(self.start().as_ptr(), self.len()) }
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len()) }
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        let mut lent = lock(&self.memory.lent);
+        // Reads mostly end in order.
+        if lent.front() == Some(&self.range) {
+            lent.pop_front();
+        } else {
+            lent.retain(|range| *range != self.range);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+    use crate::memory::Registrars;
+
+    #[test]
+    fn bytes_are_lent_to_one_chunk_at_a_time() {
+        for overlap in [10..20, 5..11, 19..35, 0..100] {
+            let landing = Landing::allocate(&Pool::new(Registrars::default()), 100).unwrap();
+            let chunks = [30..40, 10..20].map(|range| landing.chunk(range, 0));
+            drop(landing.chunk(20..30, 0));
+            let second = catch_unwind(AssertUnwindSafe(|| landing.chunk(overlap.clone(), 0)));
+            assert!(second.is_err());
+            drop(chunks);
+            assert_eq!(landing.chunk(overlap.clone(), 0).len(), overlap.len());
+        }
     }
 }

@@ -93,6 +93,11 @@ impl Pool {
         Ok(self.lend(&mut lock(&self.state), Deferred::new(buffer), len))
     }
 
+    /// A used buffer if one fits, and otherwise a new one.
+    pub(super) fn take(self: &Arc<Self>, len: usize) -> Result<Pooled> {
+        self.reuse(len).map_or_else(|| self.allocate(len), Ok)
+    }
+
     fn register(&self, len: usize) -> Result<Buffer> {
         let mapping = Mapping::anonymous(len)?;
         let memory = NonNull::slice_from_raw_parts(mapping.start(), mapping.len());

@@ -18,6 +18,10 @@ pub(crate) const INLINE_AT: usize = 60;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Handle(pub u64);
 
+/// One read of one engine. Later reads have higher numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ReadId(pub u64);
+
 /// What an owner must do with memory whose reader went silent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AfterLapse {
@@ -110,7 +114,7 @@ pub(crate) enum Event<'a> {
     Packet(Arrival<'a>),
     /// A read has ended, and its chunk has been dropped. At most once per read.
     Read {
-        token: u64,
+        id: ReadId,
         result: Result<(), String>,
     },
     /// The connection to a peer broke, or a packet that was taken could not be sent.
@@ -157,7 +161,7 @@ pub(crate) trait Nic: Send {
         peer: Handle,
         source: Remote,
         chunk: Chunk,
-        token: u64,
+        id: ReadId,
     ) -> Result<(), Refusal>;
 
     /// Makes a bounded amount of progress, and says whether it saw any. An error ends the NIC.

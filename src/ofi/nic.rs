@@ -17,7 +17,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_CHUNK_LEN;
 use crate::memory::{Chunk, Registrar, Remote};
 use crate::nic::{
-    AfterLapse, Event, Handle, Nic, PACKET_OVERHEAD, Packet, Refusal, Sharing, Sleep, Traits,
+    AfterLapse, Event, Handle, Nic, PACKET_OVERHEAD, Packet, ReadId, Refusal, Sharing, Sleep,
+    Traits,
 };
 
 /// The most completions that one poll takes.
@@ -40,7 +41,7 @@ const LOOPBACK_WINDOW: u32 = 2;
 enum Operation {
     Receive { index: usize },
     Send { peer: Handle, outgoing: Outgoing, len: usize },
-    Read { peer: Handle, token: u64, chunk: Chunk },
+    Read { peer: Handle, id: ReadId, chunk: Chunk },
 }
 
 /// All that the provider may touch while an operation is in flight.
@@ -212,12 +213,12 @@ impl<E: Endpoint> FabricNic<E> {
                     sink(Event::Broken { peer, cause });
                 }
             }
-            Some(Operation::Read { peer, token, chunk }) => {
+            Some(Operation::Read { peer, id, chunk }) => {
                 drop(chunk);
                 self.reads.used -= 1;
                 self.peers
                     .update(&mut *self.endpoint, &self.provider, peer, |peer| peer.reads -= 1);
-                sink(Event::Read { token, result: result.map(drop) });
+                sink(Event::Read { id, result: result.map(drop) });
             }
         }
     }
@@ -312,7 +313,7 @@ impl<E: Endpoint> Nic for FabricNic<E> {
         handle: Handle,
         source: Remote,
         chunk: Chunk,
-        token: u64,
+        id: ReadId,
     ) -> Result<(), Refusal> {
         if chunk.len() as u64 > self.traits.max_read {
             return Err(Refusal::Failed(format!("a read of {} bytes is too long", chunk.len())));
@@ -328,7 +329,7 @@ impl<E: Endpoint> Nic for FabricNic<E> {
         if let Err(error) = unsafe { self.endpoint.read(buffer, peer.address, source, context) } {
             return Err(self.refusal("fi_read", error, idle));
         }
-        self.lent.operations.start(Operation::Read { peer: handle, token, chunk });
+        self.lent.operations.start(Operation::Read { peer: handle, id, chunk });
         peer.reads += 1;
         self.reads.used += 1;
         Ok(())

@@ -1,136 +1,205 @@
-//! The shutdown barrier: a tree of ranks that routes around the lost ones.
+//! The barriers that a program enters. They are numbered from 1, and ranks swap only counts.
 //!
-//! "Finished" climbs to rank 0, and "Released" comes back down. A rank stands in for a lost child
-//! by asking that child's children, and for a lost parent by asking further up. If all its
-//! ancestors are lost, it does the root's work itself.
+//! "Arrived" climbs the tree to rank 0, and "passed" comes back down. A rank that waits keeps
+//! asking the neighbours that it waits for, and they answer whether or not they have entered. So
+//! a slow rank is waited for, and a silent one is found. News of that spreads through the tree.
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
-use super::wire::{Ask, Phase};
-use super::{Context, Requester};
+use super::wire::{Absence, Ask, BarrierFault, BarrierStatus};
+use super::{Context, Requester, tree};
+use crate::error::{Error, ErrorKind, Result};
 use crate::key::Rank;
-use crate::log_later;
 
-const FAN_OUT: u32 = 4;
-/// How long a released rank goes on telling neighbours who have not acknowledged.
-const LINGER: Duration = Duration::from_secs(1);
+/// The longest that a waiting rank goes without asking.
+const ASK_INTERVAL: Duration = Duration::from_millis(250);
 
 struct Neighbour {
-    phase: Phase,
-    /// When we began to wait for its next word.
+    rank: Rank,
+    is_parent: bool,
+    heard: BarrierStatus,
+    /// The news that it was last told: a count, and the fault.
+    told: (u64, Option<BarrierFault>),
+    asked_at: Duration,
+    /// Since when we have waited for its next word, and since when its exit has been known.
     silent_since: Option<Duration>,
-    /// What we last told it, and when.
-    told: Option<(Phase, Duration)>,
-    is_lost: bool,
+    gone_since: Option<Duration>,
 }
 
-pub(crate) struct Barrier {
+pub(crate) struct Barriers {
     /// `None` outside a job.
-    ranks: Option<u32>,
-    pub phase: Phase,
-    released_at: Duration,
-    neighbours: FxHashMap<Rank, Neighbour>,
+    neighbours: Option<Vec<Neighbour>>,
+    pub status: BarrierStatus,
+    /// This rank will enter no more.
+    pub is_closing: bool,
 }
 
-impl Barrier {
-    pub fn new(ranks: Option<u32>) -> Self {
-        let neighbours = FxHashMap::default();
-        Self { ranks, phase: Phase::Running, released_at: Duration::ZERO, neighbours }
+impl Barriers {
+    pub fn new(rank: Rank, ranks: Option<u32>) -> Self {
+        let neighbour = |other: Rank| Neighbour {
+            rank: other,
+            is_parent: other < rank,
+            heard: BarrierStatus::default(),
+            told: (0, None),
+            asked_at: Duration::ZERO,
+            silent_since: None,
+            gone_since: None,
+        };
+        let all = |ranks| tree::parent(rank).into_iter().chain(tree::children(rank, ranks));
+        let neighbours = ranks.map(|ranks| all(ranks).map(neighbour).collect());
+        Self { neighbours, status: BarrierStatus::default(), is_closing: false }
     }
 
-    fn neighbour(&mut self, rank: Rank) -> &mut Neighbour {
-        let new =
-            Neighbour { phase: Phase::Running, silent_since: None, told: None, is_lost: false };
-        self.neighbours.entry(rank).or_insert(new)
+    /// Gives the number of the barrier.
+    pub fn enter(&mut self, cx: &Context) -> Result<u64> {
+        let is_idle = !self.is_waiting();
+        let message = "a barrier needs the number of ranks, which a manual bootstrap does not give";
+        let neighbours = self.neighbours.as_mut().ok_or_else(|| Error::invalid(message))?;
+        for neighbour in neighbours.iter_mut().filter(|_| is_idle) {
+            (neighbour.asked_at, neighbour.silent_since) = (cx.now.awake, None);
+        }
+        self.status.entered += 1;
+        Ok(self.status.entered)
     }
 
-    pub fn on_status(&mut self, cx: &Context, rank: Rank, phase: Phase) {
-        if self.ranks.is_some_and(|ranks| rank.0 < ranks) {
-            let neighbour = self.neighbour(rank);
-            neighbour.phase = neighbour.phase.max(phase);
-            (neighbour.silent_since, neighbour.is_lost) = (None, false);
-            if phase == Phase::Released && self.phase == Phase::Finished {
-                self.release(cx);
+    /// The last barrier that this rank has entered, and that may still pass.
+    fn goal(&self) -> u64 {
+        let BarrierStatus { entered, fault, .. } = self.status;
+        fault.map_or(entered, |fault| entered.min(fault.first.saturating_sub(1)))
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.status.passed < self.goal()
+    }
+
+    /// `None` while barrier `number` may still pass.
+    pub fn outcome(&self, cx: &Context, requester: &Requester, number: u64) -> Option<Result<()>> {
+        if number <= self.status.passed {
+            return Some(Ok(()));
+        }
+        let BarrierFault { rank, absence, .. } =
+            self.status.fault.filter(|it| number >= it.first)?;
+        let (kind, cause) = match absence {
+            Absence::Exited => (ErrorKind::PeerLost, "has exited, or closed its transport"),
+            Absence::Silent => {
+                (ErrorKind::PeerLost, "is silent: it may be stopped, dead or cut off")
             }
-        }
+            Absence::ShutDown => (ErrorKind::Closing, "has shut down without entering it"),
+            Absence::Restarted => (ErrorKind::PeerLost, "has restarted, and missed earlier ones"),
+        };
+        let place = requester.place(cx, rank);
+        let message = format!("barrier {number} cannot pass, since rank {rank}{place} {cause}");
+        Some(Err(Error::new(kind, message).with_peer(rank)))
     }
 
-    /// `rank` is a new process, which has not finished.
-    pub fn forget(&mut self, rank: Rank) {
-        self.neighbours.remove(&rank);
-    }
-
-    fn release(&mut self, cx: &Context) {
-        (self.phase, self.released_at) = (Phase::Released, cx.now.awake);
-    }
-
-    /// Moves a closing rank along, and says whether it is through.
-    pub fn advance(&mut self, cx: &mut Context, requester: &mut Requester) -> bool {
-        if self.phase == Phase::Running && self.has_finished(cx, requester, cx.rank) {
-            self.phase = Phase::Finished;
-        }
-        if self.phase == Phase::Finished {
-            let parent = |rank: &Rank| rank.0.checked_sub(1).map(|rank| Rank(rank / FAN_OUT));
-            let first = parent(&cx.rank).filter(|_| self.ranks.is_some());
-            let above =
-                std::iter::successors(first, parent).find(|&rank| self.ask(cx, requester, rank));
-            if self.neighbours.values().any(|neighbour| neighbour.phase == Phase::Released)
-                || above.is_none() && self.has_finished(cx, requester, Rank(0))
-            {
-                self.release(cx);
-            }
-        }
-        if self.phase != Phase::Released {
-            return false;
-        }
-        let unaware = self.neighbours.iter().filter(|(_, other)| other.phase != Phase::Released);
-        let mut unaware: Vec<Rank> = unaware.map(|(&rank, _)| rank).collect();
-        unaware.retain(|&rank| self.ask(cx, requester, rank));
-        unaware.is_empty() || cx.since(self.released_at) > LINGER
-    }
-
-    /// Whether `rank` and all below it have finished or are lost.
-    fn has_finished(&mut self, cx: &mut Context, requester: &mut Requester, rank: Rank) -> bool {
-        let Some(ranks) = self.ranks else { return true };
-        if rank != cx.rank {
-            if self.neighbour(rank).phase >= Phase::Finished {
-                return true;
-            }
-            if self.ask(cx, requester, rank) {
-                return false;
-            }
-        }
-        let first = rank.0 * FAN_OUT + 1;
-        let children = (first..(first + FAN_OUT).min(ranks)).map(Rank);
-        // Every child is asked, so that the waits for lost ones overlap.
-        children.filter(|&child| !self.has_finished(cx, requester, child)).count() == 0
-    }
-
-    /// Swaps phases with `rank` if it is time to, and says whether it is still there.
-    fn ask(&mut self, cx: &mut Context, requester: &mut Requester, rank: Rank) -> bool {
-        let phase = self.phase;
-        let interval = if phase == Phase::Released { LINGER / 8 } else { cx.probe_interval() };
-        let neighbour = self.neighbour(rank);
-        let is_due =
-            neighbour.told.is_none_or(|(told, at)| told != phase || cx.since(at) > interval);
-        let mut is_there = requester.can_reach(rank);
-        if is_there && is_due {
-            requester.tell(cx, rank, &Ask::Status(phase), neighbour.silent_since.is_some());
-            neighbour.told = Some((phase, cx.now.awake));
-            neighbour.silent_since.get_or_insert(cx.now.awake);
-        }
-        is_there &= neighbour.silent_since.is_none_or(|since| cx.since(since) < cx.config.timeout);
-        if !is_there && !std::mem::replace(&mut neighbour.is_lost, true) && phase != Phase::Released
+    fn add_fault(&mut self, fault: Option<BarrierFault>) {
+        // Of two that stop the same barrier, the later is often only a result of the earlier.
+        if let Some(new) =
+            fault.filter(|new| self.status.fault.is_none_or(|it| new.first < it.first))
         {
-            let place = requester.place(cx, rank);
-            log_later!(
-                Warn,
-                "rank {rank}{place} is lost, so rank {} shuts down without it",
-                cx.rank
-            );
+            self.status.fault = Some(new);
         }
-        is_there
+    }
+
+    pub fn on_status(&mut self, cx: &Context, rank: Rank, status: BarrierStatus) {
+        let Some(neighbour) = self.neighbours.iter_mut().flatten().find(|it| it.rank == rank)
+        else {
+            return;
+        };
+        let heard = &mut neighbour.heard;
+        (heard.entered, heard.arrived) =
+            (heard.entered.max(status.entered), heard.arrived.max(status.arrived));
+        neighbour.silent_since = None;
+        if status.passed <= self.status.arrived {
+            self.status.passed = self.status.passed.max(status.passed);
+        } else {
+            // No barrier passes without this rank, so an earlier process had its number.
+            let first = self.status.passed + 1;
+            self.add_fault(Some(BarrierFault {
+                first,
+                rank: cx.rank,
+                absence: Absence::Restarted,
+            }));
+        }
+        self.add_fault(status.fault);
+    }
+
+    /// `rank` is a new process, which counts barriers from the start.
+    pub fn on_replaced(&mut self, rank: Rank) {
+        let has_begun = |it: &Neighbour| it.heard.entered > 0;
+        if self.status.entered > 0 || self.neighbours.iter().flatten().any(has_begun) {
+            let first = self.status.passed + 1;
+            self.add_fault(Some(BarrierFault { first, rank, absence: Absence::Restarted }));
+        }
+        self.neighbours.iter_mut().flatten().for_each(|it| it.gone_since = None);
+    }
+
+    /// Draws conclusions, passes on news, and asks the neighbours that it is time to ask.
+    pub fn advance(&mut self, cx: &mut Context, requester: &mut Requester) {
+        let Some(mut neighbours) = self.neighbours.take() else { return };
+        let entered = self.status.entered;
+        if self.is_closing && neighbours.iter().any(|it| it.heard.entered > entered) {
+            let (first, rank) = (entered + 1, cx.rank);
+            self.add_fault(Some(BarrierFault { first, rank, absence: Absence::ShutDown }));
+        }
+        let below = neighbours.iter().filter(|it| !it.is_parent).map(|it| it.heard.arrived);
+        self.status.arrived = below.fold(entered, u64::min);
+        if cx.rank == Rank(0) {
+            self.status.passed = self.status.passed.max(self.status.arrived.min(self.goal()));
+        }
+        for neighbour in &mut neighbours {
+            if let Some(absence) =
+                self.awaits(neighbour).then(|| neighbour.absence(cx, requester)).flatten()
+            {
+                let (first, rank) = (self.status.passed + 1, neighbour.rank);
+                self.add_fault(Some(BarrierFault { first, rank, absence }));
+            }
+        }
+        for neighbour in &mut neighbours {
+            let is_awaited = self.awaits(neighbour);
+            neighbour.tell(cx, requester, self.status, is_awaited);
+        }
+        self.neighbours = Some(neighbours);
+    }
+
+    fn awaits(&self, neighbour: &Neighbour) -> bool {
+        self.is_waiting() && (neighbour.is_parent || neighbour.heard.arrived < self.goal())
+    }
+}
+
+impl Neighbour {
+    fn absence(&mut self, cx: &Context, requester: &Requester) -> Option<Absence> {
+        // Its last word, which may say that the barrier has passed, can come after news of its exit.
+        let grace = cx.probe_interval().min(Duration::from_millis(100));
+        if requester.has_lost(self.rank)
+            && cx.since(*self.gone_since.get_or_insert(cx.now.awake)) > grace
+        {
+            return Some(Absence::Exited);
+        }
+        self.silent_since
+            .filter(|&since| cx.since(since) >= cx.config.timeout)
+            .map(|_| Absence::Silent)
+    }
+
+    /// News is told once. A rank that misses it is waiting, and so asks.
+    fn tell(
+        &mut self,
+        cx: &mut Context,
+        requester: &mut Requester,
+        status: BarrierStatus,
+        is_awaited: bool,
+    ) {
+        let news = (if self.is_parent { status.arrived } else { status.passed }, status.fault);
+        let is_due = is_awaited && cx.since(self.asked_at) > cx.probe_interval().min(ASK_INTERVAL);
+        if is_due || news != self.told {
+            requester.tell(
+                cx,
+                self.rank,
+                &Ask::Barrier(status),
+                is_due && self.silent_since.is_some(),
+            );
+            (self.told, self.asked_at) = (news, cx.now.awake);
+            self.silent_since = is_awaited.then(|| self.silent_since.unwrap_or(cx.now.awake));
+        }
     }
 }

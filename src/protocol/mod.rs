@@ -1,34 +1,37 @@
-//! The protocol, as state machines with no I/O, clock or thread.
+//! The protocol, as state machines with no I/O, clock or thread: events in, actions out.
 //!
-//! They are given messages, completions and the time. They leave packets in the [`Outbox`], and
-//! slow work in [`Context::chores`].
+//! They are given commands, messages, completions and the time. They leave packets in the
+//! [`Outbox`], and all else that must happen in [`Context::actions`]. Fetches and their buffers are
+//! only ids here, and a published batch is a counted handle.
 
+pub(crate) mod action;
 mod barrier;
-mod chore;
 mod ledger;
 mod outbox;
 mod owner;
 mod requester;
+mod shutdown;
+mod tree;
 pub(crate) mod wire;
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-pub(crate) use barrier::Barrier;
-pub(crate) use chore::{Chore, Done};
+pub(crate) use action::Action;
+pub(crate) use barrier::Barriers;
 pub(crate) use ledger::Ledger;
-pub(crate) use outbox::{LinkId, Outbox, Party};
+pub(crate) use outbox::{Outbox, Party, QueueId};
 pub(crate) use owner::Owner;
-pub(crate) use requester::{FetchId, Requester, Route, Way};
+pub(crate) use requester::{Offer, Posting, RailPair, Received, Requester, Route};
+pub(crate) use shutdown::Shutdown;
 
+use self::action::Path;
 use crate::address::Secret;
 use crate::config::Config;
-use crate::fetch::Driver;
 use crate::key::Rank;
-use crate::memory::Pool;
-use crate::nic::Traits;
+use crate::nic::{Sharing, Traits};
 
 /// The time, told two ways.
 #[derive(Clone, Copy, Debug, Default)]
@@ -51,6 +54,13 @@ pub(crate) struct Rail {
     pub failure: Option<String>,
 }
 
+impl Rail {
+    /// How the bytes count that it moves, as opposed to those that it shares.
+    pub fn copying_path(&self) -> Path {
+        if self.traits.sharing == Sharing::None { Path::Fabric } else { Path::Copied }
+    }
+}
+
 /// What the owner and the requester share.
 pub(crate) struct Context {
     pub now: Now,
@@ -60,26 +70,41 @@ pub(crate) struct Context {
     pub secret: Secret,
     pub config: Config,
     pub rails: Vec<Rail>,
-    pub pool: Arc<Pool>,
-    pub driver: Weak<dyn Driver>,
     pub outbox: Outbox,
     pub ledger: Ledger,
-    pub chores: Vec<Chore>,
+    /// For the engine to carry out, in order, after each call.
+    pub actions: VecDeque<Action>,
+    /// The shortest lease that an owner has given us, and whether the engine has yet to see it.
+    pub shortest_lease: Option<Duration>,
+    pub has_new_lease: bool,
+    pub last_id: u64,
 }
 
 impl Context {
+    /// A number that no fetch, attempt or read has had.
+    pub fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn learn_lease(&mut self, term: Duration) {
+        if self.shortest_lease.is_none_or(|shortest| term < shortest) {
+            (self.shortest_lease, self.has_new_lease) = (Some(term), true);
+        }
+    }
+
     /// The awake time since `then`.
     fn since(&self, then: Duration) -> Duration {
         self.now.awake.saturating_sub(then)
     }
 
-    /// " at HOST:PORT" for a link whose endpoint has those, to follow a rank's number in a message.
-    fn place(&self, link: LinkId) -> String {
-        self.socket_address(link).map_or(String::new(), |address| format!(" at {address}"))
+    /// " at HOST:PORT" for a queue whose endpoint has those, to follow a rank's number in a message.
+    fn place(&self, queue: QueueId) -> String {
+        self.socket_address(queue).map_or(String::new(), |address| format!(" at {address}"))
     }
 
-    fn socket_address(&self, link: LinkId) -> Option<SocketAddr> {
-        let to = self.outbox.destination(link);
+    fn socket_address(&self, queue: QueueId) -> Option<SocketAddr> {
+        let to = self.outbox.recipient(queue);
         self.rails[to.rail].traits.has_ports.then(|| crate::address::socket_address(&to.name))?
     }
 

@@ -2,6 +2,7 @@
 
 mod removals;
 
+use std::collections::VecDeque;
 use std::hash::Hasher;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -14,6 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::key::Key;
 use crate::limits::MAX_BATCH_LEN;
 use crate::memory::{Batch, Deferred, Exposed, Meta, Registrars, headroom};
+use crate::publication::Publication;
 use crate::{lock, table};
 
 /// How many bytes slow work handles before it asks whether it is still wanted.
@@ -33,6 +35,8 @@ pub(crate) fn checksum(bytes: &[u8], is_wanted: impl Fn() -> bool) -> Option<u64
 pub(crate) struct Generation {
     pub key: Key,
     pub batch: Batch,
+    /// How many versions of the key its publish keeps.
+    keep: u32,
     /// `None` if the batch fits in a reply on every rail.
     pub exposed: Option<Arc<Deferred<Exposed>>>,
     whole_checksum: OnceLock<u64>,
@@ -48,8 +52,13 @@ pub(crate) struct Publisher {
 }
 
 impl Publisher {
-    pub fn prepare(&self, key: Key, version: u64, batch: Batch) -> Result<Generation> {
+    pub fn prepare(&self, publication: Publication) -> Result<Generation> {
+        let Publication { key, batch, version, keep } = publication;
         key.check()?;
+        if keep == 0 {
+            let message = "keep counts the version being published, so it must be at least 1";
+            return Err(Error::invalid(message).with_key(key));
+        }
         headroom::take(0).map_err(|error| error.with_key(key.clone()))?;
         let size = batch.len() as u64;
         if size > MAX_BATCH_LEN {
@@ -63,7 +72,7 @@ impl Publisher {
             .map(|exposed| Arc::new(Deferred::new(exposed)));
         let batch = batch.with_meta(Meta { size, version, generation: 0 });
         let (whole_checksum, hashing_whole) = Default::default();
-        Ok(Generation { key, batch, exposed, whole_checksum, hashing_whole })
+        Ok(Generation { key, batch, keep, exposed, whole_checksum, hashing_whole })
     }
 }
 
@@ -92,10 +101,14 @@ impl Generation {
     }
 }
 
-pub(crate) type Published = FxHashMap<Key, Arc<Generation>>;
+/// Generations that have left the store. Whoever asked for that frees them, outside the lock.
+pub(crate) type Removed = Vec<Arc<Generation>>;
 
 pub(crate) struct Store {
-    published: Published,
+    newest: FxHashMap<Key, Arc<Generation>>,
+    /// The versions that are kept besides the newest. Versions and generations both rise in each.
+    earlier: FxHashMap<Key, VecDeque<Arc<Generation>>>,
+    count: u64,
     bytes: u64,
     last_generation: u64,
     pub removals: Removals,
@@ -104,54 +117,90 @@ pub(crate) struct Store {
 impl Store {
     /// Generations count up from `random`, so a restarted rank does not repeat their numbers.
     pub fn new(random: u64) -> Self {
-        let (published, removals) = Default::default();
-        Self { published, bytes: 0, last_generation: random >> 1, removals }
+        let (newest, earlier, removals) = Default::default();
+        Self { newest, earlier, count: 0, bytes: 0, last_generation: random >> 1, removals }
     }
 
-    pub fn get(&self, key: &Key) -> Option<&Arc<Generation>> {
-        self.published.get(key)
+    pub fn newest(&self, key: &Key) -> Option<&Arc<Generation>> {
+        self.newest.get(key)
     }
 
-    /// Numbers and publishes `generation`, and returns the one that it replaces.
-    pub fn insert(&mut self, mut generation: Generation) -> Result<Option<Arc<Generation>>> {
-        table::reserve(&mut self.published).map_err(|it| it.with_key(generation.key.clone()))?;
+    /// The generation of `key` whose `field`, its version or its number, is `wanted`.
+    pub fn find(&self, key: &Key, field: fn(Meta) -> u64, wanted: u64) -> Option<&Arc<Generation>> {
+        self.newest(key).filter(|newest| field(newest.meta()) == wanted).or_else(|| {
+            let earlier = self.earlier.get(key)?;
+            earlier.get(earlier.binary_search_by_key(&wanted, |it| field(it.meta())).ok()?)
+        })
+    }
+
+    /// Whether `key` has, or was removed at, this version or a later one.
+    pub fn has_reached(&self, key: &Key, version: u64) -> bool {
+        let newest = self.newest(key).map(|newest| newest.meta().version);
+        newest.or_else(|| self.removals.last_version(key)) >= Some(version)
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        self.newest.keys().cloned().collect()
+    }
+
+    /// Numbers and publishes `generation`, and returns those that it replaces.
+    pub fn insert(&mut self, mut generation: Generation) -> Result<Removed> {
+        let (key, keep) = (generation.key.clone(), generation.keep as usize);
+        table::reserve(&mut self.newest).map_err(|error| error.with_key(key.clone()))?;
         self.last_generation += 1;
         let meta = Meta { generation: self.last_generation, ..generation.meta() };
         generation.batch = generation.batch.with_meta(meta);
-        let older = self.published.insert(generation.key.clone(), Arc::new(generation));
-        self.bytes = self.bytes + meta.size - older.as_ref().map_or(0, |older| older.meta().size);
-        if let Some(higher) = older.as_ref().filter(|older| older.meta().version > meta.version) {
-            self.removals.add(&higher.key, higher.meta().version);
+        (self.count, self.bytes) = (self.count + 1, self.bytes + meta.size);
+        let Some(last) = self.newest.insert(key.clone(), Arc::new(generation)) else {
+            return Ok(Vec::new());
+        };
+        if last.meta().version > meta.version {
+            self.removals.add(&key, last.meta().version);
         }
-        Ok(older)
+        let mut earlier = self.earlier.remove(&key).unwrap_or_default();
+        earlier.push_back(last);
+        let lower = earlier.partition_point(|it| it.meta().version < meta.version);
+        let mut removed = Vec::from_iter(earlier.drain(lower..));
+        removed.extend(earlier.drain(..lower.saturating_sub(keep - 1)));
+        if !earlier.is_empty() {
+            self.earlier.insert(key, earlier);
+        }
+        Ok(self.subtract(removed))
     }
 
-    pub fn remove(&mut self, key: &Key) -> Option<Arc<Generation>> {
-        let removed = self.published.remove(key)?;
-        self.bytes -= removed.meta().size;
-        self.removals.add(key, removed.meta().version);
-        Some(removed)
+    pub fn remove(&mut self, key: &Key) -> Removed {
+        let Some(newest) = self.newest.remove(key) else { return Vec::new() };
+        self.removals.add(key, newest.meta().version);
+        let removed = self.earlier.remove(key).into_iter().flatten().chain([newest]).collect();
+        self.subtract(removed)
     }
 
-    pub fn clear(&mut self) -> Published {
-        self.bytes = 0;
-        match self.published.len() > REMEMBERED {
+    fn subtract(&mut self, removed: Removed) -> Removed {
+        self.count -= removed.len() as u64;
+        self.bytes -= removed.iter().map(|it| it.meta().size).sum::<u64>();
+        removed
+    }
+
+    /// Returns all that it had, to be dropped.
+    pub fn clear(&mut self) -> impl Sized + use<> {
+        (self.count, self.bytes) = (0, 0);
+        match self.newest.len() > REMEMBERED {
             true => self.removals.add_too_many(),
-            false => self
-                .published
-                .iter()
-                .for_each(|(key, it)| self.removals.add(key, it.meta().version)),
+            false => {
+                self.newest.iter().for_each(|(key, it)| self.removals.add(key, it.meta().version))
+            }
         }
-        std::mem::take(&mut self.published)
+        (std::mem::take(&mut self.newest), std::mem::take(&mut self.earlier))
     }
 
     pub fn shrink(&mut self) {
-        table::shrink(&mut self.published);
+        table::shrink(&mut self.newest);
+        table::shrink(&mut self.earlier);
     }
 
     /// The number of batches, and their size.
     pub fn usage(&self) -> (u64, u64) {
-        (self.published.len() as u64, self.bytes)
+        (self.count, self.bytes)
     }
 }
 

@@ -13,13 +13,14 @@ use crate::config::Config;
 use crate::engine::{Engine, Identity, Runtime};
 use crate::error::Result;
 use crate::fetch::Fetch;
-use crate::key::{Key, Rank};
+use crate::key::Rank;
 use crate::memory::{Batch, Chunk, Region, Registrar, Remote};
 use crate::nic::{
-    AfterLapse, Arrival, Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits,
+    AfterLapse, Arrival, Event, Handle, Nic, Packet, ReadId, Refusal, Sharing, Sleep, Traits,
 };
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
+use crate::publication::Publication;
 use crate::request::Request;
 use crate::{lock, os};
 
@@ -59,7 +60,7 @@ impl Rig {
     /// Has `rank` publish `batch`.
     pub fn publish(&mut self, rank: u32, key: u64, batch: Batch) -> Result<()> {
         let engine = &mut self.0[rank as usize];
-        engine.publish(engine.publisher().prepare(Key::Int(key), 0, batch)?)?;
+        engine.publish(engine.publisher().prepare(Publication::new(key, batch))?)?;
         Ok(())
     }
 
@@ -67,7 +68,7 @@ impl Rig {
     pub fn fetch(&mut self, rank: u32, owner: u32, key: u64) -> Result<Batch> {
         let mut request = Request::new(owner, key);
         let (fetch, resolver) = Fetch::pending(&mut request);
-        self.0[rank as usize].submit(resolver, request.options);
+        self.0[rank as usize].submit(resolver, &request);
         self.0[rank as usize].flush()?;
         while !fetch.is_ready() {
             self.0[owner as usize].step()?;
@@ -88,7 +89,7 @@ struct NullNic {
     traits: Traits,
     mailboxes: Mailboxes,
     spare: Vec<u8>,
-    reads: VecDeque<u64>,
+    reads: VecDeque<ReadId>,
 }
 
 impl NullNic {
@@ -136,8 +137,8 @@ impl Nic for NullNic {
         Ok(())
     }
 
-    fn read(&mut self, _: Handle, _: Remote, _: Chunk, token: u64) -> Result<(), Refusal> {
-        self.reads.push_back(token);
+    fn read(&mut self, _: Handle, _: Remote, _: Chunk, id: ReadId) -> Result<(), Refusal> {
+        self.reads.push_back(id);
         Ok(())
     }
 
@@ -146,8 +147,8 @@ impl Nic for NullNic {
         if let Some(bytes) = lock(&self.mailboxes[self.rank]).pop_front() {
             sink(Event::Packet(Arrival { bytes: &bytes, ..Arrival::default() }));
             self.spare = bytes;
-        } else if let Some(token) = self.reads.pop_front() {
-            sink(Event::Read { token, result: Ok(()) });
+        } else if let Some(id) = self.reads.pop_front() {
+            sink(Event::Read { id, result: Ok(()) });
         } else {
             return Ok(false);
         }

@@ -30,7 +30,7 @@ unsafe fn publish(
     guard(|| {
         // SAFETY: passed on from the caller.
         let (transport, key) = (inner(transport)?, unsafe { key.read() }?);
-        transport.store(key, version, batch(&**transport)?)
+        transport.publish_version(key, version, batch(&**transport)?)
     })
 }
 
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn bt_remove(
 ) -> bt_status {
     guard(|| {
         // SAFETY: the contract covers `key`.
-        let removed = inner(transport)?.unpublish(&unsafe { key.read() }?);
+        let removed = inner(transport)?.remove(&unsafe { key.read() }?);
         if let Some(existed) = existed {
             *existed = removed;
         }

@@ -143,7 +143,7 @@ pub(crate) unsafe fn read(from: Option<&bt_request>) -> Result<Request> {
     let mut request = Request::new(from.owner, unsafe { from.key.read() }?);
     let options = &mut request.options;
     if from.has(BT_RANGE) {
-        options.range = from.range.into();
+        request.selection = Span::from(from.range).into();
     }
     options.min_version = from.has(BT_MIN_VERSION).then_some(from.min_version);
     options.generation = from.has(BT_GENERATION).then_some(from.generation);

@@ -68,13 +68,13 @@ pub fn request(
     options: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<Request> {
     let mut request = Request::new(rank(owner)?, self::key(key)?);
-    let set = &mut request.options;
+    let (set, mut span) = (&mut request.options, batch_transport::Span::default());
     for (name, value) in options.into_iter().flatten() {
         let name = name.cast::<PyString>()?.to_str()?;
         let number = || (!value.is_none()).then(|| whole(name, &value)).transpose();
         match name {
-            "start" => set.range.start = number()?.unwrap_or(0),
-            "end" => set.range.end = number()?,
+            "start" => span.start = number()?.unwrap_or(0),
+            "end" => span.end = number()?,
             "min_version" => set.min_version = number()?,
             "generation" => set.generation = number()?,
             "max_len" => set.max_len = number()?,
@@ -87,7 +87,7 @@ pub fn request(
             }
         }
     }
-    Ok(if set.hold { request.hold() } else { request })
+    Ok(if set.hold { request.hold() } else { request.select(span) })
 }
 
 /// An owner, a key and options.

@@ -73,7 +73,8 @@ impl Transport {
         let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
         let version = version.map_or(Ok(0), |version| whole("version", version))?;
         let batch = batch::snapshot(data, |len| transport.allocate(len))?;
-        let stored = detach_if_long(py, batch.len(), || transport.store(key, version, batch));
+        let stored =
+            detach_if_long(py, batch.len(), || transport.publish_version(key, version, batch));
         lent::release_bytes(py);
         stored.or_raise(py)
     }
@@ -88,7 +89,7 @@ impl Transport {
     /// Unpublishes `key`, and says whether it was there. Its readers finish.
     fn remove(&self, py: Python<'_>, key: &Any<'_>) -> PyResult<bool> {
         let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
-        let existed = py.detach(|| transport.unpublish(&key));
+        let existed = py.detach(|| transport.remove(&key));
         lent::release_bytes(py);
         Ok(existed)
     }

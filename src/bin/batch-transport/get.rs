@@ -77,7 +77,7 @@ pub fn run(options: &Options) -> Result {
     output.discard_on_signal()?;
 
     let mut request = Request::new(SERVER, options.key.as_bytes());
-    request.options.range = options.range.unwrap_or_default();
+    request.selection = options.range.unwrap_or_default().into();
     let mut stream = transport.stream(request);
 
     let bar = terminal::byte_bar(options.key.display(), stream.total_len().map_err(explain)?);

@@ -12,7 +12,7 @@ use super::providers::Provider;
 use crate::config::Config;
 use crate::error::Result;
 use crate::memory::{Batch, Exposed, Landing, Pool, Registrars, Remote};
-use crate::nic::{Event, Handle, Nic, Packet, Refusal, Sleep};
+use crate::nic::{Event, Handle, Nic, Packet, ReadId, Refusal, Sleep};
 
 const MIB: usize = 1 << 20;
 
@@ -63,7 +63,7 @@ impl Side {
     fn poll(&mut self) -> bool {
         let mut sink = |event: Event<'_>| match event {
             Event::Packet(packet) => self.packets.push(packet.bytes.into()),
-            Event::Read { token, result } => self.reads.push((token, result)),
+            Event::Read { id, result } => self.reads.push((id.0, result)),
             Event::Broken { .. } => {}
         };
         self.nic.poll(&mut sink).unwrap()
@@ -132,14 +132,14 @@ impl Pair {
         (exposed, remote)
     }
 
-    /// Posts a read of `range`, whose token is its start.
+    /// Posts a read of `range`, whose id is its start.
     fn post(&mut self, landing: &Landing, source: Remote, range: std::ops::Range<usize>) {
-        let token = range.start as u64;
-        let source = Remote { address: source.address + token, ..source };
+        let start = range.start as u64;
+        let source = Remote { address: source.address + start, ..source };
         self.run_until(|pair| {
             pair.requester
                 .nic
-                .read(pair.peer, source, landing.chunk(range.clone(), 0), token)
+                .read(pair.peer, source, landing.chunk(range.clone(), 0), ReadId(start))
                 .is_ok()
         });
     }

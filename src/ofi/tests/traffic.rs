@@ -111,7 +111,8 @@ fn reads_from_one_peer_leave_most_of_the_queue_to_others() {
     let mut pair = Pair::new();
     let most = pair.requester.nic.traits().max_reads;
     let ((_exposed, remote), landing) = (pair.expose(1), pair.requester.landing(most));
-    let mut read = |at| pair.requester.nic.read(pair.peer, remote, landing.chunk(at..at + 1, 0), 0);
+    let mut read =
+        |at| pair.requester.nic.read(pair.peer, remote, landing.chunk(at..at + 1, 0), ReadId(0));
     let (taken, refusal) = (0..most).find_map(|at| Some((at, read(at).err()?))).unwrap();
     assert!((1..=most / 4).contains(&taken), "{taken} of {most}");
     assert_eq!(refusal, Refusal::Busy);
@@ -207,9 +208,9 @@ fn regions_and_registrars_may_outlive_their_nic() {
 fn mid_read() -> (Pair, Exposed, Landing) {
     let mut pair = Pair::new();
     let ((exposed, remote), landing) = (pair.expose(LONG), pair.requester.landing(LONG));
+    let start = landing.chunk(0..8, 0).start().cast::<u64>();
     pair.post(&landing, remote, 0..LONG);
     if provider().medium == Medium::Sockets {
-        let start = landing.chunk(0..8, 0).start().cast::<u64>();
         // SAFETY: the buffer is alive, and sockets write to it only inside this thread's polls.
         pair.run_until(|_| unsafe { start.read_volatile() } != 0);
     }

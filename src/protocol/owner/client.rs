@@ -7,14 +7,15 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::entry::{Entry, Form, Pinned, State};
+use super::packs::{PackCount, ReplyTo};
 use super::unconfirmed::{Load, Unconfirmed};
 use crate::key::Rank;
 use crate::memory::{Deferred, Exposed, headroom};
 use crate::nic::{AfterLapse, Handle, Sharing};
-use crate::protocol::chore::Work;
-use crate::protocol::outbox::LinkId;
-use crate::protocol::wire::{Answer, PinId, RequestId, Wait};
-use crate::protocol::{Chore, Context, Now};
+use crate::protocol::action::{PackMemory, PackName, Service};
+use crate::protocol::outbox::QueueId;
+use crate::protocol::wire::{Answer, PackAsk, PinId, RequestId, Token, Wait};
+use crate::protocol::{Action, Context, Now};
 use crate::stats::Counters;
 use crate::store::{Generation, Store};
 use crate::{log_later, table};
@@ -22,15 +23,16 @@ use crate::{log_later, table};
 /// A pin that has lapsed, and whose memory cannot be freed until the requester releases it.
 struct Lapsed {
     id: RequestId,
-    /// A NIC may still be sending from this.
-    memory: Option<Arc<Deferred<Exposed>>>,
+    /// A NIC may still be sending from these: the batch, and its packs.
+    memory: Vec<Arc<Deferred<Exposed>>>,
     /// Its reply may still be unread, with these pages attached.
     load: Option<Load>,
     at: Duration,
 }
 
-struct Link {
-    id: LinkId,
+/// One rail on which the requester has been heard.
+struct ReturnPath {
+    queue: QueueId,
     rail: usize,
     /// When the rail last had no connection to the requester.
     unconnected_at: Option<Duration>,
@@ -43,13 +45,14 @@ pub(super) struct Client {
     /// The generations of the entries, by number, and how many have each.
     generations: FxHashMap<u64, (Arc<Generation>, usize)>,
     unconfirmed: Unconfirmed,
+    packs: PackCount,
     /// The pins whose replies wait for room among the unconfirmed. Some may have gone since.
     queued: VecDeque<RequestId>,
     lapsed: FxHashMap<PinId, Lapsed>,
     /// The last result of [`holds_too_much`](Self::holds_too_much), and until when it stands.
     held_check: (bool, Duration),
     /// The one that it last used comes first.
-    links: Vec<Link>,
+    paths: Vec<ReturnPath>,
     pub heard_at: Duration,
     probed_at: Duration,
     has_left: bool,
@@ -64,10 +67,11 @@ impl Client {
             entries: FxHashMap::default(),
             generations: FxHashMap::default(),
             unconfirmed: Unconfirmed::default(),
+            packs: PackCount::default(),
             queued: VecDeque::new(),
             lapsed: FxHashMap::default(),
             held_check: (false, Duration::ZERO),
-            links: Vec::new(),
+            paths: Vec::new(),
             heard_at: Duration::ZERO,
             probed_at: Duration::ZERO,
             has_left: false,
@@ -76,22 +80,26 @@ impl Client {
     }
 
     /// Notes a packet on `rail`, and says whether the requester is still served.
-    pub fn heard(&mut self, now: Now, rail: usize, open: impl FnOnce() -> LinkId) -> bool {
+    pub fn heard(&mut self, now: Now, rail: usize, open: impl FnOnce() -> QueueId) -> bool {
         self.heard_at = now.awake;
-        let at = self.links.iter().position(|link| link.rail == rail).unwrap_or_else(|| {
-            self.links.push(Link { id: open(), rail, unconnected_at: None });
-            self.links.len() - 1
+        let at = self.paths.iter().position(|path| path.rail == rail).unwrap_or_else(|| {
+            self.paths.push(ReturnPath { queue: open(), rail, unconnected_at: None });
+            self.paths.len() - 1
         });
-        self.links.swap(0, at);
+        self.paths.swap(0, at);
         !self.has_left
     }
 
-    pub fn link(&self) -> LinkId {
-        self.links[0].id
+    pub fn queue(&self) -> QueueId {
+        self.paths[0].queue
     }
 
     pub fn rail(&self) -> usize {
-        self.links[0].rail
+        self.paths[0].rail
+    }
+
+    pub fn reply_to(&self) -> ReplyTo {
+        (self.queue(), self.rail())
     }
 
     fn after_lapse(&self, cx: &Context) -> AfterLapse {
@@ -143,7 +151,7 @@ impl Client {
             return;
         }
         let Entry { trigger, state, .. } = self.entries.get_mut(&id).expect("it was kept");
-        let wait = match (state, store.get(&trigger.key)) {
+        let wait = match (state, store.newest(&trigger.key)) {
             (State::Waiting, None) => Wait::Absent,
             (State::Waiting, Some(older)) => Wait::Older(older.meta().version),
             (State::Hashing { .. }, _) => Wait::Hashing,
@@ -155,12 +163,12 @@ impl Client {
             }
         };
         let (stamp, lease, removals) = (trigger.stamp, cx.config.lease, store.removals.count());
-        cx.outbox.send(self.link(), &Answer::Waiting { id, stamp, lease, removals, wait });
+        cx.outbox.send(self.queue(), &Answer::Waiting { id, stamp, lease, removals, wait });
     }
 
     /// Sends a pinned request's reply, and says so, unless that must wait for room.
     fn reply(&mut self, cx: &mut Context, id: RequestId) -> bool {
-        let to @ (_, rail) = (self.link(), self.rail());
+        let to @ (_, rail) = self.reply_to();
         let Some(Entry { trigger, state: State::Pinned(pinned), .. }) = self.entries.get_mut(&id)
         else {
             return false;
@@ -203,6 +211,48 @@ impl Client {
         entry.map(|entry| entry.renewed_at = now.awake).is_some()
     }
 
+    fn pinned(
+        entries: &mut FxHashMap<RequestId, Entry>,
+        id: RequestId,
+        pin: PinId,
+    ) -> Option<(&mut Pinned, bool)> {
+        match entries.get_mut(&id)? {
+            Entry { state: State::Pinned(pinned), trigger, .. } if pinned.pin == pin => {
+                Some((pinned, trigger.checksum))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn pack(&mut self, cx: &mut Context, token: Token, ask: &PackAsk) {
+        let (to, &PackAsk { id, pin, .. }) = (self.reply_to(), ask);
+        match Self::pinned(&mut self.entries, id, pin) {
+            Some((pinned, checksum)) => {
+                pinned.pack(cx, to, (self.rank, token, &self.packs), ask, checksum)
+            }
+            None => cx.outbox.send(to.0, &Answer::Lapsed { id, pin }),
+        }
+    }
+
+    pub fn on_packed(
+        &mut self,
+        cx: &mut Context,
+        name: PackName,
+        checksum: u64,
+        memory: Option<PackMemory>,
+    ) {
+        let to = self.reply_to();
+        if let Some((pinned, _)) = Self::pinned(&mut self.entries, name.request.1, name.pin) {
+            pinned.packs.on_packed(cx, to, name, checksum, memory);
+        }
+    }
+
+    pub fn release_packs(&mut self, id: RequestId, pin: PinId, done: u64) {
+        if let Some((pinned, _)) = Self::pinned(&mut self.entries, id, pin) {
+            pinned.packs.release(done);
+        }
+    }
+
     pub fn release(&mut self, cx: &mut Context, id: RequestId, pin: Option<PinId>) {
         // Without a pin, the requester has not seen the reply, which may yet be on its way.
         match self.entries.get(&id).map(Entry::pinned) {
@@ -227,18 +277,19 @@ impl Client {
     pub fn leave(&mut self, cx: &Context, is_reading: bool) {
         self.has_left = true;
         Vec::from_iter(self.entries.keys().copied()).into_iter().for_each(|id| self.lapse(cx, id));
-        self.forget_lapsed(|lapsed| !is_reading || lapsed.memory.is_none());
+        self.forget_lapsed(|lapsed| !is_reading || lapsed.memory.is_empty());
     }
 
     /// Ends an entry that the requester has not released.
     fn lapse(&mut self, cx: &Context, id: RequestId) {
         let Some(Entry { state: State::Pinned(pinned), .. }) = self.take(id) else { return };
-        let memory = pinned.exposed().filter(|_| self.after_lapse(cx) != AfterLapse::Free).cloned();
+        let is_held = self.after_lapse(cx) != AfterLapse::Free;
+        let memory = Vec::from_iter(pinned.exposed().filter(|_| is_held).cloned());
         let mut load = pinned.load;
         if let Some(bytes) = load.take_if(|load| matches!(load, Load::Bytes(_))) {
             self.unconfirmed.remove(bytes);
         }
-        if memory.is_some() || load.is_some() {
+        if !memory.is_empty() || load.is_some() {
             self.lapsed.insert(pinned.pin, Lapsed { id, memory, load, at: cx.now.awake });
             self.probed_at = Duration::ZERO;
         }
@@ -250,8 +301,8 @@ impl Client {
     }
 
     pub fn disconnected(&mut self, now: Now, rail: usize) {
-        for link in self.links.iter_mut().filter(|link| link.rail == rail) {
-            link.unconnected_at = Some(now.awake);
+        for path in self.paths.iter_mut().filter(|path| path.rail == rail) {
+            path.unconnected_at = Some(now.awake);
         }
     }
 
@@ -259,7 +310,7 @@ impl Client {
     /// kept for it, a probe finds that out.
     pub fn broke(&self, cx: &mut Context, cause: &str) {
         if !self.has_left {
-            let place = cx.place(self.link());
+            let place = cx.place(self.queue());
             log_later!(Debug, "the connection from rank {}{place} ended: {cause}", self.rank);
         }
         if !self.entries.is_empty() && cx.rails[self.rail()].traits.sharing == Sharing::Files {
@@ -271,7 +322,7 @@ impl Client {
     pub fn unreachable(&mut self, cx: &Context, cause: &str) {
         let is_waiting = !self.has_left && cx.since(self.heard_at) < cx.probe_interval();
         if is_waiting && !std::mem::replace(&mut self.has_failed, true) {
-            log_later!(Warn, "cannot answer rank {}{}: {cause}", self.rank, cx.place(self.link()));
+            log_later!(Warn, "cannot answer rank {}{}: {cause}", self.rank, cx.place(self.queue()));
         }
     }
 
@@ -285,7 +336,7 @@ impl Client {
 
     /// The endpoint names that it has used, as each rail knows them.
     pub fn endpoints<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = (usize, Handle)> + 'a {
-        self.links.iter().filter_map(|link| Some((link.rail, cx.outbox.handle(link.id)?)))
+        self.paths.iter().filter_map(|path| Some((path.rail, cx.outbox.handle(path.queue)?)))
     }
 
     /// Whether this is a later process than `old`, whose endpoint name it has. A dead process's last
@@ -300,7 +351,7 @@ impl Client {
     /// still published costs nothing more.
     fn lapsed_bytes(&self) -> u64 {
         let mut seen = FxHashSet::default();
-        let held = self.lapsed.values().filter_map(|lapsed| lapsed.memory.as_ref());
+        let held = self.lapsed.values().flat_map(|lapsed| &lapsed.memory);
         let held = held.filter(|memory| memory.is_unused() && seen.insert(Arc::as_ptr(memory)));
         held.map(|memory| memory.len() as u64).sum()
     }
@@ -327,19 +378,19 @@ impl Client {
             );
         }
         over.into_iter().for_each(|id| self.lapse(cx, id));
-        if self.is_held_for() && cx.outbox.is_stuck(self.link()) {
-            cx.outbox.drop_attachments(self.link());
+        if self.is_held_for() && cx.outbox.is_stuck(self.queue()) {
+            cx.outbox.drop_attachments(self.queue());
         }
         if self.after_lapse(cx) == AfterLapse::HoldWhileConnected {
             // A reader posts nothing once its lease is out, so a new connection brings no reads.
-            let all_closed = self.links.iter().map(|link| link.unconnected_at).min().flatten();
+            let all_closed = self.paths.iter().map(|path| path.unconnected_at).min().flatten();
             self.forget_lapsed(|lapsed| all_closed.is_some_and(|closed| closed > lapsed.at));
         }
         let mut seen = FxHashSet::default();
-        for memory in self.lapsed.values().filter_map(|lapsed| lapsed.memory.as_ref()) {
+        for memory in self.lapsed.values().flat_map(|lapsed| &lapsed.memory) {
             if memory.can_discard() && seen.insert(Arc::as_ptr(memory)) {
-                let work = Work::Discard(memory.clone());
-                cx.chores.push(Chore { peer: self.rank, len: memory.len(), work });
+                let work = Box::new(Service::Discard(memory.clone()));
+                cx.actions.push_back(Action::Serve { rank: self.rank, len: memory.len(), work });
             }
         }
         self.send_queued(cx);
@@ -350,7 +401,7 @@ impl Client {
         let silence = cx.since(self.heard_at);
         let is_lost = self.has_left || silence > cx.config.timeout * 2;
         if is_lost && self.entries.is_empty() && self.lapsed.is_empty() {
-            self.links.iter().for_each(|link| cx.outbox.close(link.id));
+            self.paths.iter().for_each(|path| cx.outbox.close(path.queue));
             return false;
         }
         let wants_word = silence > cx.config.timeout || !self.lapsed.is_empty();
@@ -369,11 +420,11 @@ impl Client {
     }
 
     fn probe(&self, cx: &mut Context) {
-        for link in &self.links {
-            if !cx.outbox.is_stuck(link.id) {
-                cx.outbox.send(link.id, &Answer::Probe);
+        for path in &self.paths {
+            if !cx.outbox.is_stuck(path.queue) {
+                cx.outbox.send(path.queue, &Answer::Probe);
                 for (&pin, &Lapsed { id, .. }) in &self.lapsed {
-                    cx.outbox.send(link.id, &Answer::Lapsed { id, pin });
+                    cx.outbox.send(path.queue, &Answer::Lapsed { id, pin });
                 }
             }
         }
@@ -383,14 +434,14 @@ impl Client {
         if self.after_lapse(cx) != AfterLapse::Hold {
             return Vec::new();
         }
-        let lapsed = self.lapsed.values().filter_map(|lapsed| lapsed.memory.as_ref());
-        let pinned = self.entries.values().filter_map(|entry| entry.pinned()?.exposed());
+        let lapsed = self.lapsed.values().flat_map(|lapsed| &lapsed.memory);
+        let pinned = self.entries.values().filter_map(Entry::pinned).flat_map(Pinned::exposed);
         pinned.chain(lapsed).cloned().collect()
     }
 
-    /// `unsent` gives the bytes of packets that wait, in the outbox or a NIC, to leave on a link.
-    pub fn usage(&self, unsent: impl Fn(LinkId) -> u64) -> Counters {
-        let unsent: u64 = self.links.iter().map(|link| unsent(link.id)).sum();
+    /// `unsent` gives the bytes of packets that wait, in the outbox or a NIC, to leave by a queue.
+    pub fn usage(&self, unsent: impl Fn(QueueId) -> u64) -> Counters {
+        let unsent: u64 = self.paths.iter().map(|path| unsent(path.queue)).sum();
         Counters {
             pins: self.generations.values().map(|&(_, count)| count as u64).sum(),
             pinned_bytes: self.generations.values().map(|(it, _)| it.meta().size).sum(),

@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::packs::{Packs, ReplyTo};
 use super::unconfirmed::Load;
 use crate::memory::{Deferred, Exposed};
 use crate::nic::{Sharing, Traits};
 use crate::protocol::Context;
-use crate::protocol::chore::Order;
-use crate::protocol::outbox::{Enclosure, LinkId};
+use crate::protocol::action::TaskHandle;
+use crate::protocol::outbox::Enclosure;
 use crate::protocol::wire::{Answer, Body, PinId, Reply, Trigger};
 use crate::store::Generation;
 
@@ -44,12 +45,12 @@ impl Offer {
         }
     }
 
-    /// Sends the reply on `link`, which is on `rail`. [`Form::Read`] needs a pin.
+    /// Sends the reply. [`Form::Read`] needs a pin.
     #[inline]
     pub fn send(
         &self,
         cx: &mut Context,
-        (link, rail): (LinkId, usize),
+        (queue, rail): ReplyTo,
         trigger: &Trigger,
         form: Form,
         pin: Option<PinId>,
@@ -72,7 +73,7 @@ impl Offer {
         };
         let Trigger { id, stamp, .. } = *trigger;
         let reply = Reply { id, stamp, meta: batch.meta(), checksum: self.checksum, pin, body };
-        cx.outbox.enclose(link, &Answer::Reply(reply), enclosure);
+        cx.outbox.enclose(queue, &Answer::Reply(reply), enclosure);
     }
 }
 
@@ -85,12 +86,14 @@ pub(super) struct Pinned {
     pub load: Option<Load>,
     /// It is in the queue of replies that wait for room.
     pub is_queued: bool,
+    pub packs: Packs,
 }
 
 impl Pinned {
     /// The memory that a NIC may be sending from.
-    pub fn exposed(&self) -> Option<&Arc<Deferred<Exposed>>> {
-        self.offer.generation.exposed.as_ref().filter(|_| self.is_readable)
+    pub fn exposed(&self) -> impl Iterator<Item = &Arc<Deferred<Exposed>>> {
+        let batch = self.offer.generation.exposed.iter().filter(|_| self.is_readable);
+        batch.chain(self.packs.exposed())
     }
 }
 
@@ -99,7 +102,7 @@ pub(super) enum State {
     Waiting,
     Hashing {
         offer: Offer,
-        _order: Order<Arc<Generation>>,
+        _task: TaskHandle<Arc<Generation>>,
     },
     Pinned(Pinned),
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod entry;
+mod packs;
 mod unconfirmed;
 
 use std::collections::BTreeSet;
@@ -12,21 +13,21 @@ use rustc_hash::FxHashMap;
 
 use self::client::Client;
 use self::entry::{Entry, Form, Offer, Pinned, State};
-use super::chore::{Hashed, Order, Work};
-use super::outbox::LinkId;
+use super::action::{RequestOf, Served, Service, TaskHandle};
+use super::outbox::QueueId;
 use super::wire::{Answer, Ask, Denial, Earlier, Header, PinId, RequestId, Token, Trigger};
-use super::{Chore, Context};
+use super::{Action, Context};
 use crate::error::Result;
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_FETCHES, MAX_PEERS};
 use crate::memory::{Deferred, Exposed};
 use crate::nic::{Refusal, Sharing};
 use crate::stats::Stats;
-use crate::store::{Generation, Store};
+use crate::store::{Generation, Removed, Store};
 use crate::table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Service {
+enum Admission {
     Open,
     /// This rank will publish no more, so waiting for a version is refused.
     Closing,
@@ -46,13 +47,13 @@ pub(crate) struct Owner {
     last_pin: u64,
     /// The requester that last began to read.
     last_reader: Option<Token>,
-    service: Service,
+    admission: Admission,
 }
 
 impl Owner {
     pub fn new(store: Store) -> Self {
         let (clients, waiters) = Default::default();
-        Self { store, clients, waiters, last_pin: 0, last_reader: None, service: Service::Open }
+        Self { store, clients, waiters, last_pin: 0, last_reader: None, admission: Admission::Open }
     }
 
     /// Notes a packet that had our secret, and says whether its asks may be handled.
@@ -74,7 +75,7 @@ impl Owner {
 
     /// Answers a requester that [`admit`](Self::admit) let in, on the rail that it used.
     pub fn answer(&self, cx: &mut Context, token: Token, answer: &Answer<'_>) {
-        cx.outbox.send(self.clients[&token].link(), answer);
+        cx.outbox.send(self.clients[&token].queue(), answer);
     }
 
     fn deny(&self, cx: &mut Context, token: Token, id: RequestId, denial: Denial) {
@@ -95,7 +96,9 @@ impl Owner {
             Ask::Release { id, pin } => client.release(cx, id, pin),
             Ask::Ping(stamp) => self.answer(cx, token, &Answer::Pong(stamp)),
             Ask::Bye { is_reading } => client.leave(cx, is_reading),
-            Ask::Status(_) => {}
+            Ask::Pack(pack) => client.pack(cx, token, &pack),
+            Ask::ReleasePacks { id, pin, done } => client.release_packs(id, pin, done),
+            Ask::Status(_) | Ask::Barrier(_) => {}
         }
     }
 
@@ -118,7 +121,7 @@ impl Owner {
         }
         if client.entries().len() >= MAX_FETCHES || client.holds_too_much(cx) {
             self.deny(cx, token, id, Denial::Overloaded);
-        } else if self.service == Service::Draining && trigger.generation.is_none() {
+        } else if self.admission == Admission::Draining && trigger.generation.is_none() {
             self.deny(cx, token, id, Denial::Closing);
         } else {
             self.look_up(cx, token, trigger, None);
@@ -133,7 +136,7 @@ impl Owner {
         trigger: Trigger,
         renewed_at: Option<Duration>,
     ) {
-        let current = self.store.get(&trigger.key);
+        let (store, key) = (&self.store, &trigger.key);
         let pinned = |number| {
             self.clients[&token].generation(number).filter(|found| found.key == trigger.key)
         };
@@ -142,15 +145,22 @@ impl Owner {
             _ => None,
         };
         let found = match (trigger.generation, trigger.min_version) {
-            (Some(wanted), _) => current
-                .filter(|found| found.meta().generation == wanted)
+            (Some(wanted), _) => store
+                .find(key, |meta| meta.generation, wanted)
                 .or_else(|| pinned(wanted))
                 .ok_or(Denial::Changed),
-            (None, None) => current.or_else(offered).ok_or(Denial::NotFound),
+            (None, None) => store.newest(key).or_else(offered).ok_or(Denial::NotFound),
             (None, Some(least)) => {
-                match current.filter(|found| found.meta().version >= least).or_else(offered) {
+                let published = match trigger.is_exact {
+                    true => store.find(key, |meta| meta.version, least),
+                    false => store.newest(key).filter(|found| found.meta().version >= least),
+                };
+                match published.or_else(offered) {
                     Some(found) => Ok(found),
-                    None if self.service != Service::Open => Err(Denial::Closing),
+                    None if trigger.is_exact && store.has_reached(key, least) => {
+                        Err(Denial::Changed)
+                    }
+                    None if self.admission != Admission::Open => Err(Denial::Closing),
                     None if has_missed(&self.store, &trigger) => Err(Denial::Changed),
                     None => {
                         self.waiters.insert((trigger.key.clone(), least, token, trigger.id));
@@ -166,14 +176,20 @@ impl Owner {
             let checksum = trigger.checksum.then(|| generation.known_checksum(&range)).flatten();
             Ok(Offer { generation: generation.clone(), range, checksum })
         });
+        // Each pack has a checksum of its own.
+        let is_in_packs = |offer: &Offer| {
+            let traits = &cx.rails[self.clients[&token].rail()].traits;
+            trigger.selected.is_some() && offer.form(&trigger, traits) == Form::Read
+        };
         match found {
             Err(denial) => self.deny(cx, token, trigger.id, denial),
-            Ok(offer) if trigger.checksum && offer.checksum.is_none() => {
-                let (_order, generation) = Order::new(offer.generation.clone());
-                let (peer, range) = (self.clients[&token].rank, offer.range.clone());
-                let work = Work::Hash { token, id: trigger.id, generation, range };
-                cx.chores.push(Chore { peer, len: offer.range.len(), work });
-                self.keep(cx, token, trigger, State::Hashing { offer, _order }, renewed_at);
+            Ok(offer) if trigger.checksum && offer.checksum.is_none() && !is_in_packs(&offer) => {
+                let (_task, generation) = TaskHandle::new(offer.generation.clone());
+                let (rank, range) = (self.clients[&token].rank, offer.range.clone());
+                let work =
+                    Box::new(Service::Hash { request: (token, trigger.id), generation, range });
+                cx.actions.push_back(Action::Serve { rank, len: offer.range.len(), work });
+                self.keep(cx, token, trigger, State::Hashing { offer, _task }, renewed_at);
             }
             Ok(offer) => self.offer(cx, token, trigger, offer, renewed_at),
         }
@@ -197,11 +213,32 @@ impl Owner {
         }
     }
 
-    pub fn on_hashed(&mut self, cx: &mut Context, hashed: Hashed) {
-        let Hashed { token, id, generation, checksum } = hashed;
+    pub fn on_served(&mut self, cx: &mut Context, served: Served) {
+        match served {
+            Served::Hash { request, generation, checksum } => {
+                self.on_hashed(cx, request, generation, checksum)
+            }
+            Served::Pack { name, checksum, memory } => {
+                if let Some(client) = self.clients.get_mut(&name.request.0) {
+                    client.on_packed(cx, name, checksum, memory);
+                }
+            }
+        }
+    }
+
+    fn on_hashed(
+        &mut self,
+        cx: &mut Context,
+        (token, id): RequestOf,
+        generation: u64,
+        checksum: u64,
+    ) {
         let Some(client) = self.clients.get_mut(&token) else { return };
         // The request may have lapsed meanwhile, and come again for a newer generation.
-        let is_same = |entry: &Entry| matches!(&entry.state, State::Hashing { offer, .. } if offer.generation.meta().generation == generation);
+        let is_same = |it: &Entry| {
+            it.offer().is_some_and(|it| it.generation.meta().generation == generation)
+                && it.pin().is_none()
+        };
         if client.entries().get(&id).is_some_and(is_same)
             && let Some(Entry { trigger, state: State::Hashing { offer, .. }, renewed_at }) =
                 client.take(id)
@@ -224,28 +261,32 @@ impl Owner {
         renewed_at: Option<Duration>,
     ) {
         let client = &self.clients[&token];
-        cx.ledger.of(client.rank).served_bytes += offer.range.len() as u64;
+        cx.ledger.of(client.rank).served_bytes +=
+            trigger.selected.unwrap_or(offer.range.len() as u64);
         let traits = &cx.rails[client.rail()].traits;
         let form = offer.form(&trigger, traits);
         let is_settled = form == Form::Inline || traits.sharing == Sharing::All && !trigger.hold;
         if is_settled && renewed_at.is_none() {
-            return offer.send(cx, (client.link(), client.rail()), &trigger, form, None);
+            return offer.send(cx, client.reply_to(), &trigger, form, None);
         }
         if form == Form::Read {
             self.last_reader = Some(token);
         }
         self.last_pin += 1;
         let pin = PinId(self.last_pin);
-        let pinned = Pinned { pin, offer, is_readable: false, load: None, is_queued: false };
+        let pinned = Pinned {
+            pin,
+            offer,
+            is_readable: false,
+            load: None,
+            is_queued: false,
+            packs: Default::default(),
+        };
         self.keep(cx, token, trigger, State::Pinned(pinned), renewed_at);
     }
 
-    /// Publishes a generation, and returns the one that it replaces.
-    pub fn publish(
-        &mut self,
-        cx: &mut Context,
-        generation: Generation,
-    ) -> Result<Option<Arc<Generation>>> {
+    /// Publishes a generation, and returns those that it replaces.
+    pub fn publish(&mut self, cx: &mut Context, generation: Generation) -> Result<Removed> {
         let (key, version) = (generation.key.clone(), generation.meta().version);
         let older = self.store.insert(generation)?;
         let first = (key, 0, Token(0), RequestId(0));
@@ -333,13 +374,13 @@ impl Owner {
 
     /// Fails every wait for a version, now and from now on.
     pub fn stop_waits(&mut self, cx: &mut Context) {
-        self.service = self.service.max(Service::Closing);
+        self.admission = self.admission.max(Admission::Closing);
         std::mem::take(&mut self.waiters).into_iter().for_each(|it| self.stop_waiting(cx, it));
     }
 
     /// Takes no new readers, and says whether the last one has finished.
     pub fn drain(&mut self) -> bool {
-        self.service = Service::Draining;
+        self.admission = Admission::Draining;
         self.clients.values().all(|client| client.entries().is_empty())
     }
 
@@ -363,8 +404,8 @@ impl Owner {
         self.clients.values().map(|client| client.rank)
     }
 
-    /// `unsent` gives the bytes of the packets that wait to leave on a link.
-    pub fn report(&self, stats: &mut Stats, unsent: impl Fn(LinkId) -> u64) {
+    /// `unsent` gives the bytes of the packets that wait to leave by a queue.
+    pub fn report(&self, stats: &mut Stats, unsent: impl Fn(QueueId) -> u64) {
         (stats.batches, stats.stored_bytes) = self.store.usage();
         self.clients.values().for_each(|client| stats.add(client.rank, client.usage(&unsent)));
     }

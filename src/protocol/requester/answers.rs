@@ -1,265 +1,260 @@
 //! What a requester does with each answer.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::attempt::{Lease, Stage, Transfer};
-use super::delivery::Path;
-use super::{Arrived, FetchId, Requester};
+use super::attempt::{Lease, Stage};
+use super::fetch::FetchState;
+use super::session::Session;
+use super::transfer::Transfer;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fetch::CancelOnDrop;
+use crate::fetch::FetchId;
 use crate::limits::{MAX_BATCH_LEN, MAX_CHUNK_LEN};
 use crate::log_later;
-use crate::memory::{Batch, Deferred, Landed, Landing, Meta, Remote, headroom};
-use crate::nic::{Arrival, Sharing};
-use crate::protocol::chore::{Order, Work, prepare};
-use crate::protocol::wire::{
-    Answer, Ask, Body, Denial, Earlier, PinId, Reply, RequestId, Stamp, Token,
-};
-use crate::protocol::{Chore, Context};
-use crate::request::Options;
+use crate::memory::{Meta, Pieces, Remote};
+use crate::protocol::wire::{Answer, Ask, Body, Denial, Earlier, PinId, Reply, RequestId, Stamp};
+use crate::protocol::{Action, Context};
 
-fn nonsense(what: impl std::fmt::Display) -> Error {
+/// Bytes that came with an answer. They must be used before any action is carried out.
+pub(crate) enum Received<'a> {
+    /// Those of the offer's range. The protocol has forgotten the fetch.
+    Bytes(Offer, &'a [u8]),
+    /// The whole batch should be attached to the packet. The answer is `Requester::on_mapped`.
+    Pages(Offer),
+    /// They belong at `offset` of an attempt's buffer.
+    Pack { attempt: RequestId, offset: usize, bytes: &'a [u8] },
+}
+
+/// A reply that needs no reads, and is what its fetch asked for.
+pub(crate) struct Offer {
+    pub fetch: FetchId,
+    pub meta: Meta,
+    /// The selection's extent, and its checksum.
+    pub range: Range<usize>,
+    pub checksum: Option<u64>,
+    /// `None` if all of the range is wanted.
+    pub pieces: Option<Arc<Pieces>>,
+    id: RequestId,
+    pin: Option<PinId>,
+}
+
+pub(super) fn nonsense(what: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Protocol, format!("the owner's reply has {what}"))
 }
 
-fn denied(denial: Denial, options: &Options) -> Error {
-    let (kind, message) = match denial {
-        Denial::NotFound => (ErrorKind::NotFound, "no batch is published under this key"),
-        Denial::Changed if options.generation.is_none() => (
+fn denied(denial: Denial, fetch: &FetchState) -> Error {
+    let (kind, message) = match (denial, fetch.options.generation, fetch.options.version) {
+        (Denial::NotFound, ..) => (ErrorKind::NotFound, "no batch is published under this key"),
+        (Denial::Changed, Some(_), _) => (ErrorKind::Changed, "the batch was replaced or removed"),
+        (Denial::Changed, None, Some(version)) => {
+            let message = format!(
+                "version {version} has gone: the key was removed, or has moved past it; publish \
+                 with a larger keep, or use a barrier before replacing it"
+            );
+            return Error::new(ErrorKind::Changed, message);
+        }
+        (Denial::Changed, None, None) => (
             ErrorKind::Changed,
             "this rank was paused or cut off for longer than the owner's lease, and the version \
              that it waited for may have come and gone meanwhile",
         ),
-        Denial::Changed => (ErrorKind::Changed, "the batch was replaced or removed"),
-        Denial::Closing => (ErrorKind::Closing, "the owner is shutting down"),
-        Denial::OutOfMemory => (ErrorKind::OutOfMemory, "the owner has run out of memory"),
-        Denial::Overloaded => (
+        (Denial::Closing, ..) => (ErrorKind::Closing, "the owner is shutting down"),
+        (Denial::OutOfMemory, ..) => (ErrorKind::OutOfMemory, "the owner has run out of memory"),
+        (Denial::Overloaded, ..) => (
             ErrorKind::Limit,
             "the owner holds too much for this rank's earlier reads, or has too many of its requests",
         ),
-        Denial::OutOfRange { size } => {
-            return options.range.within(size).err().unwrap_or_else(|| nonsense("a false denial"));
+        (Denial::OutOfRange { size }, ..) => {
+            return fetch
+                .selection
+                .len_in(size)
+                .err()
+                .unwrap_or_else(|| nonsense("a false denial"));
         }
     };
     Error::new(kind, message)
 }
 
 /// The range that a reply offers, if it is what was asked for. Nothing is allocated before this.
-fn check(reply: &Reply<'_>, options: &Options) -> Result<Range<usize>> {
-    let Meta { size, version, generation } = reply.meta;
+#[inline]
+fn check(reply: &Reply<'_>, fetch: &FetchState) -> Result<Range<usize>> {
+    let (Meta { size, version, generation }, options) = (reply.meta, &fetch.options);
     if size > MAX_BATCH_LEN {
         return Err(nonsense(format_args!("a size of {size} bytes, past the limit of 4 TiB")));
     }
-    let is_wanted = match options.generation {
-        Some(wanted) => generation == wanted,
-        None => version >= options.min_version.unwrap_or(0),
+    let is_wanted = match (options.generation, options.version) {
+        (Some(wanted), _) => generation == wanted,
+        (None, Some(wanted)) => version == wanted,
+        (None, None) => version >= options.min_version.unwrap_or(0),
     };
-    if !is_wanted || options.checksum != reply.checksum.is_some() {
+    let is_in_packs = fetch.selection.pieces().is_some() && matches!(reply.body, Body::Read { .. });
+    if !is_wanted || options.checksum != reply.checksum.is_some() && !is_in_packs {
         return Err(nonsense("another version or checksum than was asked for"));
     }
-    let range = options.range.within(size)?;
-    let len = range.end - range.start;
-    if let Some(most) = options.max_len.filter(|&most| len > most) {
-        let message = format!("{len} bytes do not fit in the {most} that the request allows");
-        return Err(Error::new(ErrorKind::TooLarge, message));
-    }
-    Ok(range.start as usize..range.end as usize)
+    options.check_len(fetch.selection.len_in(size)?)?;
+    let extent = fetch.selection.extent();
+    Ok(extent.start as usize..extent.end.unwrap_or(size) as usize)
 }
 
-pub(super) fn path_of(cx: &Context, rail: usize) -> Path {
-    if cx.rails[rail].traits.sharing == Sharing::None { Path::Fabric } else { Path::Copied }
-}
-
-impl Requester {
-    /// `packet` is where the answer came from. The reply that names its attachment takes that.
-    pub fn on_answer(
+impl Session {
+    #[inline]
+    pub fn on_answer<'a>(
         &mut self,
         cx: &mut Context,
-        token: Token,
         rail: usize,
-        answer: Answer<'_>,
-        packet: &mut Arrival<'_>,
-    ) {
-        let Some(peer) = self.peers.get_mut(&token).filter(|peer| peer.gone.is_none()) else {
-            return;
-        };
+        answer: Answer<'a>,
+    ) -> Option<Received<'a>> {
         // A stamp from the future would stretch a lease.
         let is_sane = answer.stamp().is_none_or(|stamp| stamp <= cx.now.real);
-        let Some(link) = peer.link_on(rail).filter(|_| is_sane) else { return };
-        if peer.heard(cx, link, &answer) {
-            self.make_ready(token);
-        }
+        let link = self.links.on(rail).filter(|_| is_sane && self.links.gone.is_none())?;
+        self.has_work |= self.links.heard(cx, link, &answer);
         match answer {
-            Answer::Reply(reply) => self.on_reply(cx, token, rail, reply, packet),
+            Answer::Reply(reply) => return self.on_reply(cx, reply),
+            Answer::Packed(packed) => return self.on_packed(cx, packed),
             Answer::Denied { id, denial } => {
-                if let Some(fetch) = self.awaiting_reply(token, id) {
-                    self.peer(token).progressed(cx);
-                    self.settle(cx, fetch, id);
-                    self.fail(cx, fetch, denied(denial, &self.jobs[&fetch].options));
-                }
+                let fetch = self.awaiting_reply(id)?;
+                self.links.progressed(cx);
+                // The owner keeps nothing for it, so there is nothing to release.
+                self.retire(cx, id);
+                let error = denied(denial, &self.fetches.remove(&fetch)?);
+                cx.actions.push_back(Action::Fail { fetch, error });
             }
             Answer::Waiting { id, stamp, lease, removals, wait } => {
-                if let Some(fetch) = self.awaiting_reply(token, id) {
-                    let job = self.jobs.get_mut(&fetch).expect("an attempt's job exists");
-                    job.waited(removals, wait, stamp, cx.now.real);
-                    let stage = Stage::Waiting { term: lease, wait, deadline: job.deadline };
-                    self.learn_term(lease);
-                    self.on_waiting(cx, token, id, stage);
+                let fetch = self.awaiting_reply(id)?;
+                let (state, attempt) =
+                    self.fetches.get_mut(&fetch).zip(self.attempts.get_mut(&id))?;
+                state.waited(removals, wait, stamp, cx.now.real);
+                cx.learn_lease(lease);
+                if matches!(attempt.stage, Stage::Triggered) {
+                    self.links.progressed(cx);
                 }
+                attempt.stage = Stage::Waiting { term: lease, wait, deadline: state.deadline() };
+                (attempt.progress_at, attempt.unanswered) = (cx.now.awake, 0);
+                self.deactivate(id);
             }
-            Answer::Renewed { id, pin, stamp } => self.on_renewed(cx, token, id, pin, stamp),
-            Answer::Lapsed { id, pin } => self.on_lapsed(cx, token, id, pin),
-            Answer::Probe => {
-                cx.outbox.send(self.peers[&token].links[link].id, &Ask::Ping(cx.now.real))
-            }
-            Answer::Bye => self.lose(cx, token, "it has closed its transport"),
-            Answer::Pong(_) | Answer::Status(_) => {}
+            Answer::Renewed { id, pin, stamp } => self.on_renewed(cx, id, pin, stamp),
+            Answer::Lapsed { id, pin } => self.on_lapsed(cx, id, pin),
+            Answer::Probe => cx.outbox.send(self.links.all[link].queue, &Ask::Ping(cx.now.real)),
+            Answer::Bye => self.lose(cx, "it has closed its transport"),
+            Answer::Pong(_) | Answer::Status(_) | Answer::Barrier(_) => {}
         }
+        None
     }
 
-    fn awaiting_reply(&self, token: Token, id: RequestId) -> Option<FetchId> {
-        self.attempts.get(&id).filter(|it| it.token == token && it.pin().is_none())?.fetch
+    #[inline]
+    fn awaiting_reply(&self, id: RequestId) -> Option<FetchId> {
+        self.attempts.get(&id).filter(|attempt| attempt.pin().is_none()).map(|it| it.fetch)
     }
 
-    /// Ends an attempt for which the owner keeps nothing, so that there is nothing to release.
-    fn settle(&mut self, cx: &mut Context, fetch: FetchId, id: RequestId) {
-        self.retire(cx, id);
-        self.jobs.get_mut(&fetch).expect("an attempt's job exists").attempt = None;
-    }
-
-    fn learn_term(&mut self, term: Duration) {
-        if self.shortest_term.is_none_or(|shortest| term < shortest) {
-            (self.shortest_term, self.has_new_term) = (Some(term), true);
-        }
-    }
-
-    fn on_waiting(&mut self, cx: &mut Context, token: Token, id: RequestId, stage: Stage) {
-        let attempt = self.attempts.get_mut(&id).expect("just seen");
-        if matches!(attempt.stage, Stage::Triggered) {
-            self.peers.get_mut(&token).expect("just seen").progressed(cx);
-        }
-        attempt.stage = stage;
-        (attempt.progress_at, attempt.unanswered) = (cx.now.awake, 0);
-        self.deactivate(id);
-    }
-
-    fn on_reply(
-        &mut self,
-        cx: &mut Context,
-        token: Token,
-        rail: usize,
-        reply: Reply<'_>,
-        packet: &mut Arrival<'_>,
-    ) {
-        let id = reply.id;
-        let shared = packet.shared.take_if(|_| reply.body == Body::Shared);
-        let Some(fetch) = self.awaiting_reply(token, id) else {
-            if let Some(pin) = reply.pin {
-                self.release_if_unused(cx, token, id, pin);
-            }
-            return;
+    #[inline]
+    fn on_reply<'a>(&mut self, cx: &mut Context, reply: Reply<'a>) -> Option<Received<'a>> {
+        let Reply { id, meta, checksum, pin, .. } = reply;
+        let Some(fetch) = self.awaiting_reply(id) else {
+            self.release_if_unused(cx, id, pin?);
+            return None;
         };
-        let peer = self.peer(token);
-        peer.progressed(cx);
-        let is_own = peer.rank == cx.rank;
-        let options = self.jobs[&fetch].options;
-        let checked = check(&reply, &options);
-        let Reply { meta, checksum, stamp, pin, .. } = reply;
-        let arrived = match (reply.body, checked) {
-            (Body::Read { lease: term, chunk, remotes }, Ok(range)) => {
-                let lease = pin.filter(|_| term >= Duration::from_millis(1));
-                let lease = lease.map(|pin| Lease { pin, term, confirmed: stamp });
-                let stage = match lease {
-                    None => Err(nonsense("no lease")),
-                    Some(lease) if options.hold => Ok(Stage::Holding(lease)),
-                    Some(lease) => self.plan(cx, token, range, chunk, remotes).map(|transfer| {
-                        Stage::Reading(lease, Box::new(Transfer { meta, checksum, ..transfer }))
-                    }),
-                };
-                return match stage {
-                    Ok(stage) => self.on_pinned(cx, fetch, id, stage, meta),
-                    Err(error) => self.fail(cx, fetch, error),
-                };
-            }
-            (_, Err(error)) => Err(error),
-            _ if options.hold => Err(nonsense("no pin")),
-            (Body::Inline(bytes), Ok(range)) if bytes.len() == range.len() => {
-                let lent = packet.lent.filter(|_| bytes.len() > cx.rails[rail].traits.lends_past);
-                match lent.and_then(|lent| lent.slice_of(bytes)).filter(Batch::is_aligned) {
-                    // The NIC allocates another buffer in its place.
-                    Some(kept) => headroom::take(bytes.len()).map(|()| kept),
-                    None => Batch::copy_from(bytes),
-                }
-                .map(|batch| (batch, path_of(cx, rail)))
-            }
-            (Body::Shared, Ok(range)) => {
-                let generation = (token.0, meta.generation);
-                match shared.map(|it| self.views.get(it, generation, meta.size as usize, range)) {
-                    Some(Ok(view)) => Ok((view, Path::Shared)),
-                    Some(Err(cause)) => return self.ask_for_copy(cx, fetch, id, meta, &cause),
-                    None => {
-                        let cause = "its descriptor did not arrive; check `ulimit -n`";
-                        return self.ask_for_copy(cx, fetch, id, meta, &cause);
+        self.links.progressed(cx);
+        let state = &self.fetches[&fetch];
+        let error = match check(&reply, state) {
+            Err(error) => error,
+            Ok(range) => {
+                let (pieces, is_hold) = (state.selection.pieces().cloned(), state.options.hold);
+                let offer = Offer { fetch, meta, range, checksum, pieces, id, pin };
+                match reply.body {
+                    Body::Read { lease, chunk, remotes } => {
+                        let pinned =
+                            self.on_pinned(cx, offer, (lease, reply.stamp), chunk, remotes);
+                        pinned.err()?
                     }
+                    _ if is_hold => nonsense("no pin"),
+                    Body::Shared => return Some(Received::Pages(offer)),
+                    Body::Inline(bytes) if bytes.len() == offer.range.len() => {
+                        self.settle(cx, &offer);
+                        return Some(Received::Bytes(offer, bytes));
+                    }
+                    Body::Inline(_) => nonsense("the wrong number of bytes"),
                 }
             }
-            (Body::Inline(_), Ok(_)) => Err(nonsense("the wrong number of bytes")),
         };
+        self.fail(cx, fetch, error);
+        self.release_if_unused(cx, id, pin?);
+        None
+    }
+
+    /// Forgets a fetch whose bytes came with its reply.
+    #[inline]
+    fn settle(&mut self, cx: &mut Context, &Offer { fetch, id, pin, .. }: &Offer) {
+        self.retire(cx, id);
+        self.fetches.remove(&fetch);
         if pin.is_some() {
             // The owner may be keeping other replies back until it has this.
-            let (peer, release) = (&self.peers[&token], Ask::Release { id, pin });
-            match peer.unfinished {
-                1 => cx.outbox.send_soon(peer.control().id, &release, cx.now),
-                _ => peer.send(cx, &release),
+            let release = Ask::Release { id, pin };
+            match self.fetches.is_empty() {
+                true => cx.outbox.send_soon(self.links.control().queue, &release, cx.now),
+                false => self.links.send(cx, &release),
             }
-        }
-        match arrived {
-            Ok((batch, path)) => {
-                let realign = !(batch.is_aligned() || is_own && batch.len() as u64 == meta.size);
-                self.retire(cx, id);
-                let bytes = Landed::Batch(batch);
-                self.deliver(
-                    cx,
-                    fetch,
-                    Arrived { bytes, target: None, meta, path, checksum, realign },
-                );
-            }
-            Err(error) => self.fail(cx, fetch, error),
         }
     }
 
-    /// Asks again under the same id, for which the owner still has the same generation.
-    fn ask_for_copy(
-        &mut self,
-        cx: &mut Context,
-        fetch: FetchId,
-        id: RequestId,
-        meta: Meta,
-        cause: &dyn std::fmt::Display,
-    ) {
-        let job = self.jobs.get_mut(&fetch).expect("an attempt's job exists");
-        job.earlier = Some(Earlier::Offered { generation: meta.generation });
-        if !std::mem::replace(&mut job.must_copy, true) {
-            let rank = self.peers[&job.token].rank;
+    /// Without the pages, it asks again under the same id, for which the owner still has the same
+    /// generation.
+    pub fn on_mapped(&mut self, cx: &mut Context, offer: &Offer, result: Result<(), &str>) {
+        let Err(cause) = result else { return self.settle(cx, offer) };
+        let state = self.fetches.get_mut(&offer.fetch).expect("it has just had a reply");
+        state.earlier = Some(Earlier::Offered { generation: offer.meta.generation });
+        if !std::mem::replace(&mut state.must_copy, true) {
+            let rank = self.links.rank;
             log_later!(
                 Info,
                 "a batch of rank {rank} is copied, since it cannot be mapped: {cause}"
             );
             cx.ledger.of(rank).retries += 1;
-            self.ask(cx, id);
+            self.ask(cx, offer.id);
         }
+    }
+
+    /// `lease` has its term, and the stamp of the trigger that the reply answers.
+    fn on_pinned(
+        &mut self,
+        cx: &mut Context,
+        offer: Offer,
+        (term, confirmed): (Duration, Stamp),
+        chunk: u64,
+        remotes: Vec<Remote>,
+    ) -> Result<()> {
+        let Offer { fetch, id, meta, .. } = offer;
+        let pin = offer.pin.filter(|_| term >= Duration::from_millis(1));
+        let lease = Lease { pin: pin.ok_or_else(|| nonsense("no lease"))?, term, confirmed };
+        let options = self.fetches[&fetch].options;
+        let stage = if options.hold {
+            // A hold is delivered now, and lasts until the result is dropped.
+            cx.actions.push_back(Action::DeliverHold { fetch, meta });
+            self.deactivate(id);
+            Stage::Holding(lease)
+        } else {
+            let transfer = self.plan(cx, offer, options.checksum, chunk, remotes)?;
+            let (len, shortest) = (transfer.len, transfer.chunk / 8);
+            cx.actions.push_back(Action::NeedBuffer { fetch, attempt: id, len, shortest });
+            Stage::Reading(lease, transfer)
+        };
+        let attempt = self.attempts.get_mut(&id).expect("it awaited this reply");
+        (attempt.stage, attempt.progress_at, attempt.unanswered) = (stage, cx.now.awake, 0);
+        let state = self.fetches.get_mut(&fetch).expect("an attempt's fetch exists");
+        state.earlier = Some(Earlier::Offered { generation: meta.generation });
+        cx.learn_lease(term);
+        Ok(())
     }
 
     fn plan(
         &self,
         cx: &Context,
-        token: Token,
-        range: Range<usize>,
+        Offer { meta, range, checksum, pieces, .. }: Offer,
+        wants_checksum: bool,
         chunk: u64,
         mut remotes: Vec<Remote>,
-    ) -> Result<Transfer> {
-        let links = &self.peers[&token].links;
+    ) -> Result<Box<Transfer>> {
+        let links = &self.links.all;
         if chunk == 0 {
             return Err(nonsense("a chunk length of zero"));
         }
@@ -275,64 +270,25 @@ impl Requester {
                 .ok_or_else(|| nonsense("an address that overflows"))?;
         }
         let limits = links.iter().map(|link| cx.rails[link.rail].traits.max_read);
-        let chunk = limits.fold(chunk.min(MAX_CHUNK_LEN), u64::min) as usize;
-        Ok(Transfer { remotes, chunk, len: range.len(), ..Transfer::default() })
+        let whole = checksum.filter(|_| pieces.is_none()).map(|sum| (0..range.len(), sum));
+        Ok(Box::new(Transfer {
+            meta,
+            checksums: wants_checksum.then(|| Vec::from_iter(whole)),
+            remotes,
+            chunk: limits.fold(chunk.min(MAX_CHUNK_LEN), u64::min) as usize,
+            len: pieces.as_ref().map_or(range.len(), |pieces| pieces.len as usize),
+            pieces,
+            // The owner hashes only what it packs.
+            longest_packed: match wants_checksum {
+                true => u64::MAX,
+                false => cx.rails[links[0].rail].traits.inline as u64,
+            },
+            ..Transfer::default()
+        }))
     }
 
-    fn on_pinned(
-        &mut self,
-        cx: &mut Context,
-        fetch: FetchId,
-        id: RequestId,
-        stage: Stage,
-        meta: Meta,
-    ) {
-        let attempt = self.attempts.get_mut(&id).expect("it awaited this reply");
-        (attempt.stage, attempt.progress_at, attempt.unanswered) = (stage, cx.now.awake, 0);
-        let (term, len) = (attempt.term(), attempt.transfer().map(|transfer| transfer.len));
-        self.learn_term(term.expect("it has a lease"));
-        let job = self.jobs.get_mut(&fetch).expect("an attempt's job exists");
-        job.earlier = Some(Earlier::Offered { generation: meta.generation });
-        let Some(len) = len else {
-            // A hold is delivered now, and lasts until the result is dropped.
-            let held = Batch::default().with_guard(CancelOnDrop(cx.driver.clone(), fetch.0));
-            if let Some(deadline) = job.deadline.take() {
-                self.deadlines.remove(&(deadline, fetch));
-            }
-            if let Some(resolver) = job.resolver.take() {
-                cx.ledger.of(resolver.owner()).fetches += 1;
-                resolver.set(Ok(held.with_meta(meta)));
-            }
-            return self.deactivate(id);
-        };
-        let target = job.resolver.as_ref().and_then(|resolver| resolver.take_target());
-        if target.is_none()
-            && let Some(warm) = Landing::reuse(&cx.pool, len)
-        {
-            return self.on_prepared(cx, id, Ok(warm));
-        }
-        let target = target.map(Deferred::new);
-        if !cx.pool.registrars().register_landings() {
-            return self.on_prepared(cx, id, prepare(&cx.pool, target, len));
-        }
-        let (order, target) = Order::new(target);
-        let attempt = self.attempts.get_mut(&id).expect("just seen");
-        if let Stage::Reading(_, transfer) = &mut attempt.stage {
-            transfer.preparing = Some(order);
-        }
-        let work = Work::Prepare { id, pool: cx.pool.clone(), target };
-        cx.chores.push(Chore { peer: self.peers[&attempt.token].rank, len, work });
-    }
-
-    fn on_renewed(
-        &mut self,
-        cx: &mut Context,
-        token: Token,
-        id: RequestId,
-        pin: PinId,
-        stamp: Stamp,
-    ) {
-        if let Some(attempt) = self.attempts.get_mut(&id).filter(|attempt| attempt.token == token)
+    fn on_renewed(&mut self, cx: &mut Context, id: RequestId, pin: PinId, stamp: Stamp) {
+        if let Some(attempt) = self.attempts.get_mut(&id)
             && let Stage::Holding(lease) | Stage::Reading(lease, _) = &mut attempt.stage
             && lease.pin == pin
         {
@@ -340,29 +296,30 @@ impl Requester {
             if stamp >= attempt.asked_at.real {
                 attempt.unanswered = 0;
             }
+            self.repeat_packs(cx, id, stamp);
             self.advance(cx, id);
         }
     }
 
-    fn on_lapsed(&mut self, cx: &mut Context, token: Token, id: RequestId, pin: PinId) {
-        let attempt =
-            self.attempts.get(&id).filter(|it| it.token == token && it.pin() == Some(pin));
-        match attempt.map(|attempt| (attempt.fetch, &attempt.stage)) {
-            Some((Some(fetch), Stage::Holding(_))) => self.cancel(cx, fetch),
-            Some((Some(fetch), _)) => self.restart(cx, fetch, "its pin lapsed"),
-            Some((None, _)) => {}
-            None => match self.awaiting_reply(token, id) {
-                // The reply with this pin may be on its way, and must not be used once released.
-                Some(fetch) => self.restart(cx, fetch, "its pin lapsed before the reply arrived"),
-                None => self.release_if_unused(cx, token, id, pin),
+    fn on_lapsed(&mut self, cx: &mut Context, id: RequestId, pin: PinId) {
+        match self.attempts.get(&id) {
+            // The reply with this pin may be on its way, and must not be used once released.
+            Some(attempt) if attempt.pin().is_none() => {
+                self.restart(cx, attempt.fetch, "its pin lapsed before the reply arrived");
+            }
+            Some(attempt) if attempt.pin() == Some(pin) => match attempt.stage {
+                _ if attempt.is_abandoned => {}
+                Stage::Holding(_) => _ = self.cancel(cx, attempt.fetch),
+                _ => self.restart(cx, attempt.fetch, "its pin lapsed"),
             },
+            _ => self.release_if_unused(cx, id, pin),
         }
     }
 
     /// Releases a pin from a repeated or late reply. No attempt can take it up afterwards.
-    fn release_if_unused(&self, cx: &mut Context, token: Token, id: RequestId, pin: PinId) {
+    fn release_if_unused(&self, cx: &mut Context, id: RequestId, pin: PinId) {
         if self.attempts.get(&id).is_none_or(|attempt| attempt.pin() != Some(pin)) {
-            self.peers[&token].send(cx, &Ask::Release { id, pin: Some(pin) });
+            self.links.send(cx, &Ask::Release { id, pin: Some(pin) });
         }
     }
 }

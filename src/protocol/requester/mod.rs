@@ -1,69 +1,55 @@
-//! The requester's side: takes each fetch from its trigger to its result.
+//! The requester's side: takes each fetch from its trigger to its bytes.
 //!
-//! A fetch has one [`Attempt`] at a time. If the attempt loses its pin or a rail, the fetch starts
-//! over with a new one, and the old one lives on until its reads have ended.
+//! This file only routes: it finds the [`Session`] with the owner that a call or an event is about.
 //!
-//! This file starts and ends attempts; `answers` handles what owners say, `reads` moves the
-//! bytes, and `timers` resends and gives up.
+//! | File | Job |
+//! |---|---|
+//! | `session` | Starts and ends attempts. A fetch that loses its pin or a rail gets a new one |
+//! | `answers` | Checks and acts on what the owner says |
+//! | `transfer`, `reads`, `packs` | Divide the bytes into reads and packs, and keep them flowing |
+//! | `attempt`, `links` | Whether a lease holds, and whether a rail works |
+//! | `timers` | Resends, renews and gives up |
 
 mod answers;
 mod attempt;
-mod delivery;
-mod job;
-mod peer;
+mod fetch;
+mod links;
+mod packs;
 mod reads;
+mod route;
+mod session;
 mod timers;
+mod transfer;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use self::attempt::{Attempt, Stage};
-use self::delivery::Delivering;
-pub(crate) use self::delivery::{Arrived, Delivered};
-use self::job::Job;
-use self::peer::Peer;
-pub(crate) use self::peer::{Route, Way};
+pub(crate) use self::answers::{Offer, Received};
+pub(crate) use self::reads::Posting;
+pub(crate) use self::route::{RailPair, Route};
+use self::session::Session;
 use super::Context;
-use super::wire::{Ask, RequestId, Token};
+use super::wire::{Answer, Ask, RequestId, Token};
 use crate::error::{Error, ErrorKind, Result};
-use crate::fetch::Resolver;
+use crate::fetch::FetchId;
 use crate::key::Rank;
-use crate::limits::{MAX_FETCHES, MAX_PEERS};
-use crate::memory::{Landed, Views, headroom};
-use crate::nic::Refusal;
-use crate::request::Options;
+use crate::limits::MAX_PEERS;
+use crate::nic::{ReadId, Refusal};
+use crate::request::Request;
 use crate::stats::{Counters, Stats};
-use crate::{log_later, table};
-
-/// Attempts that are triggered or reading, per owner. Further fetches queue.
-const MAX_ACTIVE: usize = 256;
-const MAX_RESTARTS: u32 = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct FetchId(pub u64);
+use crate::table;
 
 #[derive(Default)]
 pub(crate) struct Requester {
     /// Every rank whose address is known. It costs no more than this until it is contacted.
     routes: FxHashMap<Rank, (Route, Token)>,
-    peers: FxHashMap<Token, Peer>,
-    jobs: FxHashMap<FetchId, Job>,
-    attempts: FxHashMap<RequestId, Attempt>,
-    reads: FxHashMap<u64, reads::Read>,
-    /// Failed fetches whose error waits for the caller's buffer to come back from its chore.
-    failing: FxHashMap<RequestId, (Resolver, Error)>,
-    delivering: FxHashMap<FetchId, Delivering>,
-    /// The peers that may have room for a read, or for a queued fetch.
+    /// A session outlives its route until its reads have ended, to release them.
+    sessions: FxHashMap<Token, Box<Session>>,
+    reads: FxHashMap<ReadId, (Token, RequestId)>,
+    /// The sessions that may have room for a read, or for a queued fetch.
     ready: VecDeque<Token>,
-    deadlines: BTreeSet<(Duration, FetchId)>,
-    /// The shortest lease that an owner has given us.
-    pub shortest_term: Option<Duration>,
-    pub has_new_term: bool,
-    views: Views,
-    last_id: u64,
-    is_closing: bool,
 }
 
 impl Requester {
@@ -87,398 +73,223 @@ impl Requester {
         Ok(true)
     }
 
-    /// Fails the fetches from `rank`. Its peer stays until their reads have ended, to release them.
+    /// Fails the fetches from `rank`.
     pub fn disconnect(&mut self, cx: &mut Context, rank: Rank, why: &'static str) {
-        if let Some((_, token)) = self.routes.remove(&rank)
-            && let Some(peer) = self.peers.get(&token)
-        {
-            self.fail_all(cx, token, &peer.lost(cx, why));
-        }
+        self.with_rank(rank, |session| session.fail_all(cx, &session.links.lost(cx, why)));
+        self.routes.remove(&rank);
     }
 
     pub fn knows(&self, rank: Rank) -> bool {
         self.routes.contains_key(&rank)
     }
 
-    pub fn can_reach(&self, rank: Rank) -> bool {
-        let is_gone = |token| self.peers.get(token).is_some_and(|peer| peer.gone.is_some());
-        self.routes.get(&rank).is_some_and(|(_, token)| !is_gone(token))
+    /// Whether `rank` is known to have exited or closed.
+    pub fn has_lost(&self, rank: Rank) -> bool {
+        self.session(rank).is_some_and(|session| session.links.gone.is_some())
     }
 
     /// See [`Context::place`].
     pub(super) fn place(&self, cx: &Context, rank: Rank) -> String {
-        let peer = self.routes.get(&rank).and_then(|(_, token)| self.peers.get(token));
-        peer.map_or(String::new(), |peer| cx.place(peer.control().id))
+        self.session(rank).map_or(String::new(), |it| cx.place(it.links.control().queue))
     }
 
     pub fn rank_of(&self, token: Token) -> Option<Rank> {
-        let rank = self.peers.get(&token).filter(|peer| peer.gone.is_none())?.rank;
+        let rank = self.sessions.get(&token).filter(|it| it.links.gone.is_none())?.links.rank;
         self.routes.get(&rank).is_some_and(|(_, current)| *current == token).then_some(rank)
     }
 
+    fn session(&self, rank: Rank) -> Option<&Session> {
+        self.sessions.get(&self.routes.get(&rank)?.1).map(Box::as_ref)
+    }
+
+    /// Works on a session, and notes whether that has left it something to post.
+    #[inline(always)]
+    fn with<R>(&mut self, token: Token, work: impl FnOnce(&mut Session) -> R) -> Option<R> {
+        let session = self.sessions.get_mut(&token)?;
+        let result = work(session);
+        if session.has_new_work() {
+            self.ready.push_back(token);
+        }
+        Some(result)
+    }
+
+    fn with_rank<R>(&mut self, rank: Rank, work: impl FnOnce(&mut Session) -> R) -> Option<R> {
+        self.with(self.routes.get(&rank)?.1, work)
+    }
+
+    fn with_each(&mut self, mut work: impl FnMut(&mut Session)) {
+        for (&token, session) in &mut self.sessions {
+            work(session);
+            self.ready.extend(session.has_new_work().then_some(token));
+        }
+    }
+
     #[inline]
-    fn contact(&mut self, cx: &mut Context, rank: Rank) -> Option<(Token, &mut Peer)> {
+    fn contact(&mut self, cx: &mut Context, rank: Rank) -> Option<&mut Session> {
         let (route, token) = self.routes.get(&rank)?;
-        Some((
-            *token,
-            self.peers.entry(*token).or_insert_with(|| Peer::new(cx, rank, *token, route)),
-        ))
+        Some(self.sessions.entry(*token).or_insert_with(|| Session::new(cx, rank, *token, route)))
     }
 
     /// Sends an ask that belongs to no fetch. `is_repeat` says that the last went unanswered.
     pub(super) fn tell(&mut self, cx: &mut Context, rank: Rank, ask: &Ask, is_repeat: bool) {
-        if let Some((_, peer)) = self.contact(cx, rank) {
+        if let Some(Session { links, .. }) = self.contact(cx, rank) {
             if is_repeat {
-                peer.unanswered(cx, cx.probe_interval());
+                links.unanswered(cx, cx.probe_interval());
             }
-            peer.send(cx, ask);
+            links.send(cx, ask);
         }
     }
 
-    fn next_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
-    }
-
-    pub fn submit(&mut self, cx: &mut Context, resolver: Resolver, options: Options) -> FetchId {
-        let fetch = FetchId(self.next_id());
-        let token = match self.admit(cx, &resolver) {
-            Ok(token) => token,
-            Err(error) => {
-                reject(cx, &resolver, error);
-                return fetch;
-            }
-        };
-        let deadline = options.deadline.and_then(|total| cx.now.real.checked_add(total));
-        self.deadlines.extend(deadline.map(|deadline| (deadline, fetch)));
-        let job = Job {
-            token,
-            resolver: Some(resolver),
-            options,
-            attempt: None,
-            queued_at: cx.now.awake,
-            deadline,
-            restarts: 0,
-            must_copy: false,
-            earlier: None,
-            earlier_since: Duration::ZERO,
-        };
-        self.jobs.insert(fetch, job);
-        let peer = self.peers.get_mut(&token).expect("just contacted");
-        if peer.fetches.len() > 2 * peer.unfinished {
-            peer.fetches.retain(|fetch| peer.unfinished > 0 && self.jobs.contains_key(fetch));
-        }
-        peer.fetches.push(fetch);
-        peer.unfinished += 1;
-        match peer.queue.is_empty() && peer.active < MAX_ACTIVE {
-            true => self.start(cx, fetch),
-            false => peer.queue.push_back(fetch),
-        }
-        fetch
-    }
-
-    fn admit(&mut self, cx: &mut Context, resolver: &Resolver) -> Result<Token> {
-        resolver.key().check()?;
-        if self.is_closing {
-            return Err(closing());
-        }
-        if self.jobs.len() + self.delivering.len() >= MAX_FETCHES {
-            let message = format!("{MAX_FETCHES} fetches are unfinished, which is the limit");
-            return Err(Error::new(ErrorKind::Limit, message));
-        }
-        headroom::take(0)?;
-        table::reserve(&mut self.jobs)?;
-        let Some((token, peer)) = self.contact(cx, resolver.owner()) else {
+    /// Takes on a fetch, which then ends with an action, a [`Received`] or [`cancel`](Self::cancel).
+    #[inline]
+    pub fn submit(
+        &mut self,
+        cx: &mut Context,
+        fetch: FetchId,
+        request: &Request,
+        has_destination: bool,
+    ) -> Result<()> {
+        let Some(session) = self.contact(cx, request.owner) else {
             let message = "no such rank is known; check its number, or connect to its address";
             return Err(Error::new(ErrorKind::UnknownRank, message));
         };
-        if let Some(why) = peer.gone {
-            return Err(peer.lost(cx, why));
-        }
-        if peer.stuck_bytes > cx.config.max_held {
-            let message = format!(
-                "{} bytes are held for reads from it that have not ended, which is past max_held",
-                peer.stuck_bytes
-            );
-            return Err(Error::new(ErrorKind::Limit, message));
-        }
-        Ok(token)
+        session.submit(cx, fetch, request, has_destination)
     }
 
-    fn peer(&mut self, token: Token) -> &mut Peer {
-        self.peers.get_mut(&token).expect("a peer outlives its fetches and attempts")
+    /// Forgets a fetch, or ends a hold.
+    pub fn cancel(&mut self, cx: &mut Context, owner: Rank, fetch: FetchId) {
+        self.with_rank(owner, |session| session.cancel(cx, fetch));
     }
 
-    fn start_queued(&mut self, cx: &mut Context, token: Token) {
-        while self.peer(token).active < MAX_ACTIVE
-            && let Some(fetch) = self.peer(token).queue.pop_front()
-        {
-            self.start(cx, fetch);
-        }
+    /// What a fetch is waiting for, unless its bytes have all arrived.
+    pub fn describe(&self, cx: &Context, owner: Rank, fetch: FetchId) -> Option<String> {
+        self.session(owner)?.describe(cx, fetch)
     }
 
-    /// Triggers a new attempt, unless the fetch has ended while it queued.
-    fn start(&mut self, cx: &mut Context, fetch: FetchId) {
-        if let Err(error) = table::reserve(&mut self.attempts) {
-            return self.fail(cx, fetch, error);
-        }
-        let id = RequestId(self.next_id());
-        let Some(job) = self.jobs.get_mut(&fetch) else { return };
-        job.attempt = Some(id);
-        let peer = self.peers.get_mut(&job.token).expect("a peer outlives its fetches");
-        (peer.active, peer.attempts) = (peer.active + 1, peer.attempts + 1);
-        if let Some(trigger) = &job.trigger(id, cx.now.real) {
-            peer.send(cx, trigger);
-        }
-        let attempt = Attempt {
-            token: job.token,
-            fetch: Some(fetch),
-            stage: Stage::Triggered,
-            is_active: true,
-            is_stuck: false,
-            progress_at: job.queued_at,
-            asked_at: cx.now,
-            unanswered: 1,
-        };
-        self.attempts.insert(id, attempt);
-    }
-
-    /// Sends an attempt's trigger again or, once it has a pin, a renewal.
-    fn ask(&mut self, cx: &mut Context, id: RequestId) {
-        let attempt = self.attempts.get_mut(&id).expect("the caller has seen it");
-        (attempt.asked_at, attempt.unanswered) = (cx.now, attempt.unanswered.saturating_add(1));
-        let stamp = cx.now.real;
-        let renewal = attempt.pin().map(|pin| Ask::Renew { id, pin, stamp });
-        if let Some(ask) = renewal.or_else(|| self.jobs.get(&attempt.fetch?)?.trigger(id, stamp)) {
-            self.peers[&attempt.token].send(cx, &ask);
-        }
-    }
-
-    fn make_ready(&mut self, token: Token) {
-        if !std::mem::replace(&mut self.peer(token).is_ready, true) {
-            self.ready.push_back(token);
-        }
-    }
-
-    /// Gives an attempt's place to a queued fetch.
-    fn deactivate(&mut self, id: RequestId) {
-        let attempt = self.attempts.get_mut(&id).expect("the caller has seen it");
-        if std::mem::take(&mut attempt.is_active) {
-            let token = attempt.token;
-            self.vacate(token);
-        }
-    }
-
-    fn vacate(&mut self, token: Token) {
-        let peer = self.peer(token);
-        peer.active -= 1;
-        if !peer.queue.is_empty() {
-            self.make_ready(token);
-        }
-    }
-
-    /// Removes an attempt that has no read in flight, and releases its pin if it has one.
-    fn retire(&mut self, cx: &mut Context, id: RequestId) -> Option<Landed> {
-        let attempt = self.attempts.remove(&id).expect("the caller has seen it");
-        if attempt.is_active {
-            self.vacate(attempt.token);
-        }
-        let peer = self.peer(attempt.token);
-        peer.attempts -= 1;
-        peer.stuck_bytes -= if attempt.is_stuck { attempt.buffer_len() } else { 0 };
-        if attempt.pin().is_some() && peer.gone.is_none() {
-            let release = Ask::Release { id, pin: attempt.pin() };
-            cx.outbox.send_soon(peer.control().id, &release, cx.now);
-        }
-        match attempt.stage {
-            Stage::Reading(_, transfer) => match transfer.landing {
-                Some(landing) => landing.finish(),
-                None => transfer.preparing?.recall()?.map(Landed::Caller),
-            },
-            _ => None,
-        }
-    }
-
-    /// Posts nothing more for a job's attempt. The caller's buffer comes back if it is free.
-    fn abandon(&mut self, cx: &mut Context, job: &mut Job) {
-        let Some(id) = job.attempt.take() else { return };
-        self.deactivate(id);
-        let attempt = self.attempts.get_mut(&id).expect("a job's attempt exists");
-        attempt.fetch = None;
-        if attempt.pin().is_none() {
-            self.peers[&job.token].send(cx, &Ask::Release { id, pin: None });
-        }
-        if attempt.in_flight() == 0
-            && let Some(Landed::Caller(target)) = self.retire(cx, id)
-            && let Some(resolver) = &job.resolver
-        {
-            resolver.return_target(target.into_inner());
-        }
-    }
-
-    #[inline]
-    fn take_job(&mut self, fetch: FetchId) -> Option<Job> {
-        let job = self.jobs.remove(&fetch)?;
-        self.peer(job.token).unfinished -= 1;
-        if let Some(deadline) = job.deadline {
-            self.deadlines.remove(&(deadline, fetch));
-        }
-        Some(job)
-    }
-
-    /// The caller has dropped the fetch, or the result of a hold.
-    pub fn cancel(&mut self, cx: &mut Context, fetch: FetchId) {
-        if let Some(mut job) = self.take_job(fetch) {
-            self.abandon(cx, &mut job);
-        }
-        self.take_delivering(fetch);
-    }
-
-    fn fail(&mut self, cx: &mut Context, fetch: FetchId, error: Error) {
-        let Some(mut job) = self.take_job(fetch) else { return };
-        let preparing = job.attempt.filter(|id| {
-            self.attempts[id].transfer().is_some_and(|transfer| transfer.landing.is_none())
-        });
-        self.abandon(cx, &mut job);
-        match (job.resolver, preparing) {
-            (Some(resolver), Some(id)) if !resolver.can_restart() && !self.is_closing => {
-                self.failing.insert(id, (resolver, error));
-            }
-            (Some(resolver), _) => reject(cx, &resolver, error),
-            (None, _) => {}
-        }
-    }
-
-    /// Fails every fetch that still needs its owner.
-    fn fail_all(&mut self, cx: &mut Context, token: Token, error: &Error) {
-        for fetch in std::mem::take(&mut self.peer(token).fetches) {
-            self.fail(cx, fetch, error.clone());
-        }
-    }
-
-    /// Discards what an attempt has read, and triggers again under a new id.
-    fn restart(&mut self, cx: &mut Context, fetch: FetchId, why: &'static str) {
-        let Some(job) = self.jobs.get(&fetch) else { return };
-        // No other buffer can take the place of the caller's, so its fetch waits for it.
-        if job.resolver.as_ref().is_some_and(|resolver| !resolver.can_restart())
-            && let Some(attempt) = job.attempt.and_then(|id| self.attempts.get_mut(&id))
-            && let Stage::Reading(_, transfer) = &mut attempt.stage
-            && transfer.is_busy()
-        {
-            transfer.void = Some(why);
-            return;
-        }
-        let mut job = self.jobs.remove(&fetch).expect("just seen");
-        self.abandon(cx, &mut job);
-        (job.restarts, job.queued_at) = (job.restarts + 1, cx.now.awake);
-        let (token, restarts) = (job.token, job.restarts);
-        self.jobs.insert(fetch, job);
-        if restarts > MAX_RESTARTS {
-            let message = format!("gave up after {restarts} attempts, the last because {why}");
-            return self.fail(cx, fetch, Error::new(ErrorKind::Timeout, message));
-        }
-        let peer = self.peer(token);
-        log_later!(Info, "a fetch from rank {} starts over: {why}", peer.rank);
-        cx.ledger.of(peer.rank).retries += 1;
-        peer.queue.push_front(fetch);
-        self.make_ready(token);
-    }
-
-    /// Nothing more will come from a peer.
-    fn lose(&mut self, cx: &mut Context, token: Token, why: &'static str) {
-        let peer = self.peer(token);
-        peer.gone.get_or_insert(why);
-        let error = peer.lost(cx, why);
-        self.fail_all(cx, token, &error);
-    }
-
-    /// A rail refused to send to an owner, or lost its connection.
-    pub fn on_refusal(&mut self, cx: &mut Context, token: Token, rail: usize, refusal: &Refusal) {
-        let Some(peer) = self.peers.get_mut(&token) else { return };
-        let Some(link) = peer.link_on(rail) else { return };
-        let cause = match refusal {
-            Refusal::Busy => return,
-            Refusal::Gone => return self.lose(cx, token, "it has exited"),
-            Refusal::Unconnected => "there is no connection to it",
-            Refusal::Limit(cause) if peer.links.len() == 1 => {
-                return self.fail_all(cx, token, &Error::new(ErrorKind::Limit, cause));
-            }
-            Refusal::Limit(cause) | Refusal::Failed(cause) => cause,
-        };
-        self.note_trouble(cx, token, link, cause, *refusal != Refusal::Unconnected);
-    }
-
-    /// A connection to an owner has ended, or lost a packet. Its last answers may still come, and
-    /// confirm no pin: even on a link that was not yet up, they may be from a process that has
-    /// since been replaced.
-    pub fn on_broken(&mut self, cx: &Context, token: Token, rail: usize, cause: &str) {
-        if let Some(link) = self.peers.get(&token).and_then(|peer| peer.link_on(rail)) {
-            self.note_trouble(cx, token, link, cause, true);
-            let peer = self.peer(token);
-            (peer.suspect_at, peer.is_trouble_ours) = (cx.now.real, false);
-        }
-    }
-
-    /// A `cause` that is not `is_specific` does not take the place of an earlier one.
-    fn note_trouble(
+    /// An attempt has its buffer. No read may reach across one of the `boundaries`.
+    pub fn on_buffer(
         &mut self,
-        cx: &Context,
-        token: Token,
-        link: usize,
-        cause: &str,
-        is_specific: bool,
+        cx: &mut Context,
+        owner: Rank,
+        id: RequestId,
+        boundaries: Vec<usize>,
     ) {
-        let peer = self.peer(token);
-        if peer.links[link].is_up {
-            peer.broke(cx, link, cause);
-            self.make_ready(token);
-        } else if peer.trouble.is_none() || is_specific {
-            peer.trouble = Some(cause.into());
-        } else {
-            return;
-        }
-        self.peer(token).is_trouble_ours = is_specific;
+        self.with_rank(owner, |session| session.on_buffer(cx, id, boundaries));
+    }
+
+    /// Gives the bytes that came with the answer, if they are wanted.
+    #[inline]
+    pub fn on_answer<'a>(
+        &mut self,
+        cx: &mut Context,
+        token: Token,
+        rail: usize,
+        answer: Answer<'a>,
+    ) -> Option<Received<'a>> {
+        self.with(token, |session| session.on_answer(cx, rail, answer))?
+    }
+
+    /// The engine has mapped the pages of a [`Received::Pages`], or says why it cannot.
+    pub fn on_mapped(
+        &mut self,
+        cx: &mut Context,
+        token: Token,
+        offer: &Offer,
+        result: Result<(), &str>,
+    ) {
+        self.with(token, |session| session.on_mapped(cx, offer, result));
+    }
+
+    /// A rail refused to send to an owner.
+    pub fn on_refusal(&mut self, cx: &mut Context, token: Token, rail: usize, refusal: &Refusal) {
+        self.with(token, |session| session.on_refusal(cx, rail, refusal));
+    }
+
+    /// A connection to an owner has ended, or lost a packet.
+    pub fn on_broken(&mut self, cx: &Context, token: Token, rail: usize, cause: &str) {
+        self.with(token, |session| session.on_broken(cx, rail, cause));
     }
 
     /// Our own NIC on `rail` has failed, so no owner can be heard on it again.
     pub fn lose_rail(&mut self, cx: &mut Context, rail: usize) {
         let refusal = Refusal::Failed(cx.rails[rail].failure.clone().unwrap_or_default());
-        for token in self.peers.keys().copied().collect::<Vec<_>>() {
-            self.on_refusal(cx, token, rail, &refusal);
+        self.with_each(|session| session.on_refusal(cx, rail, &refusal));
+    }
+
+    pub fn on_read(&mut self, cx: &mut Context, read: ReadId, result: Result<(), String>) {
+        if let Some((token, id)) = self.reads.remove(&read) {
+            self.with(token, |session| session.on_read(cx, id, read, result));
         }
     }
 
-    /// Fails every fetch, now and from now on.
-    pub fn close(&mut self, cx: &mut Context) {
-        self.is_closing = true;
-        for token in Vec::from_iter(self.peers.keys().copied()) {
-            self.fail_all(cx, token, &closing());
-        }
-        for fetch in Vec::from_iter(self.delivering.keys().copied()) {
-            self.fail_delivery(cx, fetch, closing());
-        }
-        self.failing.drain().for_each(|(_, (resolver, error))| reject(cx, &resolver, error));
+    pub fn has_reads(&self) -> bool {
+        !self.reads.is_empty()
     }
 
-    /// Fails every fetch without trusting any other state, after a panic.
-    pub fn abort(&mut self, error: &Error) {
-        let resolvers = self.jobs.values_mut().filter_map(|job| job.resolver.take());
-        let resolvers = resolvers.chain(self.failing.drain().map(|(_, (resolver, _))| resolver));
-        let resolvers = resolvers.chain(self.delivering.drain().map(|(_, it)| it.into_resolver()));
-        resolvers.for_each(|resolver| resolver.set(Err(error.clone())));
+    /// Whether [`pump`](Self::pump) may have anything to do.
+    pub fn has_work(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    /// Starts queued fetches, and offers `post` every read that a window has room for.
+    pub fn pump(&mut self, cx: &mut Context, mut post: impl FnMut(Posting) -> Result<(), Refusal>) {
+        for _ in 0..self.ready.len() {
+            let Some(token) = self.ready.pop_front() else { break };
+            let Some(session) = self.sessions.get_mut(&token) else { continue };
+            session.pump(cx, |posting| {
+                let (read, attempt) = (posting.read, posting.attempt);
+                post(posting).map(|()| _ = self.reads.insert(read, (token, attempt)))
+            });
+            self.ready.extend(session.has_new_work().then_some(token));
+        }
+    }
+
+    /// When, in awake time, [`pump`](Self::pump) next has something to do.
+    pub fn pump_due_at(&self) -> Option<Duration> {
+        let retry_at = |token| self.sessions.get(token)?.refused.map(|backoff| backoff.retry_at);
+        self.ready.iter().map(|token| retry_at(token).unwrap_or_default()).min()
+    }
+
+    /// How many records a tick looks at.
+    pub fn records(&self) -> usize {
+        self.sessions.values().map(|it| 1 + it.fetches.len().max(it.attempts.len())).sum()
+    }
+
+    pub fn tick(&mut self, cx: &mut Context) {
+        self.with_each(|session| session.tick(cx));
+        self.sessions.retain(|token, session| {
+            let known = self.routes.get(&session.links.rank);
+            let is_over = known.is_none_or(|(_, known)| known != token) && session.is_idle();
+            if is_over {
+                session.say_goodbye(cx);
+                session.links.all.iter().for_each(|link| cx.outbox.close(link.queue));
+            }
+            !is_over
+        });
+        self.shrink();
+    }
+
+    /// Frees what a burst of fetches has left in the tables.
+    pub fn shrink(&mut self) {
+        self.sessions.values_mut().for_each(|session| session.shrink());
+        table::shrink(&mut self.sessions);
+    }
+
+    pub fn fail_all(&mut self, cx: &mut Context, error: &Error) {
+        self.with_each(|session| session.fail_all(cx, error));
     }
 
     /// Tells every owner that this rank is going.
     pub fn say_goodbye(&self, cx: &mut Context) {
-        self.peers.values().for_each(|peer| peer.say_goodbye(cx));
+        self.sessions.values().for_each(|session| session.say_goodbye(cx));
     }
 
     pub fn report(&self, stats: &mut Stats) {
-        let fetching = self.jobs.values().filter(|job| job.resolver.is_some()).count();
-        stats.in_flight = (fetching + self.delivering.len()) as u64;
-        for attempt in self.attempts.values().filter(|attempt| attempt.fetch.is_none()) {
-            let rank = self.peers[&attempt.token].rank;
-            stats.add(rank, Counters { held_bytes: attempt.buffer_len(), ..Counters::default() });
+        for session in self.sessions.values() {
+            for attempt in session.attempts.values().filter(|attempt| attempt.is_abandoned) {
+                let counters = Counters { held_bytes: attempt.buffer_len(), ..Counters::default() };
+                stats.add(session.links.rank, counters);
+            }
         }
     }
 }
@@ -486,29 +297,18 @@ impl Requester {
 #[cfg(feature = "testing")]
 impl Requester {
     pub fn census(&self) -> [(&'static str, usize); 9] {
-        let sum = |count: fn(&Peer) -> usize| self.peers.values().map(count).sum();
+        let sum = |count: fn(&Session) -> usize| self.sessions.values().map(|it| count(it)).sum();
+        let windows = sum(|it| it.links.all.iter().map(|link| link.reads as usize).sum());
         [
-            ("peers", self.peers.len()),
-            ("fetches", self.jobs.len() + sum(|peer| peer.unfinished)),
-            ("ending fetches", self.deadlines.len() + self.failing.len() + self.delivering.len()),
-            ("attempts", self.attempts.len() + sum(|peer| peer.attempts + peer.active)),
-            (
-                "reads",
-                self.reads.len() + sum(|peer| peer.links.iter().map(|it| it.reads as usize).sum()),
-            ),
-            ("ready peers", self.ready.len()),
-            ("queued fetches", sum(|peer| peer.queue.len())),
-            ("turns", sum(|peer| peer.turns.len())),
-            ("stuck bytes", sum(|peer| peer.stuck_bytes as usize)),
+            ("sessions", self.sessions.len()),
+            ("fetches", sum(|it| it.fetches.len())),
+            ("attempts", sum(|it| it.attempts.len() + it.active)),
+            ("reads", self.reads.len() + windows),
+            ("packs", sum(|it| it.packs)),
+            ("ready sessions", self.ready.len()),
+            ("queued fetches", sum(|it| it.queue.len())),
+            ("turns", sum(|it| it.turns.len())),
+            ("stuck bytes", sum(|it| it.stuck_bytes as usize)),
         ]
     }
-}
-
-fn closing() -> Error {
-    Error::new(ErrorKind::Closing, "this rank's transport has been shut down")
-}
-
-fn reject(cx: &mut Context, resolver: &Resolver, error: Error) {
-    cx.ledger.of(resolver.owner()).errors += 1;
-    resolver.set(Err(error));
 }

@@ -1,14 +1,19 @@
 //! The messages between ranks.
 
+mod answers;
+mod asks;
 mod encoding;
+mod tags;
 
 use std::time::Duration;
 
 pub(crate) use self::encoding::{MAX_MESSAGE, Message};
 use crate::address::Secret;
 use crate::key::{Key, Rank};
-use crate::memory::{Meta, Remote};
-use crate::request::Span;
+use crate::memory::{Meta, Remote, Span, Stride};
+
+/// The longest pack that an owner makes.
+pub(crate) const MAX_PACK_LEN: usize = 1 << 20;
 
 /// A requester's random name for its dealings with one owner. Answers are addressed to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,8 +55,13 @@ pub(crate) struct Trigger {
     pub id: RequestId,
     pub stamp: Stamp,
     pub key: Key,
+    /// The extent of the selection.
     pub range: Span,
+    /// How many of those bytes are wanted, if the selection has several pieces.
+    pub selected: Option<u64>,
     pub min_version: Option<u64>,
+    /// No later version than `min_version` will do.
+    pub is_exact: bool,
     pub generation: Option<u64>,
     pub checksum: bool,
     pub hold: bool,
@@ -81,6 +91,76 @@ pub(crate) enum Wait {
     Queued,
 }
 
+/// The pieces of a pinned generation that go in one pack.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum PackPieces {
+    /// `len` bytes of a stride's pieces, after the first `skip`.
+    Stride { stride: Stride, skip: u64, len: u64 },
+    /// As they travel: see [`PackPieces::list`].
+    List(Vec<u8>),
+}
+
+/// Asks an owner to copy short pieces together, so that one answer or one read moves them all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct PackAsk {
+    pub id: RequestId,
+    pub pin: PinId,
+    /// Where the pack starts in the result, which names it.
+    pub offset: u64,
+    /// As in [`Ask::ReleasePacks`], in case one of those was lost.
+    pub done: u64,
+    pub pieces: PackPieces,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum PackBody<'a> {
+    Inline(&'a [u8]),
+    /// Its first byte for each rail. It lasts until it is released, or the pin is.
+    Read(Vec<Remote>),
+    /// The owner is at work on it, or has no room yet.
+    Later,
+    OutOfMemory,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Packed<'a> {
+    pub id: RequestId,
+    pub pin: PinId,
+    pub offset: u64,
+    /// 0 unless the trigger asked for a checksum.
+    pub checksum: u64,
+    pub body: PackBody<'a>,
+}
+
+/// Why a rank will enter no more barriers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Absence {
+    Exited,
+    Silent,
+    ShutDown,
+    Restarted,
+}
+
+/// Barriers from number `first` on cannot pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BarrierFault {
+    pub first: u64,
+    pub rank: Rank,
+    pub absence: Absence,
+}
+
+/// What a rank knows of the job's barriers, as counts of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct BarrierStatus {
+    /// By this rank.
+    pub entered: u64,
+    /// By this rank and all below it in the tree.
+    pub arrived: u64,
+    /// By all ranks.
+    pub passed: u64,
+    pub fault: Option<BarrierFault>,
+}
+
 /// From a requester to an owner.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Ask {
@@ -101,6 +181,14 @@ pub(crate) enum Ask {
     Bye {
         is_reading: bool,
     },
+    Pack(PackAsk),
+    /// The pin's packs that start before `done` have been read.
+    ReleasePacks {
+        id: RequestId,
+        pin: PinId,
+        done: u64,
+    },
+    Barrier(BarrierStatus),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -166,6 +254,8 @@ pub(crate) enum Answer<'a> {
     Bye,
     /// Asks a quiet requester for a ping.
     Probe,
+    Packed(Packed<'a>),
+    Barrier(BarrierStatus),
 }
 
 impl Answer<'_> {

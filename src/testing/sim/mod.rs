@@ -11,15 +11,16 @@
 mod world;
 
 mod network;
+mod nic;
 mod provider;
 mod setup;
-mod sharing;
 
 mod faults;
 mod oracle;
 mod process;
 mod transport;
 
+mod barriers;
 mod story;
 mod workload;
 
@@ -50,6 +51,12 @@ pub struct Report {
     pub steps: u64,
     /// Results whose bytes were checked.
     pub delivered: u64,
+    /// Those of them that had several pieces.
+    pub selections: u64,
+    /// Those of a version that was no longer the newest.
+    pub kept_versions: u64,
+    /// Barriers that a rank passed.
+    pub barriers: u64,
     /// Errors, each of which had a cause.
     pub errors: u64,
     /// Reads that took freed memory and reported success.

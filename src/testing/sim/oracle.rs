@@ -13,9 +13,9 @@ use super::world::{World, trace, within, world};
 use crate::codec::Reader;
 use crate::error::{Error, ErrorKind};
 use crate::key::Key;
-use crate::memory::{Batch, Meta, WeakBatch};
+use crate::memory::{Meta, Selection, WeakBatch};
 use crate::protocol::wire::{Answer, Header, Message};
-use crate::request::Request;
+use crate::request::{Options, Request};
 use crate::testing::pattern;
 
 pub(super) struct Publication {
@@ -26,8 +26,12 @@ pub(super) struct Publication {
     /// The seed of its pattern.
     pub content: u64,
     pub memory: WeakBatch,
-    /// From just before the call that published it, to just after the one that ended it.
+    /// How many versions its publish keeps.
+    pub keep: usize,
+    /// From just before the call that published it, to just after it stopped being the newest.
     pub during: Range<Duration>,
+    /// Just after the call that left it unavailable by its version too.
+    pub kept_until: Duration,
 }
 
 #[derive(Default)]
@@ -35,6 +39,8 @@ pub(super) struct Oracle {
     pub publications: Vec<Publication>,
     /// The publish that is under way in each process, if any.
     pub publishing: FxHashMap<Pid, u64>,
+    /// The batch that is being registered.
+    pub exposing: Option<WeakBatch>,
     /// The memory of the results that callers still have.
     pub delivered: Vec<Range<usize>>,
     /// When a process last got a reply or a chunk from a rank.
@@ -42,11 +48,6 @@ pub(super) struct Oracle {
 }
 
 impl Oracle {
-    pub fn batch_at(&self, address: usize) -> Batch {
-        let mut alive = self.publications.iter().rev().filter_map(|it| it.memory.upgrade());
-        alive.find(|batch| batch.as_ptr().addr() == address).expect("only batches are exposed")
-    }
-
     pub fn is_delivered(&self, span: Range<usize>) -> bool {
         self.delivered.iter().any(|result| result.start < span.end && span.start < result.end)
     }
@@ -54,9 +55,16 @@ impl Oracle {
     /// `key`, or every key, no longer has the generation that it had.
     pub fn on_unpublished(&mut self, world: &World, process: Pid, key: Option<&Key>) {
         let new = self.publishing.remove(&process);
-        for it in self.publications.iter_mut().filter(|it| it.process == process) {
-            if key.is_none_or(|key| *key == it.key) && Some(it.meta.generation) != new {
+        let (mut version, mut room) = (0, 0);
+        for it in self.publications.iter_mut().rev().filter(|it| it.process == process) {
+            if Some(it.meta.generation) == new {
+                (version, room) = (it.meta.version, it.keep - 1);
+            } else if key.is_none_or(|key| *key == it.key) && it.kept_until == Duration::MAX {
                 it.during.end = it.during.end.min(world.now());
+                match it.meta.version < version && room > 0 {
+                    true => room -= 1,
+                    false => it.kept_until = world.now(),
+                }
             }
         }
     }
@@ -68,7 +76,13 @@ impl Oracle {
     pub fn on_packet(&mut self, world: &World, to: Pid, from: u32, bytes: &[u8]) {
         let mut reader = Reader(bytes);
         let is_progress = |answer| {
-            matches!(answer, Answer::Reply(_) | Answer::Denied { .. } | Answer::Waiting { .. })
+            matches!(
+                answer,
+                Answer::Reply(_)
+                    | Answer::Denied { .. }
+                    | Answer::Waiting { .. }
+                    | Answer::Packed(_)
+            )
         };
         if let Some(Header::Answer { .. }) = Header::decode(&mut reader)
             && std::iter::from_fn(|| Answer::decode(&mut reader)).any(is_progress)
@@ -119,9 +133,12 @@ impl Watch {
     fn with_candidates<R>(&self, work: impl FnOnce(Vec<&Publication>) -> R) -> R {
         let (world, Request { owner, key, options, .. }) = (world(), &self.request);
         let is_candidate = |it: &&Publication| {
-            let is_wanted = match options.generation {
-                Some(generation) => it.meta.generation == generation,
-                None => it.during.end >= self.began && options.min_version <= Some(it.meta.version),
+            let is_wanted = match (options.generation, options.version) {
+                (Some(generation), _) => it.meta.generation == generation,
+                (None, Some(version)) => it.kept_until >= self.began && it.meta.version == version,
+                (None, None) => {
+                    it.during.end >= self.began && options.min_version <= Some(it.meta.version)
+                }
             };
             (it.rank, &it.key) == (owner.0, key) && is_wanted
         };
@@ -138,7 +155,7 @@ impl Watch {
             if let Some(output) = within(left.min(timeout / 4), future.as_mut()).await {
                 return Some(output);
             }
-            if process.chores.get() == 0 {
+            if process.tasks.get() == 0 {
                 let free_since = began.max(process.delayed_at.get());
                 let oracle = world.oracle.borrow();
                 let is_relevant = |&(&(to, from), _): &(&(Pid, u32), _)| {
@@ -150,7 +167,7 @@ impl Watch {
                 // to another rail. A rank that waits for itself sends no packets.
                 let bound = at_most(timeout * 3 / 2) * (1 + u32::from(self.is_layered));
                 let waits_for_itself = self.request.owner.0 == process.rank
-                    && self.request.options.min_version.is_some();
+                    && self.request.options.min_version.or(self.request.options.version).is_some();
                 self.require(stalled < bound || waits_for_itself, || "hangs".into());
                 let deadline = self.request.options.deadline.map(|it| at_most(it) + timeout / 64);
                 let is_in_time = deadline.is_none_or(|it| world.now() - free_since < it);
@@ -163,19 +180,29 @@ impl Watch {
         }
     }
 
-    /// Checks bytes that are said to start at `offset` of a generation.
-    pub fn check_bytes(&self, meta: Meta, offset: u64, bytes: &[u8]) {
+    /// Checks bytes that are said to be `selection` of a generation.
+    pub fn check_bytes(&self, meta: Meta, selection: &Selection, bytes: &[u8]) {
         let world = world();
         trace!("{} has {} bytes of {:?}", self.process.rank, bytes.len(), self.request);
-        world.record((meta.generation, offset, bytes.len()));
-        world.report.borrow_mut().delivered += 1;
-        let content = self.with_candidates(|all| {
-            all.iter().find(|candidate| candidate.meta == meta).map(|found| found.content)
+        world.record((meta.generation, bytes.len()));
+        let found = self.with_candidates(|all| {
+            all.iter().find(|it| it.meta == meta).map(|it| (it.content, it.during.end < self.began))
         });
-        self.require(content.is_some(), || format!("gave {meta:?}, which was not published then"));
-        if let Some(Err(mismatch)) = content.map(|seed| pattern::verify(bytes, seed, offset)) {
-            self.require(false, || format!("gave wrong bytes: {mismatch}"));
+        self.require(found.is_some(), || format!("gave {meta:?}, which was not published then"));
+        let is_whole = selection.len_in(meta.size).is_ok_and(|len| len == bytes.len() as u64);
+        self.require(is_whole, || format!("gave {} bytes of {meta:?}", bytes.len()));
+        let Some((content, is_kept)) = found.filter(|_| is_whole) else { return };
+        let mut rest = bytes;
+        for range in selection.ranges_in(meta.size).expect("it is whole") {
+            let piece = rest.split_off(..(range.end - range.start) as usize).expect("it is whole");
+            if let Err(mismatch) = pattern::verify(piece, content, range.start) {
+                self.require(false, || format!("gave wrong bytes: {mismatch}"));
+            }
         }
+        let mut report = world.report.borrow_mut();
+        report.delivered += 1;
+        report.selections += u64::from(selection.pieces().is_some());
+        report.kept_versions += u64::from(is_kept && self.request.options.version.is_some());
         let span = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
         let is_written = world.network.borrow().is_written(span);
         self.require(!is_written, || "gave memory that a read may still write to".into());
@@ -185,13 +212,7 @@ impl Watch {
     pub fn check(&self, result: Result<(Meta, &[u8]), &Error>) {
         match result {
             Err(error) => self.check_error(error),
-            Ok((meta, bytes)) => {
-                let range = self.request.options.range;
-                let len = range.within(meta.size).map(|range| range.end - range.start);
-                let is_whole = len.is_ok_and(|len| len == bytes.len() as u64);
-                self.require(is_whole, || format!("gave {} bytes of {meta:?}", bytes.len()));
-                self.check_bytes(meta, range.start, bytes);
-            }
+            Ok((meta, bytes)) => self.check_bytes(meta, &self.request.selection, bytes),
         }
     }
 
@@ -229,13 +250,21 @@ impl Watch {
         let has_cause = match error.kind() {
             _ if !self.process.is_open() => true,
             ErrorKind::NotFound => is_replaced || self.was_ever_missing(),
-            ErrorKind::OutOfRange => {
-                self.is_layered || any_size(&|size| options.range.within(size).is_err())
+            kind @ (ErrorKind::OutOfRange | ErrorKind::TooLarge | ErrorKind::InvalidInput) => {
+                let gives_it = |size| self.request.len_in(size).is_err_and(|it| it.kind() == kind);
+                // Pieces of the wrong length in all are refused whatever the batch.
+                let is_plain = self.request.selection.pieces().is_some() && gives_it(u64::MAX);
+                self.is_layered && kind == ErrorKind::OutOfRange || is_plain || any_size(&gives_it)
             }
-            ErrorKind::TooLarge => any_size(&|size| {
-                let len = options.range.within(size).map_or(0, |range| range.end - range.start);
-                options.max_len.is_some_and(|most| len > most)
-            }),
+            ErrorKind::Changed if options.version.is_some() && options.generation.is_none() => {
+                let was_there = self.with_candidates(|all| {
+                    let mut current = all.iter().filter(|it| it.process == Process::of(it.rank).id);
+                    current.any(|it| it.during.start < self.began && it.kept_until > world.now())
+                });
+                let is_excused = !self.faults_since(self.began).is_empty();
+                self.any_of_key(|it| Some(it.meta.version) >= options.version)
+                    && (!was_there || is_excused)
+            }
             ErrorKind::Changed => match self.held_since {
                 Some(time) => !self.faults_since(time).is_empty(),
                 None => self.with_candidates(|all| {
@@ -269,6 +298,12 @@ impl Watch {
         self.require(names_all, || format!("failed without naming peer and key: {error:?}"));
     }
 
+    fn any_of_key(&self, test: impl Fn(&Publication) -> bool) -> bool {
+        let is_of_key =
+            |it: &&Publication| (it.rank, &it.key) == (self.request.owner.0, &self.request.key);
+        world().oracle.borrow().publications.iter().filter(is_of_key).any(test)
+    }
+
     fn was_ever_missing(&self) -> bool {
         let owner = Process::of(self.request.owner.0);
         let is_owner_held_up = !self.faults_since(self.began).is_empty();
@@ -284,18 +319,17 @@ impl Watch {
         })
     }
 
-    /// The caller has given up waiting for a version, which should not have been there for long.
+    /// The caller has given up waiting for a version, which should not have been there, or have been
+    /// passed, for long.
     pub fn check_unanswered(&self) {
         let (world, owner) = (world(), Process::of(self.request.owner.0));
         let long_ago = world.now().saturating_sub(self.process.config.timeout);
-        let was_there = self.with_candidates(|all| {
-            let is_old = |it: &&Publication| it.during.start.max(self.began) < long_ago;
-            all.into_iter()
-                .filter(is_old)
-                .any(|it| it.process == owner.id && it.during.end > world.now())
+        let Options { version, min_version, .. } = self.request.options;
+        let was_there = self.any_of_key(|it| {
+            (it.process == owner.id && Some(it.meta.version) >= version.or(min_version))
+                && (it.during.start.max(self.began) < long_ago && it.during.end > world.now())
         });
-        let is_slow =
-            world.setup.slow.is_some() || world.setup.chore_delay > owner.config.lease / 4;
+        let is_slow = world.setup.slow.is_some() || world.setup.task_delay > owner.config.lease / 4;
         let is_excused = is_slow || !self.faults_since(self.began).is_empty();
         self.require(!was_there || is_excused, || "still waits for a version that is there".into());
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::faults::{Fault, Kind};
 use super::network::Name;
+use super::nic::SimNic;
 use super::provider::SimEndpoint;
-use super::sharing::SharingNic;
 use super::transport::SimTransport;
 use super::world::{Event, World, any_scale_up_to, sleep, trace, world};
 use crate::address::Secret;
@@ -39,14 +39,16 @@ pub(super) struct Process {
     pub transport: Arc<dyn Transport>,
     /// The number of its last publish.
     pub generation: Cell<u64>,
+    /// How many barriers it has entered.
+    pub barriers: Cell<u64>,
     /// The events that came due while it was paused.
     pub backlog: RefCell<Vec<Event>>,
     /// Its end has been decided on.
     pub is_doomed: Cell<bool>,
     pub closing_since: Cell<Option<Duration>>,
-    /// The chores that helpers have yet to finish.
-    pub chores: Cell<usize>,
-    /// When it was last held up by a pause or a chore.
+    /// The tasks that helpers have yet to finish.
+    pub tasks: Cell<usize>,
+    /// When it was last held up by a pause or a task.
     pub delayed_at: Cell<Duration>,
     engine: RefCell<Option<Engine<dyn Nic>>>,
     is_open: Cell<bool>,
@@ -112,10 +114,11 @@ impl Process {
             names: predecessor.map_or_else(fresh, |old| old.names.clone()),
             transport: transport.clone(),
             generation: Cell::new(seed >> 1),
+            barriers: Cell::new(0),
             backlog: RefCell::default(),
             is_doomed: Cell::new(false),
             closing_since: Cell::new(None),
-            chores: Cell::new(0),
+            tasks: Cell::new(0),
             delayed_at: Cell::default(),
             engine: RefCell::new(None),
             is_open: Cell::new(true),
@@ -136,7 +139,7 @@ impl Process {
             let endpoint = SimEndpoint::open(id, rank, rail, name);
             let nic = FabricNic::new(endpoint, setup.provider.clone(), random_bytes());
             let nic = nic.expect("the simulated provider is usable");
-            nics.push(if setup.shares { Box::new(SharingNic::new(nic)) } else { Box::new(nic) });
+            nics.push(Box::new(SimNic::new(nic)));
         }
         let identity = Identity { rank: Rank(rank), ranks: Some(setup.ranks), secret, seed };
         let (config, clock) = (process.config.clone(), Box::new(move || Self::read_clock(id)));
@@ -206,9 +209,9 @@ impl Process {
         if !leftovers.is_empty() {
             self.help(world, move |_| leftovers.into_iter().for_each(Leftover::run));
         }
-        for chore in engine.take_chores() {
+        for task in engine.take_tasks() {
             self.help(world, move |process| {
-                if let Some(done) = chore.run() {
+                if let Some(done) = task.run() {
                     process.command(|engine| engine.finish(done));
                 }
             });
@@ -218,12 +221,12 @@ impl Process {
 
     /// Runs `job` when a helper thread would get to it.
     fn help(&self, world: &World, job: impl FnOnce(&Self) + 'static) {
-        let (id, delay) = (self.id, any_scale_up_to(world.setup.chore_delay));
-        self.chores.set(self.chores.get() + 1);
+        let (id, delay) = (self.id, any_scale_up_to(world.setup.task_delay));
+        self.tasks.set(self.tasks.get() + 1);
         world.after(delay, Some(id), move |world| {
             let process = world.process(id);
             job(&process);
-            process.chores.set(process.chores.get() - 1);
+            process.tasks.set(process.tasks.get() - 1);
             process.delayed_at.set(world.now());
         });
     }

@@ -205,7 +205,7 @@ impl Domain for SimDomain {
         let key = if attributes.mr_mode.provider_keys { ours } else { key };
         let fits = key.leading_zeros() as usize >= 64 - 8 * attributes.mr_key_size;
         let batch = (access == Access::RemoteRead)
-            .then(|| world.oracle.borrow().batch_at(span.start).downgrade());
+            .then(|| world.oracle.borrow_mut().exposing.take().expect("only batches are exposed"));
         let is_enabled = !attributes.mr_mode.endpoint;
         let region = Registration { span, access, key, is_bound: false, is_enabled, batch };
         port.regions.insert(descriptor, region);

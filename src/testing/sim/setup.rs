@@ -34,8 +34,8 @@ pub(super) struct Setup {
     /// Whether the rails can attach a batch to a packet, as the same-host NIC does.
     pub shares: bool,
     pub slow: Option<Slow>,
-    /// The longest that a helper thread takes to get to a chore.
-    pub chore_delay: Duration,
+    /// The longest that a helper thread takes to get to a task.
+    pub task_delay: Duration,
     pub keeps_pins: bool,
     pub is_traced: bool,
 }
@@ -91,7 +91,7 @@ impl Setup {
             reaches_itself: false,
             shares: false,
             slow: None,
-            chore_delay: Duration::from_micros(100),
+            task_delay: Duration::from_micros(100),
             keeps_pins: true,
             is_traced: false,
         }
@@ -133,7 +133,7 @@ impl Setup {
             rail: one_in(2).then(|| fastrand::usize(..setup.rails)),
             per_unit: up_to(lease / 48),
         });
-        setup.chore_delay = pick(&[lease / 1000, lease / 10, lease * 2]);
+        setup.task_delay = pick(&[lease / 1000, lease / 10, lease * 2]);
         setup
     }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::faults::{self, Fault, Kind};
 use super::process::Process;
-use super::workload;
 use super::world::{Joined, any_scale_up_to, one_in, pick, sleep, trace, up_to, within, world};
+use super::{barriers, workload};
 use crate::request::Request;
 
 /// A span in which every timer of the protocol runs out once.
@@ -30,9 +30,12 @@ async fn join(tasks: Vec<Joined>) {
 }
 
 pub(super) async fn tell() {
-    Process::start_job().iter().for_each(|process| workload::stock(process));
+    let all = Process::start_job();
+    all.iter().for_each(|process| workload::stock(process));
+    let count = pick(&[0, 1, 3]);
+    let take_part = |it: Rc<Process>| world().spawn(Some(it.id), barriers::take_part(it, count));
+    let mut tasks = Vec::from_iter(all.into_iter().map(take_part));
     // Work and faults come in bursts, so that they meet although most fetches are brief.
-    let mut tasks = Vec::new();
     for _ in 0..fastrand::u32(1..=3) {
         let spread = any_scale_up_to(round()).max(Duration::from_micros(500));
         tasks.extend((0..fastrand::u32(4..24)).map(|_| work_within(spread)));
@@ -91,7 +94,7 @@ fn leftovers(process: &Process, is_alone: bool) -> Vec<(&'static str, usize)> {
     let stats = process.transport.stats();
     let mut counts = process.command(|engine| engine.census()).unwrap_or_default();
     if !is_alone {
-        counts.retain(|(what, _)| !["clients", "peers", "links"].contains(what));
+        counts.retain(|(what, _)| !["clients", "sessions", "queues"].contains(what));
     }
     let (network, oracle) = (world.network.borrow(), world.oracle.borrow());
     let ports = || network.ports.iter().filter(|port| port.process == process.id);

@@ -10,11 +10,11 @@ use super::world::{World, sleep, world};
 use crate::error::ErrorKind;
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_BATCH_LEN, MAX_FETCHES, MAX_PEERS};
-use crate::memory::{Meta, Remote};
+use crate::memory::{Meta, Remote, Span};
 use crate::nic::PACKET_OVERHEAD;
 use crate::protocol::Route;
 use crate::protocol::wire::*;
-use crate::request::{Request, Span};
+use crate::request::Request;
 use crate::testing::rig::Rig;
 
 const MOMENT: Duration = Duration::from_millis(10);
@@ -48,7 +48,9 @@ fn trigger(id: u64) -> Ask {
         stamp: Duration::ZERO,
         key: KEY,
         range: Span::default(),
+        selected: None,
         min_version: None,
+        is_exact: false,
         generation: None,
         checksum: false,
         hold: false,
@@ -83,7 +85,7 @@ fn reply_with(size: u64, body: Body<'static>, complaint: Option<&'static str>) {
 }
 
 #[test]
-fn case_19_an_absurd_reply_is_an_error_before_anything_is_allocated() {
+fn an_absurd_reply_is_an_error_before_anything_is_allocated() {
     reply_with(1000, pinned(256, 1, 0), None);
     reply_with(u64::MAX, pinned(256, 1, 0), Some("past the limit"));
     reply_with(MAX_BATCH_LEN + 1, pinned(256, 1, 0), Some("past the limit"));
@@ -95,7 +97,7 @@ fn case_19_an_absurd_reply_is_an_error_before_anything_is_allocated() {
 }
 
 #[test]
-fn case_18_well_formed_asks_without_the_secret_leave_no_trace() {
+fn well_formed_asks_without_the_secret_leave_no_trace() {
     run(Setup::plain("tcp"), async {
         let (requester, owner) = pair();
         workload::publish(&owner, KEY, 1000);
@@ -120,7 +122,7 @@ fn case_18_well_formed_asks_without_the_secret_leave_no_trace() {
 }
 
 #[test]
-fn case_09_a_small_provider_limit_caps_the_owners_chunk_length() {
+fn a_small_provider_limit_caps_the_owners_chunk_length() {
     const LIMIT: usize = PACKET_OVERHEAD + 64;
     for alias in ["efa", "cxi"] {
         let mut setup = Setup::plain(alias);
@@ -194,7 +196,7 @@ fn a_peer_past_the_limit_is_refused() {
 #[test]
 fn an_owner_holds_a_batch_once_and_only_when_it_is_unpublished() {
     let mut setup = Setup::plain("tcp");
-    (setup.config.max_held, setup.chore_delay) = (9999, Duration::ZERO);
+    (setup.config.max_held, setup.task_delay) = (9999, Duration::ZERO);
     run(setup, async {
         let (requester, owner) = pair();
         workload::publish(&owner, KEY, 10_000);
@@ -229,6 +231,39 @@ fn a_nic_that_fails_is_left_out_on_either_side() {
             world().network.borrow_mut().ports[port].has_failed = true;
             assert_eq!(fetch.await.unwrap().len(), 100_000);
             workload::fetch(&all[0], Request::new(1, KEY), Duration::MAX).await;
+        });
+    }
+}
+
+/// Two processes have had one port. The owner holds a batch for whichever may still be reading.
+#[test]
+fn late_packets_of_a_dead_reader_neither_free_nor_leak_a_held_batch() {
+    for is_pin_of_the_dead in [false, true] {
+        run(Setup { task_delay: Duration::ZERO, ..Setup::plain("tcp") }, async move {
+            let (requester, owner) = pair();
+            workload::publish(&owner, 1.into(), 1);
+            requester.transport.request(1, 1).await.unwrap();
+            workload::publish(&owner, KEY, 10_000);
+            let (name, secret, lease) =
+                (requester.names[0].to_le_bytes(), owner.secret, owner.config.lease);
+            let [dead, living] = [100, 200].map(|process| Header::Ask {
+                token: Token(process.into()),
+                secret,
+                rank: Rank(0),
+                process,
+                name: &name,
+            });
+            let _paused = world().spawn(None, async move { requester.pause(lease * 99).await });
+            let (ping, ask) = (Ask::Ping(Duration::ZERO), trigger(1));
+            forge(&owner, living, if is_pin_of_the_dead { &ping } else { &ask }).await;
+            forge(&owner, dead, if is_pin_of_the_dead { &ask } else { &ping }).await;
+            owner.transport.remove(KEY);
+            sleep(lease * 3 / 2).await;
+            let is_held = || owner.transport.stats().total.held_bytes >= 10_000;
+            assert!(is_held());
+            forge(&owner, living, &ping).await;
+            sleep(lease / 4).await;
+            assert_eq!(is_held(), !is_pin_of_the_dead);
         });
     }
 }

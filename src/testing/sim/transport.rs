@@ -8,11 +8,11 @@ use super::world::world;
 use crate::address::Address;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fetch::{Driver, Fetch, Slot};
+use crate::fetch::{Barrier, Driver, Fetch, FetchId, Slot};
 use crate::key::{Key, Rank};
-use crate::memory::{Batch, BatchMut};
+use crate::memory::BatchMut;
 use crate::nic::Nic;
-use crate::protocol::FetchId;
+use crate::publication::Publication;
 use crate::request::Request;
 use crate::stats::{Info, Stats};
 use crate::transport::Transport;
@@ -57,15 +57,15 @@ impl SimTransport {
 }
 
 impl Driver for SimTransport {
-    fn wait(&self, _: &Slot, _: Rank, _: Option<Instant>) {
+    fn wait(&self, _: &Slot, _: Option<Rank>, _: Option<Instant>) {
         unreachable!("a simulated caller awaits, and never blocks");
     }
 
     fn leave(&self) {}
 
-    fn cancel(&self, id: u64) {
+    fn cancel(&self, owner: Rank, fetch: FetchId) {
         if !std::thread::panicking() {
-            self.command(|engine| engine.cancel(FetchId(id)));
+            self.command(|engine| engine.cancel(owner, fetch));
         }
     }
 }
@@ -93,17 +93,28 @@ impl Transport for SimTransport {
         BatchMut::zeroed(len)
     }
 
-    fn store(&self, key: Key, version: u64, batch: Batch) -> Result<()> {
+    fn publish_with(&self, publication: Publication) -> Result<()> {
+        let key = publication.key.clone();
         let publisher = self.command(|engine| engine.publisher()).ok_or_else(closed)?;
-        let generation = publisher.prepare(key.clone(), version, batch)?;
+        let generation = publisher.prepare(publication)?;
         self.change(Some(&key), |engine| engine.publish(generation));
         Ok(())
     }
 
-    fn unpublish(&self, key: &Key) -> bool {
+    fn remove_key(&self, key: &Key) -> bool {
         let mut was_there = false;
-        self.change(Some(key), |engine| engine.remove(key).inspect(|_| was_there = true));
+        self.change(Some(key), |engine| {
+            let removed = engine.remove(key);
+            was_there = !removed.is_empty();
+            removed
+        });
         was_there
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        let mut keys = self.command(|engine| engine.keys()).unwrap_or_default();
+        keys.sort_unstable();
+        keys
     }
 
     fn clear(&self) {
@@ -118,7 +129,7 @@ impl Transport for SimTransport {
         let submit = |engine: Option<&mut Engine<dyn Nic>>, mut request| {
             let (mut fetch, resolver) = Fetch::pending(&mut request);
             match engine {
-                Some(it) => fetch.set_driver(self.driver(), it.submit(resolver, request.options).0),
+                Some(it) => fetch.set_driver(self.driver(), it.submit(resolver, &request)),
                 None => resolver.resolve(Err(closed())),
             }
             fetch
@@ -126,6 +137,12 @@ impl Transport for SimTransport {
         let mut requests = requests.into_iter();
         self.command(|engine| requests.by_ref().map(|it| submit(Some(engine), it)).collect())
             .unwrap_or_else(|| requests.map(|request| submit(None, request)).collect())
+    }
+
+    fn barrier(&self) -> Barrier {
+        let (barrier, resolver) = Barrier::pending();
+        self.command(|engine| engine.enter_barrier(resolver));
+        barrier
     }
 
     fn stats(&self) -> Stats {

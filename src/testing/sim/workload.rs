@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use super::oracle::{Publication, Watch};
 use super::process::Process;
-use super::world::{any_scale_up_to, one_in, pick, sleep, trace, up_to, world};
+use super::world::{any_scale_up_to, one_in, pick, sleep, trace, up_to, within, world};
+use crate::error::ErrorKind;
+use crate::fetch::{FetchInto, Loan};
 use crate::key::Key;
-use crate::memory::{Batch, BatchMut, Meta};
-use crate::request::{Request, Span};
+use crate::memory::{Batch, BatchMut, Meta, Selection, Span};
+use crate::request::Request;
 use crate::stats::Counters;
 use crate::testing::pattern;
 
@@ -36,8 +38,13 @@ fn any_len() -> usize {
     if one_in(4) { fastrand::usize(..=unit) } else { fastrand::usize(..=unit * LONGEST) }
 }
 
-/// Publishes the next version of `key`.
+/// Publishes the next version of `key`, and keeps no other.
 pub(super) fn publish(process: &Process, key: Key, len: usize) {
+    publish_with(process, key, len, false, 1);
+}
+
+/// If it `goes_back`, the version may be one that the key has had.
+fn publish_with(process: &Process, key: Key, len: usize, goes_back: bool, keep: u32) {
     let world = world();
     let (content, batch) = match world.setup.shares && one_in(3) {
         true => (0, FILE.clone()),
@@ -47,9 +54,10 @@ pub(super) fn publish(process: &Process, key: Key, len: usize) {
     let mut oracle = world.oracle.borrow_mut();
     let earlier =
         oracle.publications.iter().filter(|it| (it.rank, &it.key) == (process.rank, &key));
-    let (version, generation) = (earlier.count() as u64, process.generation.get());
+    let (next, generation) = (earlier.count() as u64, process.generation.get());
+    let version = if goes_back { fastrand::u64(..=next) } else { next };
     let meta = Meta { size: batch.len() as u64, version, generation };
-    trace!("{} publishes {key}: {meta:?}", process.rank);
+    trace!("{} publishes {key}: {meta:?}, keeping {keep}", process.rank);
     oracle.publishing.insert(process.id, generation);
     oracle.publications.push(Publication {
         process: process.id,
@@ -58,10 +66,14 @@ pub(super) fn publish(process: &Process, key: Key, len: usize) {
         meta,
         content,
         memory: batch.downgrade(),
+        keep: keep as usize,
         during: world.now()..Duration::MAX,
+        kept_until: Duration::MAX,
     });
     drop(oracle);
-    let stored = process.transport.store(key, version, batch);
+    let stored = process
+        .transport
+        .publish_with(crate::Publication::new(key, batch).version(version).keep(keep));
     world.require(stored.is_ok() || !process.is_open(), || format!("a publish gave {stored:?}"));
 }
 
@@ -83,6 +95,22 @@ fn any_span() -> Span {
     Span { start, end: one_in(2).then(|| start + any_len() as u64 / 2) }
 }
 
+/// Pieces that are short, long or both, and now and then past the end.
+fn any_pieces() -> Selection {
+    let unit = world().setup.unit as u64;
+    let any_length = || fastrand::u64(..=unit * pick(&[1, 2, 16]) / 4);
+    if one_in(2) {
+        let stride = fastrand::u64(..unit * 2);
+        return Selection::strided(any_len() as u64 / 8, any_length(), stride, fastrand::u64(..10));
+    }
+    let count = if one_in(8) { 80 } else { fastrand::usize(..8) };
+    let range = |_| {
+        let start = any_len() as u64 / 4;
+        start..start + if count > 8 { any_length() / 8 } else { any_length() }
+    };
+    Selection::ranges((0..count).map(range))
+}
+
 /// How long a caller waits before it drops a fetch.
 fn any_patience() -> Duration {
     if one_in(5) { any_scale_up_to(world().setup.config.timeout) } else { Duration::MAX }
@@ -91,18 +119,21 @@ fn any_patience() -> Duration {
 /// Does any one thing.
 pub(super) async fn any(process: Rc<Process>) {
     let (mut request, timeout) = (any_request(&process), process.config.timeout);
-    if one_in(4) {
-        request.options.range = any_span();
+    match fastrand::u32(..8) {
+        0 | 1 => request.selection = any_span().into(),
+        2 | 3 => request.selection = any_pieces(),
+        _ => {}
     }
-    match fastrand::u32(..24) {
-        0..6 => publish(&process, request.key, any_len()),
-        6 => _ = process.transport.unpublish(&request.key),
+    match fastrand::u32(..28) {
+        0..6 => publish_with(&process, request.key, any_len(), one_in(8), pick(&[1, 2, 3])),
+        6 => _ = process.transport.remove(&request.key),
         7 if one_in(2) => process.transport.clear(),
         8 => fetch(&process, request.deadline(any_scale_up_to(timeout)), any_patience()).await,
         9 => fetch(&process, request.max_len(any_len() as u64), any_patience()).await,
         10..13 => fetch_into(&process, request).await,
         13 => fetch_many(&process).await,
-        14 | 15 => await_version(&process, request).await,
+        24 | 25 => fetch_into_many(&process, request).await,
+        14 | 15 | 26 | 27 => await_version(&process, request).await,
         16 => hold(&process, request).await,
         17 => stream(&process, request).await,
         18 if one_in(2) => ranges(&process, request).await,
@@ -184,6 +215,58 @@ async fn fetch_into(process: &Rc<Process>, mut request: Request) {
     }
 }
 
+async fn fetch_into_many(process: &Rc<Process>, mut request: Request) {
+    request.selection =
+        if one_in(2) { any_pieces() } else { Span::new(..any_len() as u64 / 2).into() };
+    let len =
+        request.selection.len_in(u64::MAX).expect("it is valid") as usize + usize::from(one_in(16));
+    let mut cuts = Vec::from_iter((0..fastrand::usize(..8)).map(|_| fastrand::usize(..=len)));
+    // Some buffers are too short to be read into.
+    cuts.extend(
+        cuts.clone().iter().flat_map(|cut| [cut.saturating_sub(1), cut.saturating_sub(2)]).take(4),
+    );
+    cuts.extend([0, len]);
+    cuts.sort_unstable();
+    let buffers = cuts.windows(2).map(|pair| Canary(vec![1; pair[1] - pair[0]])).collect();
+    let watch =
+        Watch { has_buffer: true, ..Watch::new(process, &request.clone().exact_len(len as u64)) };
+    let mut fetch: FetchInto<Vec<_>> = process.transport.fetch_into_many(request, buffers);
+    let joined = |buffers: Vec<Canary>| Vec::from_iter(buffers.iter().flat_map(|it| it.0.clone()));
+    let retries = process.transport.stats().total.retries;
+    match watch.wait(any_patience(), &mut fetch).await {
+        None => take_back(fetch.cancel()).await,
+        Some(Ok(filled)) => watch.check(Ok((filled.meta, &joined(filled.buffer)))),
+        Some(Err(unfilled)) => {
+            watch.check_error(&unfilled.error);
+            let is_refused = matches!(
+                unfilled.error.kind(),
+                ErrorKind::InvalidInput | ErrorKind::TooLarge | ErrorKind::OutOfRange
+            );
+            let is_intact = unfilled.buffer.map(joined).is_some_and(|it| it == vec![1; len]);
+            let may_have_restarted = process.transport.stats().total.retries != retries;
+            world().require(is_intact || !is_refused || may_have_restarted, || {
+                "a refused fetch wrote".into()
+            });
+            if let Some(loan) = unfilled.loan {
+                take_back(loan).await;
+            }
+        }
+    }
+}
+
+/// Waits for lent buffers, which object if a read can still write to them when they come.
+async fn take_back(loan: Loan<Vec<Canary>>) {
+    let world = world();
+    let back = poll_fn(|context| loan.poll_ready(context));
+    match within(world.setup.config.timeout * 8, back).await {
+        Some(()) => world.require(loan.take().is_some(), || "a loan ended with no buffers".into()),
+        None => {
+            let has_faults = |rank| !world.faults.since(Duration::ZERO, [rank; 2]).is_empty();
+            world.require((0..world.setup.ranks).any(has_faults), || "a loan never ends".into());
+        }
+    }
+}
+
 async fn fetch_many(process: &Rc<Process>) {
     // Now and then, more than an owner has places for.
     let is_flood = one_in(64);
@@ -200,7 +283,8 @@ async fn fetch_many(process: &Rc<Process>) {
 }
 
 async fn await_version(process: &Rc<Process>, request: Request) {
-    let request = request.min_version(fastrand::u64(..3));
+    let version = fastrand::u64(..3);
+    let request = if one_in(2) { request.version(version) } else { request.min_version(version) };
     let watch = Watch::new(process, &request);
     match watch.wait(up_to(process.config.timeout * 2), process.transport.fetch(request)).await {
         Some(result) => check(&watch, &result),
@@ -229,7 +313,7 @@ async fn stream(process: &Rc<Process>, request: Request) {
     let watch = Watch { held_since: Some(watch.began), ..watch };
     let piece_len = world().setup.unit * pick(&[3, 7]);
     let mut stream = process.transport.stream_with(request.clone(), piece_len);
-    let (mut offset, mut first) = (request.options.range.start, None);
+    let (mut offset, mut first) = (0, None);
     let pause = pick(&[Duration::ZERO, process.config.timeout / 2]);
     while watch.wait(any_patience(), poll_fn(|context| stream.poll_ready(context))).await.is_some()
     {
@@ -237,12 +321,13 @@ async fn stream(process: &Rc<Process>, request: Request) {
             Ok(Some(piece)) => {
                 let is_same = *first.get_or_insert(piece.meta()) == piece.meta();
                 world().require(is_same, || "a stream mixed two generations".into());
-                watch.check_bytes(piece.meta(), offset, &piece);
+                let part = request.selection.part(offset..offset + piece.len() as u64);
+                watch.check_bytes(piece.meta(), &part, &piece);
                 offset += piece.len() as u64;
             }
             Ok(None) => {
                 let size = stream.meta().expect("it has ended well").size;
-                let is_whole = offset == request.options.range.end.unwrap_or(size);
+                let is_whole = request.selection.len_in(size).is_ok_and(|len| len == offset);
                 return world().require(is_whole, || "a stream ended early".into());
             }
             Err(error) => return watch.check_error(&error),
@@ -252,7 +337,7 @@ async fn stream(process: &Rc<Process>, request: Request) {
 }
 
 async fn ranges(process: &Rc<Process>, mut request: Request) {
-    request.options.range = Span::default();
+    request.selection = Selection::default();
     let watch = Watch { is_layered: true, ..Watch::new(process, &request) };
     let spans = [any_span(), any_span()].map(|span| span.start..span.end.unwrap_or(span.start + 1));
     match watch.wait(any_patience(), process.transport.fetch_ranges(request, spans.clone())).await {
@@ -264,7 +349,7 @@ async fn ranges(process: &Rc<Process>, mut request: Request) {
                 parts[0].meta() == parts[1].meta() && lens.eq(parts.iter().map(|part| part.len()));
             world().require(is_right, || "ranges have mixed generations or wrong lengths".into());
             for (span, part) in spans.iter().zip(&parts) {
-                watch.check_bytes(part.meta(), span.start, part);
+                watch.check_bytes(part.meta(), &Span::new(span.clone()).into(), part);
             }
         }
     }

@@ -49,9 +49,23 @@ impl<'a> Decoded<'a> {
     }
 }
 
+/// An owner trusts the pieces of a pack to lie within their extent.
+fn check_pieces(ask: &Ask) {
+    if let Ask::Pack(pack) = ask
+        && let Some(pieces) = pack.pieces.to_pieces()
+    {
+        for range in pieces.ranges(0..pieces.len).take(100) {
+            assert!(pieces.extent.start <= range.start && range.end <= pieces.extent.end);
+        }
+    }
+}
+
 /// Panics unless what `packet` decodes to is no larger than it, and survives a round trip.
 pub fn check_packet(packet: &[u8]) {
     if let Some((decoded, left)) = Decoded::new(packet) {
+        if let Decoded::Asks(_, asks) = &decoded {
+            asks.iter().for_each(check_pieces);
+        }
         let again = decoded.encode();
         assert!(again.len() <= packet.len() - left, "{decoded:?} grew");
         assert_eq!(Decoded::new(&again), Some((decoded, 0)));

@@ -10,10 +10,9 @@ use crate::address::{FabricAddress, HostId, MAX_NAME_LEN, RailAddress};
 use crate::codec::Writer;
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_KEY_LEN, MAX_RAILS};
-use crate::memory::{Meta, Remote};
+use crate::memory::{Meta, Remote, Span, Stride};
 use crate::nic::{INLINE_AT, PACKET_OVERHEAD};
 use crate::protocol::wire::*;
-use crate::request::Span;
 
 static BYTES: [u8; 300] = [0x5a; 300];
 
@@ -50,16 +49,57 @@ prop_compose! {
             vec(any::<u8>(), 0..=MAX_KEY_LEN).prop_map(|name| Key::from(&name[..])),
         ],
         start in number(),
-        [end, min_version, generation] in [(); 3].map(|()| option::of(number())),
-        [checksum, hold, copy] in any::<[bool; 3]>(),
+        [end, selected, min_version, generation] in [(); 4].map(|()| option::of(number())),
+        [checksum, hold, copy, is_exact] in any::<[bool; 4]>(),
         earlier in option::of(prop_oneof![
             number().prop_map(|removals| Earlier::Waited { removals }),
             number().prop_map(|generation| Earlier::Offered { generation }),
         ]),
     ) -> Trigger {
         let range = Span { start, end };
-        Trigger { id, stamp, key, range, min_version, generation, checksum, hold, copy, earlier }
+        Trigger { id, stamp, key, range, selected, min_version, is_exact, generation, checksum, hold, copy, earlier }
     }
+}
+
+fn barrier() -> impl Strategy<Value = BarrierStatus> {
+    let absence =
+        select(&[Absence::Exited, Absence::Silent, Absence::ShutDown, Absence::Restarted][..]);
+    let fault = (number(), any::<u32>(), absence).prop_map(|(first, rank, absence)| BarrierFault {
+        first,
+        rank: Rank(rank),
+        absence,
+    });
+    ([(); 3].map(|()| number()), option::of(fault)).prop_map(
+        |([entered, arrived, passed], fault)| BarrierStatus { entered, arrived, passed, fault },
+    )
+}
+
+fn pack_pieces() -> impl Strategy<Value = PackPieces> {
+    prop_oneof![
+        [(); 6].map(|()| number()).prop_map(|[start, length, stride, count, skip, len]| {
+            PackPieces::Stride { stride: Stride { start, length, stride, count }, skip, len }
+        }),
+        vec(any::<u8>(), 0..100).prop_map(PackPieces::List),
+    ]
+}
+
+fn remotes() -> impl Strategy<Value = Vec<Remote>> {
+    vec((number(), number()).prop_map(|(address, key)| Remote { address, key }), 0..=MAX_RAILS)
+}
+
+fn packed() -> impl Strategy<Value = Packed<'static>> {
+    let body = prop_oneof![
+        (0..BYTES.len()).prop_map(|len| PackBody::Inline(&BYTES[..len])),
+        remotes().prop_map(PackBody::Read),
+        select(vec![PackBody::Later, PackBody::OutOfMemory]),
+    ];
+    (id(), pin(), number(), number(), body).prop_map(|(id, pin, offset, checksum, body)| Packed {
+        id,
+        pin,
+        offset,
+        checksum,
+        body,
+    })
 }
 
 fn ask() -> impl Strategy<Value = Ask> {
@@ -68,18 +108,27 @@ fn ask() -> impl Strategy<Value = Ask> {
         (id(), pin(), time()).prop_map(|(id, pin, stamp)| Ask::Renew { id, pin, stamp }),
         (id(), option::of(pin())).prop_map(|(id, pin)| Ask::Release { id, pin }),
         time().prop_map(Ask::Ping),
+        (id(), pin(), number(), number(), pack_pieces()).prop_map(
+            |(id, pin, offset, done, pieces)| {
+                Ask::Pack(PackAsk { id, pin, offset, done, pieces })
+            }
+        ),
+        (id(), pin(), number()).prop_map(|(id, pin, done)| Ask::ReleasePacks { id, pin, done }),
+        barrier().prop_map(Ask::Barrier),
         phase().prop_map(Ask::Status),
         any::<bool>().prop_map(|is_reading| Ask::Bye { is_reading }),
     ]
 }
 
 fn body() -> impl Strategy<Value = Body<'static>> {
-    let remote = (number(), number()).prop_map(|(address, key)| Remote { address, key });
     prop_oneof![
         (0..BYTES.len()).prop_map(|len| Body::Inline(&BYTES[..len])),
         Just(Body::Shared),
-        (time(), number(), vec(remote, 0..=MAX_RAILS))
-            .prop_map(|(lease, chunk, remotes)| Body::Read { lease, chunk, remotes }),
+        (time(), number(), remotes()).prop_map(|(lease, chunk, remotes)| Body::Read {
+            lease,
+            chunk,
+            remotes
+        }),
     ]
 }
 
@@ -115,6 +164,8 @@ fn answer() -> impl Strategy<Value = Answer<'static>> {
         (id(), pin(), time()).prop_map(|(id, pin, stamp)| Answer::Renewed { id, pin, stamp }),
         (id(), pin()).prop_map(|(id, pin)| Answer::Lapsed { id, pin }),
         time().prop_map(Answer::Pong),
+        packed().prop_map(Answer::Packed),
+        barrier().prop_map(Answer::Barrier),
         phase().prop_map(Answer::Status),
         select(vec![Answer::Bye, Answer::Probe]),
     ]
@@ -170,7 +221,7 @@ proptest! {
     #[test]
     fn any_one_message_fits_the_room_kept_for_it(packet in packet(1)) {
         let (header, inline) = match &packet {
-            Decoded::Asks(header, _) => (header, 0),
+            Decoded::Asks(header, asks) => (header, asks[0].inline().len()),
             Decoded::Answers(header, answers) => (header, answers[0].inline().len()),
         };
         let header = header.encode().len();
@@ -191,7 +242,7 @@ proptest! {
     #[test]
     fn unknown_messages_and_fields_are_skipped(packet in packet(1), extra in vec(any::<u8>(), 0..50)) {
         let (header, inline) = match &packet {
-            Decoded::Asks(header, _) => (header.encode(), 0),
+            Decoded::Asks(header, asks) => (header.encode(), asks[0].inline().len()),
             Decoded::Answers(header, answers) => (header.encode(), answers[0].inline().len()),
         };
         let message = &packet.encode()[header.len()..];

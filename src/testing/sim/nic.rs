@@ -1,32 +1,53 @@
-//! A rail that attaches batches to packets as the same-host NIC does, and loses some of them.
+//! The fabric NIC as a simulated process has it.
+//!
+//! It tells the oracle of each batch that is registered. If the setup says so, it also attaches
+//! batches to packets as the same-host NIC does, and loses some of them.
+#![allow(unsafe_code)]
 
 use std::os::fd::RawFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::world::{one_in, world};
 use crate::error::Result;
-use crate::memory::{Attachment, Chunk, Registrar, Remote};
-use crate::nic::{Event, Handle, Nic, Packet, Refusal, Sharing, Sleep, Traits};
+use crate::memory::{Attachment, Batch, Chunk, Region, Registrar, Remote};
+use crate::nic::{Event, Handle, Nic, Packet, ReadId, Refusal, Sharing, Sleep, Traits};
 
-pub(super) struct SharingNic<N> {
+pub(super) struct SimNic<N> {
     inner: N,
     traits: Traits,
 }
 
-impl<N: Nic> SharingNic<N> {
+impl<N: Nic> SimNic<N> {
     pub fn new(inner: N) -> Self {
-        Self {
-            traits: Traits {
-                sharing: Sharing::Files,
-                lends_past: usize::MAX,
-                ..inner.traits().clone()
-            },
-            inner,
+        let mut traits = inner.traits().clone();
+        if world().setup.shares {
+            (traits.sharing, traits.lends_past) = (Sharing::Files, usize::MAX);
         }
+        Self { inner, traits }
     }
 }
 
-impl<N: Nic> Nic for SharingNic<N> {
+struct Watched(Arc<dyn Registrar>);
+
+impl Registrar for Watched {
+    unsafe fn expose(&self, batch: &Batch) -> Result<Region> {
+        world().oracle.borrow_mut().exposing = Some(batch.downgrade());
+        // SAFETY: passed on from the caller.
+        unsafe { self.0.expose(batch) }
+    }
+
+    fn registers_landings(&self) -> bool {
+        self.0.registers_landings()
+    }
+
+    unsafe fn landing(&self, memory: NonNull<[u8]>) -> Result<Region> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.0.landing(memory) }
+    }
+}
+
+impl<N: Nic> Nic for SimNic<N> {
     fn traits(&self) -> &Traits {
         &self.traits
     }
@@ -36,7 +57,7 @@ impl<N: Nic> Nic for SharingNic<N> {
     }
 
     fn registrar(&self) -> Option<Arc<dyn Registrar>> {
-        self.inner.registrar()
+        Some(Arc::new(Watched(self.inner.registrar()?)))
     }
 
     fn insert(&mut self, name: &[u8]) -> Result<Handle> {
@@ -54,8 +75,8 @@ impl<N: Nic> Nic for SharingNic<N> {
         self.inner.send(peer, packet)
     }
 
-    fn read(&mut self, peer: Handle, from: Remote, to: Chunk, token: u64) -> Result<(), Refusal> {
-        self.inner.read(peer, from, to, token)
+    fn read(&mut self, peer: Handle, from: Remote, to: Chunk, id: ReadId) -> Result<(), Refusal> {
+        self.inner.read(peer, from, to, id)
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {

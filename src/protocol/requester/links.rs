@@ -1,45 +1,21 @@
-//! What a requester knows about one owner, and about each rail to it.
+//! Whether each rail to one owner works, and how fast it is.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::FetchId;
-use crate::address::Secret;
+use super::route::{RailPair, Route};
 use crate::error::{Error, ErrorKind};
 use crate::key::Rank;
 use crate::log_later;
-use crate::protocol::outbox::LinkId;
-use crate::protocol::wire::{Answer, Ask, Header, RequestId, Stamp, Token};
-use crate::protocol::{Backoff, Context};
+use crate::nic::{ReadId, Sharing};
+use crate::protocol::Context;
+use crate::protocol::outbox::QueueId;
+use crate::protocol::wire::{Answer, Ask, Header, Stamp, Token};
 
-/// How to reach an owner.
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Route {
-    pub secret: Secret,
-    pub ways: Vec<Way>,
-}
-
-/// One of our rails, and the owner's NIC that it reaches.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Way {
-    pub rail: usize,
-    /// The NIC's place among the owner's of that provider, and so in a reply's memory keys.
-    pub place: usize,
-    pub name: Vec<u8>,
-}
-
-impl Route {
-    /// The owner's NICs, one for each of our rails from `first_rail`.
-    pub fn in_order(secret: Secret, first_rail: usize, names: Vec<Vec<u8>>) -> Self {
-        let way = |(place, name)| Way { rail: first_rail + place, place, name };
-        Self { secret, ways: names.into_iter().enumerate().map(way).collect() }
-    }
-}
-
+/// One rail to one owner.
 pub(super) struct Link {
-    pub id: LinkId,
+    pub queue: QueueId,
     pub rail: usize,
-    /// See [`Way::place`].
+    /// See [`RailPair::place`].
     pub place: usize,
     /// The owner has answered on this rail since it last failed, so reads may use it.
     pub is_up: bool,
@@ -51,7 +27,7 @@ pub(super) struct Link {
     pub busy_since: Duration,
     /// When a read last completed on it, and the latest to have done so by order of posting.
     pub completed_at: Duration,
-    pub newest_read: u64,
+    pub newest_read: ReadId,
     /// Reads that count against its window.
     pub reads: u32,
     round_trip: Option<Duration>,
@@ -76,12 +52,12 @@ impl Link {
         })
     }
 
-    /// The read with this `token` has succeeded.
-    pub fn completed(&mut self, now: Duration, token: u64) {
+    /// A read has succeeded.
+    pub fn completed(&mut self, now: Duration, read: ReadId) {
         let gap = (now - self.completed_at.max(self.busy_since)).as_nanos() as u64;
         self.pace = Some(self.pace.map_or(gap, |pace| (7 * pace + gap) / 8));
         (self.heard_at, self.completed_at) = (now, now);
-        self.newest_read = self.newest_read.max(token);
+        self.newest_read = self.newest_read.max(read);
     }
 
     fn set_down(&mut self, cx: &Context) {
@@ -89,9 +65,9 @@ impl Link {
     }
 }
 
-pub(super) struct Peer {
+pub(super) struct Links {
     pub rank: Rank,
-    pub links: Vec<Link>,
+    pub all: Vec<Link>,
     /// The link that carries asks.
     control: usize,
     switched_at: Duration,
@@ -109,30 +85,15 @@ pub(super) struct Peer {
     pub errors: u32,
     /// Why nothing more can be fetched from it.
     pub gone: Option<&'static str>,
-    /// Fetches that wait for a place among the active attempts.
-    pub queue: VecDeque<FetchId>,
-    /// Its fetches, oldest first. Some may have ended since.
-    pub fetches: Vec<FetchId>,
-    /// How many of them have not.
-    pub unfinished: usize,
-    pub active: usize,
-    /// All its attempts, including those that only wait for their reads to end.
-    pub attempts: usize,
-    /// The attempts that have a chunk to read, in turn.
-    pub turns: VecDeque<RequestId>,
-    pub is_ready: bool,
-    pub refused: Option<Backoff>,
-    /// The buffers of abandoned attempts whose reads have made no progress for the timeout.
-    pub stuck_bytes: u64,
 }
 
-impl Peer {
+impl Links {
     pub fn new(cx: &mut Context, rank: Rank, token: Token, route: &Route) -> Self {
-        let link = |&Way { rail, place, name: ref theirs }| {
+        let link = |&RailPair { rail, place, name: ref theirs }| {
             let (name, process) = (&cx.rails[rail].name, cx.process);
             let header = Header::Ask { token, secret: route.secret, rank: cx.rank, process, name };
             Link {
-                id: cx.outbox.open(&cx.rails, rail, theirs, header),
+                queue: cx.outbox.open(&cx.rails, rail, theirs, header),
                 rail,
                 place,
                 is_up: false,
@@ -141,7 +102,7 @@ impl Peer {
                 heard_at: Duration::ZERO,
                 busy_since: Duration::ZERO,
                 completed_at: Duration::ZERO,
-                newest_read: 0,
+                newest_read: ReadId(0),
                 reads: 0,
                 round_trip: None,
                 pace: None,
@@ -149,7 +110,7 @@ impl Peer {
         };
         Self {
             rank,
-            links: route.ways.iter().map(link).collect(),
+            all: route.rails.iter().map(link).collect(),
             control: 0,
             switched_at: Duration::ZERO,
             suspect_at: Stamp::ZERO,
@@ -159,48 +120,74 @@ impl Peer {
             is_trouble_ours: false,
             errors: 0,
             gone: None,
-            queue: VecDeque::new(),
-            fetches: Vec::new(),
-            unfinished: 0,
-            active: 0,
-            attempts: 0,
-            turns: VecDeque::new(),
-            is_ready: false,
-            refused: None,
-            stuck_bytes: 0,
         }
     }
 
     pub fn control(&self) -> &Link {
-        &self.links[self.control]
+        &self.all[self.control]
     }
 
     /// When a read from it last succeeded.
     pub fn read_at(&self) -> Duration {
-        self.links.iter().map(|link| link.completed_at).max().unwrap_or_default()
+        self.all.iter().map(|link| link.completed_at).max().unwrap_or_default()
     }
 
-    pub fn link_on(&self, rail: usize) -> Option<usize> {
-        self.links.iter().position(|link| link.rail == rail)
+    pub fn on(&self, rail: usize) -> Option<usize> {
+        self.all.iter().position(|link| link.rail == rail)
     }
 
     pub fn send(&self, cx: &mut Context, ask: &Ask) {
         if self.gone.is_none() {
-            cx.outbox.send(self.control().id, ask);
+            cx.outbox.send(self.control().queue, ask);
         }
     }
 
     /// The error for its fetches, once nothing more can come from it.
     pub fn lost(&self, cx: &Context, why: &str) -> Error {
-        let message = match cx.socket_address(self.control().id) {
+        let message = match cx.socket_address(self.control().queue) {
             Some(address) => format!("{why} (it was at {address})"),
             None => why.into(),
         };
         Error::new(ErrorKind::PeerLost, message)
     }
 
-    pub fn say_goodbye(&self, cx: &mut Context) {
-        self.send(cx, &Ask::Bye { is_reading: self.attempts > 0 });
+    /// The error for a fetch that has made no progress.
+    pub fn timed_out(&self, cx: &Context, waiting_for: &str) -> Error {
+        let traits = &cx.rails[self.control().rail].traits;
+        let mut message = format!(
+            "no progress for {:?} while waiting for {waiting_for} from it{} over {} on {}",
+            cx.config.timeout,
+            cx.place(self.control().queue),
+            traits.provider,
+            traits.device
+        );
+        if let Some(trouble) = &self.trouble {
+            message += &format!(" ({trouble})");
+        }
+        message += match self.newest_answered.is_zero() && traits.sharing == Sharing::None {
+            _ if self.trouble.is_some() && self.is_trouble_ours => {
+                "; this rank could not send to it"
+            }
+            true => {
+                "; it may be stopped, dead or cut off. It has never answered this rank, so check too \
+                 that its address is current, and that the interface setting \
+                 (BATCH_TRANSPORT_INTERFACE) reaches it"
+            }
+            false => "; it may be stopped, dead or cut off",
+        };
+        Error::new(ErrorKind::Timeout, message)
+    }
+
+    /// A `cause` that is not `is_specific` does not take the place of an earlier one.
+    pub fn note_trouble(&mut self, cx: &Context, link: usize, cause: &str, is_specific: bool) {
+        if self.all[link].is_up {
+            self.broke(cx, link, cause);
+        } else if self.trouble.is_none() || is_specific {
+            self.trouble = Some(cause.into());
+        } else {
+            return;
+        }
+        self.is_trouble_ours = is_specific;
     }
 
     pub fn progressed(&mut self, cx: &Context) {
@@ -208,8 +195,9 @@ impl Peer {
     }
 
     /// Notes an answer on `link`, and says whether that brought the link up.
+    #[inline]
     pub fn heard(&mut self, cx: &Context, link: usize, answer: &Answer<'_>) -> bool {
-        let link = &mut self.links[link];
+        let link = &mut self.all[link];
         link.heard_at = cx.now.awake;
         let Some(stamp) = answer.stamp() else { return false };
         self.newest_answered = self.newest_answered.max(stamp);
@@ -230,9 +218,9 @@ impl Peer {
 
     /// A connection failed, so whatever it carried is in doubt.
     pub fn broke(&mut self, cx: &Context, link: usize, cause: &str) {
-        if self.links[link].is_up {
-            let device = &cx.rails[self.links[link].rail].traits.device;
-            let (rank, place) = (self.rank, cx.place(self.links[link].id));
+        if self.all[link].is_up {
+            let device = &cx.rails[self.all[link].rail].traits.device;
+            let (rank, place) = (self.rank, cx.place(self.all[link].queue));
             log_later!(Info, "the connection to rank {rank}{place} on {device} failed: {cause}");
         }
         self.leave_out(cx, link);
@@ -242,10 +230,10 @@ impl Peer {
 
     /// Uses `link` for nothing until it answers a ping.
     pub fn leave_out(&mut self, cx: &Context, link: usize) {
-        self.links[link].set_down(cx);
+        self.all[link].set_down(cx);
         if link == self.control {
-            let mut others = (1..self.links.len()).map(|step| (link + step) % self.links.len());
-            let next = others.clone().find(|&other| self.links[other].is_up).or(others.next());
+            let mut others = (1..self.all.len()).map(|step| (link + step) % self.all.len());
+            let next = others.clone().find(|&other| self.all[other].is_up).or(others.next());
             (self.control, self.switched_at) = (next.unwrap_or(link), cx.now.awake);
         }
     }
@@ -253,25 +241,25 @@ impl Peer {
     /// An ask has gone unanswered for `waited`. If its rail was silent all that time, or takes no
     /// packets, try another.
     pub fn unanswered(&mut self, cx: &Context, waited: Duration) {
-        let Link { id, heard_at, .. } = *self.control();
-        let worked_at = if cx.outbox.is_stuck(id) { Duration::ZERO } else { heard_at };
+        let Link { queue, heard_at, .. } = *self.control();
+        let worked_at = if cx.outbox.is_stuck(queue) { Duration::ZERO } else { heard_at };
         let quiet = cx.since(worked_at.max(self.switched_at));
-        if self.links.len() > 1 && quiet >= waited {
+        if self.all.len() > 1 && quiet >= waited {
             self.leave_out(cx, self.control);
         }
     }
 
     /// Pings each link that is down, or whose round trip would set its window and is unknown.
-    pub fn survey(&mut self, cx: &mut Context) {
-        for link in &mut self.links {
+    pub fn probe(&mut self, cx: &mut Context) {
+        for link in &mut self.all {
             let window = &cx.rails[link.rail].traits.window;
             let needs_sample = link.round_trip.is_none() && window.start() != window.end();
             if (!link.is_up || needs_sample)
                 && link.pinged_at.is_none_or(|at| cx.since(at) > cx.probe_interval())
-                && !cx.outbox.is_stuck(link.id)
+                && !cx.outbox.is_stuck(link.queue)
             {
                 link.pinged_at = Some(cx.now.awake);
-                cx.outbox.send(link.id, &Ask::Ping(cx.now.real));
+                cx.outbox.send(link.queue, &Ask::Ping(cx.now.real));
             }
         }
     }

@@ -1,0 +1,352 @@
+//! The callers' side of each unfinished fetch: its future, its deadline and its memory.
+//!
+//! The protocol knows fetches and buffers only by id. This carries out its actions on them.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::delivery::{Arrived, Bytes, Delivered};
+use super::task::{QUICK_PIECES, Task, Work, prepare};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fetch::{CancelOnDrop, Driver, FetchId, Resolver};
+use crate::key::Rank;
+use crate::limits::MAX_FETCHES;
+use crate::memory::{Batch, Chunk, Destination, Landed, Landing, Meta, Pool, headroom};
+use crate::protocol::action::{Checksums, Path, TaskHandle};
+use crate::protocol::wire::RequestId;
+use crate::protocol::{Context, Offer, Requester};
+use crate::request::Request;
+use crate::table;
+
+struct Pending {
+    resolver: Resolver,
+    owner: Rank,
+    /// The caller lent buffers, wherever they are now.
+    has_destination: bool,
+    /// When it must end, in real time, and the time that the request allowed.
+    deadline: Option<Box<(Duration, Duration)>>,
+    task: Option<Running>,
+}
+
+/// A fetch's task. Dropping this calls it off.
+enum Running {
+    Preparing(RequestId, TaskHandle<Option<Destination>>),
+    Delivering(TaskHandle<Arrived>),
+    /// The fetch has failed, and waits for a task to give back the caller's buffers.
+    Failing(Error),
+}
+
+pub(super) struct Fetches {
+    pending: FxHashMap<FetchId, Pending>,
+    deadlines: BTreeSet<(Duration, FetchId)>,
+    /// By attempt. One stays until its reads have ended, even if its fetch has gone.
+    buffers: FxHashMap<RequestId, Landing>,
+    pub pool: Arc<Pool>,
+    /// For helper threads to run.
+    pub tasks: Vec<Task>,
+    driver: Weak<dyn Driver>,
+    is_closed: bool,
+}
+
+pub(super) fn closing() -> Error {
+    Error::new(ErrorKind::Closing, "this rank's transport has been shut down")
+}
+
+fn reject(cx: &mut Context, owner: Rank, resolver: &mut Resolver, error: Error) {
+    cx.ledger.of(owner).errors += 1;
+    resolver.set(Err(error));
+}
+
+impl Fetches {
+    pub fn new(pool: Arc<Pool>, driver: Weak<dyn Driver>) -> Self {
+        let (pending, deadlines, buffers, tasks) = Default::default();
+        Self { pending, deadlines, buffers, pool, tasks, driver, is_closed: false }
+    }
+
+    pub fn len(&self) -> usize {
+        self.pending.len()
+    }
+
+    #[inline]
+    pub fn submit(
+        &mut self,
+        cx: &mut Context,
+        requester: &mut Requester,
+        mut resolver: Resolver,
+        request: &Request,
+    ) -> FetchId {
+        let (fetch, owner) = (FetchId(cx.next_id()), request.owner);
+        let has_destination = resolver.destination.is_some();
+        let submitted = self.admit(request);
+        if let Err(error) =
+            submitted.and_then(|()| requester.submit(cx, fetch, request, has_destination))
+        {
+            reject(cx, owner, &mut resolver, error);
+            return fetch;
+        }
+        let deadline = request.options.deadline.and_then(|allowed| {
+            let at = cx.now.real.checked_add(allowed)?;
+            self.deadlines.insert((at, fetch));
+            Some(Box::new((at, allowed)))
+        });
+        self.pending
+            .insert(fetch, Pending { resolver, owner, has_destination, deadline, task: None });
+        fetch
+    }
+
+    #[inline]
+    fn admit(&mut self, request: &Request) -> Result<()> {
+        request.key.check()?;
+        request.selection.check()?;
+        if let Some(pieces) = request.selection.pieces() {
+            request.options.check_len(pieces.len)?;
+        }
+        if self.is_closed {
+            return Err(closing());
+        }
+        if self.pending.len() >= MAX_FETCHES {
+            let message = format!("{MAX_FETCHES} fetches are unfinished, which is the limit");
+            return Err(Error::new(ErrorKind::Limit, message));
+        }
+        headroom::take(0)?;
+        table::reserve(&mut self.pending)
+    }
+
+    #[inline]
+    fn take(&mut self, fetch: FetchId) -> Option<Pending> {
+        let mut pending = self.pending.remove(&fetch)?;
+        if let Some(deadline) = pending.deadline.take() {
+            self.deadlines.remove(&(deadline.0, fetch));
+        }
+        Some(pending)
+    }
+
+    /// Nobody waits for the fetch any more.
+    pub fn forget(&mut self, fetch: FetchId) {
+        self.take(fetch);
+    }
+
+    /// Ends a fetch that the protocol has forgotten.
+    pub fn fail(&mut self, cx: &mut Context, fetch: FetchId, error: Error) {
+        let Some(mut pending) = self.take(fetch) else { return };
+        let (error, has_begun) = match pending.task.take() {
+            None => (error, false),
+            Some(Running::Preparing(_, task)) => (error, task.recall().is_none()),
+            Some(Running::Delivering(task)) => (error, task.recall().is_none()),
+            Some(Running::Failing(earlier)) => (earlier, true),
+        };
+        if has_begun && pending.has_destination && !self.is_closed {
+            self.pending.insert(fetch, Pending { task: Some(Running::Failing(error)), ..pending });
+        } else {
+            reject(cx, pending.owner, &mut pending.resolver, error);
+        }
+    }
+
+    /// Fails every fetch from now on.
+    pub fn refuse_all(&mut self) {
+        self.is_closed = true;
+    }
+
+    pub fn fail_all(&mut self, cx: &mut Context, error: &Error) {
+        let mut fetches = Vec::from_iter(self.pending.keys().copied());
+        fetches.sort_unstable();
+        fetches.into_iter().for_each(|fetch| self.fail(cx, fetch, error.clone()));
+    }
+
+    /// Fails every fetch without trusting any other state, after a panic.
+    pub fn abort(&mut self, error: &Error) {
+        self.pending.drain().for_each(|(_, mut it)| it.resolver.set(Err(error.clone())));
+        self.tasks.clear();
+    }
+
+    /// The earliest deadline, in real time.
+    #[inline]
+    pub fn next_deadline(&self) -> Option<(Duration, FetchId)> {
+        self.deadlines.first().copied()
+    }
+
+    /// The owner of a fetch that has a deadline, and the time that it was allowed.
+    pub fn allowance(&self, fetch: FetchId) -> (Rank, Duration) {
+        let pending = &self.pending[&fetch];
+        (pending.owner, pending.deadline.as_ref().expect("it has one").1)
+    }
+
+    pub fn provide_buffer(
+        &mut self,
+        cx: &mut Context,
+        requester: &mut Requester,
+        (fetch, attempt): (FetchId, RequestId),
+        len: usize,
+        shortest: usize,
+    ) {
+        let Some(pending) = self.pending.get_mut(&fetch) else { return };
+        let (owner, destination) = (pending.owner, pending.resolver.destination.take());
+        let is_slow = self.pool.registrars().register_landings()
+            || destination.as_ref().is_some_and(|it| it.buffer_count() > QUICK_PIECES);
+        let landing = match destination.is_none().then(|| Landing::reuse(&self.pool, len)).flatten()
+        {
+            Some(warm) => Ok(warm),
+            None if !is_slow => prepare(&self.pool, destination, len, shortest),
+            None => {
+                let (task, destination) = TaskHandle::new(destination);
+                pending.task = Some(Running::Preparing(attempt, task));
+                let work = Work::Prepare { fetch, attempt, destination, shortest };
+                return self.tasks.push(Task { peer: owner, len, pool: self.pool.clone(), work });
+            }
+        };
+        self.use_buffer(cx, requester, (owner, fetch, attempt), landing);
+    }
+
+    pub fn on_prepared(
+        &mut self,
+        cx: &mut Context,
+        requester: &mut Requester,
+        (fetch, attempt): (FetchId, RequestId),
+        landing: Result<Landing>,
+    ) {
+        let Some(pending) = self.pending.get_mut(&fetch) else { return };
+        match pending.task.take() {
+            Some(Running::Preparing(awaited, _)) if awaited == attempt => {
+                let owner = pending.owner;
+                self.use_buffer(cx, requester, (owner, fetch, attempt), landing);
+            }
+            Some(Running::Failing(error)) => {
+                drop(landing);
+                self.fail(cx, fetch, error);
+            }
+            // The fetch has started over since.
+            other => pending.task = other,
+        }
+    }
+
+    fn use_buffer(
+        &mut self,
+        cx: &mut Context,
+        requester: &mut Requester,
+        (owner, fetch, attempt): (Rank, FetchId, RequestId),
+        landing: Result<Landing>,
+    ) {
+        match landing {
+            Ok(landing) => {
+                let boundaries = landing.boundaries();
+                self.buffers.insert(attempt, landing);
+                requester.on_buffer(cx, owner, attempt, boundaries);
+            }
+            Err(error) => {
+                requester.cancel(cx, owner, fetch);
+                self.fail(cx, fetch, error);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn chunk(&self, attempt: RequestId, range: std::ops::Range<usize>, rail: usize) -> Chunk {
+        self.buffers[&attempt].chunk(range, rail)
+    }
+
+    /// If the fetch goes on, it has the caller's buffers again for its next attempt.
+    pub fn free_buffer(&mut self, fetch: FetchId, attempt: RequestId) {
+        let landed = self.buffers.remove(&attempt).and_then(Landing::finish);
+        let Some(pending) = self.pending.get_mut(&fetch) else { return };
+        if let Some(Landed::Destination(destination, _)) = landed {
+            pending.resolver.destination = Some(destination);
+        } else if !pending.has_destination {
+            pending
+                .task
+                .take_if(|task| matches!(task, Running::Preparing(it, _) if *it == attempt));
+        }
+    }
+
+    pub fn deliver_buffer(
+        &mut self,
+        cx: &mut Context,
+        (fetch, attempt): (FetchId, RequestId),
+        meta: Meta,
+        checksums: Checksums,
+        path: Path,
+    ) {
+        let landing = self.buffers.remove(&attempt).expect("an attempt that has read has a buffer");
+        let len = landing.len();
+        let bytes = match landing.finish().expect("a NIC drops each chunk before it reports it") {
+            Landed::Batch(batch) => Bytes::Final(batch),
+            Landed::Destination(destination, rest) => Bytes::InPlace { destination, len, rest },
+        };
+        self.deliver(cx, fetch, Arrived { bytes, meta, path, checksums });
+    }
+
+    /// `batch` has the offer's range.
+    #[inline]
+    pub fn deliver_offer(&mut self, cx: &mut Context, offer: Offer, batch: Batch, path: Path) {
+        let Offer { fetch, meta, checksum, pieces, .. } = offer;
+        let Some(pending) = self.pending.get_mut(&fetch) else { return };
+        // A rank's own whole batch is the very memory that it published, aligned or not.
+        let is_own = pending.owner == cx.rank && batch.len() as u64 == meta.size;
+        let is_final =
+            pieces.is_none() && !pending.has_destination && (batch.is_aligned() || is_own);
+        if is_final && checksum.is_none() {
+            let (len, result) = (batch.len(), Ok(batch.with_meta(meta)));
+            return self.on_delivered(cx, fetch, Delivered { result, path, len });
+        }
+        let checksums = Vec::from_iter(checksum.map(|sum| (0..batch.len(), sum)));
+        let bytes = match is_final {
+            true => Bytes::Final(batch),
+            false => Bytes::ToCopy { from: batch, pieces, to: pending.resolver.destination.take() },
+        };
+        self.deliver(cx, fetch, Arrived { bytes, meta, path, checksums });
+    }
+
+    pub fn deliver_hold(&mut self, cx: &mut Context, fetch: FetchId, meta: Meta) {
+        if let Some(&Pending { owner, .. }) = self.pending.get(&fetch) {
+            let held = Batch::default().with_guard(CancelOnDrop(self.driver.clone(), owner, fetch));
+            let result = Ok(held.with_meta(meta));
+            self.on_delivered(cx, fetch, Delivered { result, path: Path::Copied, len: 0 });
+        }
+    }
+
+    /// Resolves the fetch now if that is quick, and otherwise through a task.
+    fn deliver(&mut self, cx: &mut Context, fetch: FetchId, arrived: Arrived) {
+        if arrived.is_quick() {
+            let delivered = arrived.deliver(&self.pool, || true);
+            return self.on_delivered(cx, fetch, delivered);
+        }
+        let Some(pending) = self.pending.get_mut(&fetch) else { return };
+        let len = arrived.len().max(arrived.checksums.last().map_or(0, |(range, _)| range.end));
+        let (task, arrived) = TaskHandle::new(arrived);
+        pending.task = Some(Running::Delivering(task));
+        let work = Work::Deliver { fetch, arrived };
+        self.tasks.push(Task { peer: pending.owner, len, pool: self.pool.clone(), work });
+    }
+
+    #[inline]
+    pub fn on_delivered(&mut self, cx: &mut Context, fetch: FetchId, delivered: Delivered) {
+        let Some(Pending { resolver, owner, task, .. }) = &mut self.take(fetch) else { return };
+        let batch = match (task.take(), delivered.result) {
+            (Some(Running::Failing(error)), _) | (_, Err(error)) => {
+                return reject(cx, *owner, resolver, error);
+            }
+            (_, Ok(batch)) => batch,
+        };
+        let counters = cx.ledger.of(*owner);
+        counters.fetches += 1;
+        *match delivered.path {
+            Path::Fabric => &mut counters.fabric_bytes,
+            Path::Shared => &mut counters.shared_bytes,
+            Path::Copied => &mut counters.copied_bytes,
+        } += delivered.len as u64;
+        resolver.set(Ok(batch));
+    }
+
+    /// Frees what a burst of fetches has left in the tables.
+    pub fn shrink(&mut self) {
+        table::shrink(&mut self.pending);
+        table::shrink(&mut self.buffers);
+    }
+
+    #[cfg(feature = "testing")]
+    pub fn census(&self) -> [(&'static str, usize); 2] {
+        [("futures", self.pending.len() + self.deadlines.len()), ("buffers", self.buffers.len())]
+    }
+}

@@ -1,0 +1,411 @@
+//! Which bytes of a batch a request asks for.
+
+use std::fmt;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use super::mapping::no_memory;
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::{MAX_BATCH_LEN, MAX_PIECES};
+
+/// Bytes `start..end` of a batch. No `end` means to its end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    /// The first byte.
+    pub start: u64,
+    /// One past the last byte.
+    pub end: Option<u64>,
+}
+
+impl Span {
+    /// The span that a Rust range describes.
+    pub fn new(range: impl RangeBounds<u64>) -> Self {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => Some(end.saturating_add(1)),
+            Bound::Excluded(&end) => Some(end),
+            Bound::Unbounded => None,
+        };
+        Self { start, end }
+    }
+
+    /// The span's place in a batch of `size` bytes, or [`ErrorKind::OutOfRange`].
+    #[inline]
+    pub fn within(self, size: u64) -> Result<Range<u64>> {
+        let end = self.end.unwrap_or(size);
+        if self.start <= end && end <= size { Ok(self.start..end) } else { Err(self.outside(size)) }
+    }
+
+    #[cold]
+    fn outside(self, size: u64) -> Error {
+        let end = self.end.map(|end| end.to_string()).unwrap_or_default();
+        let message =
+            format!("the range {}..{end} is outside the batch's {size} bytes", self.start);
+        Error::new(ErrorKind::OutOfRange, message)
+    }
+}
+
+/// The bytes of a batch that a request asks for: one range, a list of ranges, or a stride.
+///
+/// The result has the pieces one after another, in the order given. They may overlap. A selection
+/// is cheap to clone, so a long list can be made once and used for many requests. One that no batch
+/// could satisfy fails its fetch at once.
+#[derive(Clone)]
+pub struct Selection(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Range(Span),
+    Pieces(Arc<Pieces>),
+    Refused(Error),
+}
+
+/// The whole batch.
+impl Default for Selection {
+    fn default() -> Self {
+        Span::default().into()
+    }
+}
+
+impl From<Span> for Selection {
+    fn from(span: Span) -> Self {
+        Self(Kind::Range(span))
+    }
+}
+
+impl Selection {
+    /// Up to [`MAX_PIECES`] ranges.
+    pub fn ranges(ranges: impl IntoIterator<Item = Range<u64>>) -> Self {
+        Self::simplest(Pieces::listed(ranges))
+    }
+
+    /// `count` pieces of `length` bytes. The first is at `start`, and each begins `stride` bytes
+    /// after the one before.
+    pub fn strided(start: u64, length: u64, stride: u64, count: u64) -> Self {
+        Self::simplest(Pieces::strided(Stride { start, length, stride, count }))
+    }
+
+    fn simplest(pieces: Result<Pieces>) -> Self {
+        match pieces {
+            Err(error) => Self(Kind::Refused(error)),
+            Ok(Pieces { len: 0, extent, .. }) => Span::new(extent.end..extent.end).into(),
+            Ok(pieces) if pieces.is_one_range() => Span::new(pieces.extent).into(),
+            Ok(pieces) => Self(Kind::Pieces(Arc::new(pieces))),
+        }
+    }
+
+    /// How many bytes it takes from a batch of `size` bytes, or the error that its fetch gives.
+    #[inline]
+    pub fn len_in(&self, size: u64) -> Result<u64> {
+        match &self.0 {
+            Kind::Range(span) => span.within(size).map(|range| range.end - range.start),
+            Kind::Pieces(pieces) if pieces.extent.end <= size => Ok(pieces.len),
+            Kind::Pieces(pieces) => Err(Error::new(
+                ErrorKind::OutOfRange,
+                format!(
+                    "the selection ends at {}, past the batch's {size} bytes",
+                    pieces.extent.end
+                ),
+            )),
+            Kind::Refused(error) => Err(error.clone()),
+        }
+    }
+
+    /// For backends: its ranges in a batch of `size` bytes, in order. Neighbours may be joined.
+    pub fn ranges_in(&self, size: u64) -> Result<impl Iterator<Item = Range<u64>> + '_> {
+        self.len_in(size)?;
+        let pieces = self.pieces().into_iter().flat_map(|pieces| pieces.ranges(0..pieces.len));
+        let whole = self.pieces().is_none().then(|| self.extent().within(size)).transpose()?;
+        Ok(pieces.chain(whole))
+    }
+
+    /// Gives the error of a selection that no batch could satisfy.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Kind::Refused(error) = &self.0 { Err(error.clone()) } else { Ok(()) }
+    }
+
+    /// The shortest range that has all of its bytes.
+    #[inline]
+    pub(crate) fn extent(&self) -> Span {
+        match &self.0 {
+            Kind::Range(span) => *span,
+            Kind::Pieces(pieces) => Span::new(pieces.extent.clone()),
+            Kind::Refused(_) => Span::new(0..0),
+        }
+    }
+
+    /// `None` if it is one range.
+    #[inline]
+    pub(crate) fn pieces(&self) -> Option<&Arc<Pieces>> {
+        if let Kind::Pieces(pieces) = &self.0 { Some(pieces) } else { None }
+    }
+
+    /// The selection that gives only `part` of this one's result.
+    pub(crate) fn part(&self, part: Range<u64>) -> Self {
+        match &self.0 {
+            Kind::Range(span) => Span::new(span.start + part.start..span.start + part.end).into(),
+            Kind::Pieces(pieces) => Self(Kind::Pieces(Arc::new(pieces.part(part)))),
+            Kind::Refused(_) => self.clone(),
+        }
+    }
+}
+
+impl fmt::Debug for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Range(span) => span.fmt(f),
+            Kind::Pieces(pieces) => {
+                write!(f, "{} bytes in pieces of {:?}", pieces.len, pieces.extent)
+            }
+            Kind::Refused(error) => error.fmt(f),
+        }
+    }
+}
+
+/// See [`Selection::strided`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stride {
+    pub start: u64,
+    pub length: u64,
+    pub stride: u64,
+    pub count: u64,
+}
+
+/// A piece of a list: where it starts in the batch, and where it ends in the result.
+#[derive(Clone, Copy)]
+struct Listed {
+    start: u64,
+    result_end: u64,
+}
+
+#[derive(Clone)]
+enum Layout {
+    Stride(Stride),
+    /// No piece is empty.
+    List(Arc<Vec<Listed>>),
+}
+
+/// A selection of several pieces. An *offset* counts bytes of the result.
+pub(crate) struct Pieces {
+    layout: Layout,
+    /// How many bytes at the start of the layout are not selected.
+    skipped: u64,
+    pub len: u64,
+    /// A range of the batch that has every piece.
+    pub extent: Range<u64>,
+}
+
+fn past_any_batch() -> Error {
+    Error::new(
+        ErrorKind::OutOfRange,
+        "the selection ends past 4 TiB, the size of the largest batch",
+    )
+}
+
+fn too_long() -> Error {
+    Error::new(ErrorKind::Limit, "the selection has more than 4 TiB, which is the limit")
+}
+
+impl Pieces {
+    pub fn strided(layout: Stride) -> Result<Self> {
+        let Stride { start, length, stride, count } = layout;
+        let end = match count.checked_sub(1) {
+            None => start.into(),
+            Some(last) => {
+                u128::from(last) * u128::from(stride) + u128::from(start) + u128::from(length)
+            }
+        };
+        let end = u64::try_from(end).ok().filter(|&end| end <= MAX_BATCH_LEN);
+        let extent = start..end.ok_or_else(past_any_batch)?;
+        let len = length.checked_mul(count).filter(|&len| len <= MAX_BATCH_LEN);
+        Ok(Self {
+            layout: Layout::Stride(layout),
+            skipped: 0,
+            len: len.ok_or_else(too_long)?,
+            extent,
+        })
+    }
+
+    pub fn listed(ranges: impl IntoIterator<Item = Range<u64>>) -> Result<Self> {
+        let too_many = || {
+            let message = format!("the selection has more than {MAX_PIECES} ranges, the limit");
+            Error::new(ErrorKind::Limit, message)
+        };
+        let ranges = ranges.into_iter();
+        if ranges.size_hint().0 > MAX_PIECES {
+            return Err(too_many());
+        }
+        let mut list = Vec::<Listed>::new();
+        let (mut len, mut lowest, mut highest, mut last_end) = (0, u64::MAX, 0, None);
+        for (index, Range { start, end }) in ranges.enumerate() {
+            if index == MAX_PIECES {
+                return Err(too_many());
+            } else if start > end {
+                let message = format!("range {index}, {start}..{end}, ends before it starts");
+                return Err(Error::new(ErrorKind::OutOfRange, message));
+            } else if end > MAX_BATCH_LEN {
+                return Err(past_any_batch());
+            }
+            (len, highest) = (len + (end - start), highest.max(end));
+            if len > MAX_BATCH_LEN {
+                return Err(too_long());
+            } else if start == end {
+                continue;
+            }
+            match list.last_mut().filter(|_| last_end == Some(start)) {
+                Some(neighbour) => neighbour.result_end = len,
+                None => {
+                    list.try_reserve(1).map_err(|error| no_memory(size_of_val(&*list), error))?;
+                    list.push(Listed { start, result_end: len });
+                }
+            }
+            (lowest, last_end) = (lowest.min(start), Some(end));
+        }
+        let extent = lowest.min(highest)..highest;
+        Ok(Self { layout: Layout::List(Arc::new(list)), skipped: 0, len, extent })
+    }
+
+    fn is_one_range(&self) -> bool {
+        match &self.layout {
+            Layout::Stride(it) => it.count == 1 || it.stride == it.length,
+            Layout::List(list) => {
+                list.len() == 1 && self.len == self.extent.end - self.extent.start
+            }
+        }
+    }
+
+    /// The pieces that give only these offsets.
+    pub fn part(&self, offsets: Range<u64>) -> Self {
+        assert!(offsets.start <= offsets.end && offsets.end <= self.len);
+        let (layout, extent) = (self.layout.clone(), self.extent.clone());
+        Self {
+            layout,
+            skipped: self.skipped + offsets.start,
+            len: offsets.end - offsets.start,
+            extent,
+        }
+    }
+
+    /// The stride, if it is one, and where `offset` is in all of its pieces.
+    pub fn stride_at(&self, offset: u64) -> Option<(Stride, u64)> {
+        match self.layout {
+            Layout::Stride(stride) => Some((stride, self.skipped + offset)),
+            Layout::List(_) => None,
+        }
+    }
+
+    /// The index of the piece that has `offset`, and how far into it that is.
+    fn locate(&self, offset: u64) -> (usize, u64) {
+        let offset = self.skipped + offset;
+        match &self.layout {
+            Layout::Stride(it) => ((offset / it.length.max(1)) as usize, offset % it.length.max(1)),
+            Layout::List(list) => {
+                let index = list.partition_point(|piece| piece.result_end <= offset);
+                (index, offset - index.checked_sub(1).map_or(0, |before| list[before].result_end))
+            }
+        }
+    }
+
+    #[inline]
+    fn piece(&self, index: usize) -> Range<u64> {
+        let (start, length) = match &self.layout {
+            Layout::Stride(it) => (it.start + index as u64 * it.stride, it.length),
+            Layout::List(list) => {
+                let before = index.checked_sub(1).map_or(0, |before| list[before].result_end);
+                (list[index].start, list[index].result_end - before)
+            }
+        };
+        start..start + length
+    }
+
+    /// The whole piece that has `offset`, and the place of that byte in the batch.
+    pub fn piece_at(&self, offset: u64) -> (Range<u64>, u64) {
+        let (index, into) = self.locate(offset);
+        let piece = self.piece(index);
+        let place = piece.start + into;
+        (piece, place)
+    }
+
+    pub fn count(&self) -> usize {
+        self.len.checked_sub(1).map_or(0, |last| self.locate(last).0 + 1 - self.locate(0).0)
+    }
+
+    /// The ranges of the batch that give these offsets.
+    #[inline]
+    pub fn ranges(&self, offsets: Range<u64>) -> impl Iterator<Item = Range<u64>> + '_ {
+        assert!(offsets.start <= offsets.end && offsets.end <= self.len);
+        let ((mut index, mut into), mut left) =
+            (self.locate(offsets.start), offsets.end - offsets.start);
+        std::iter::from_fn(move || {
+            let piece = (left > 0).then(|| self.piece(index))?;
+            let start = piece.start + std::mem::take(&mut into);
+            let end = piece.end.min(start + left);
+            (index, left) = (index + 1, left - (end - start));
+            Some(start..end)
+        })
+    }
+
+    /// Fills `to` with the result's bytes from `offset`. `extent` has those of [`Self::extent`].
+    pub fn gather(&self, extent: &[u8], offset: usize, mut to: &mut [u8]) {
+        let base = self.extent.start;
+        for piece in self.ranges(offset as u64..(offset + to.len()) as u64) {
+            let from = &extent[(piece.start - base) as usize..(piece.end - base) as usize];
+            to.split_off_mut(..from.len()).expect("the pieces fill it").copy_from_slice(from);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn bytes_of(selection: &Selection) -> Vec<u64> {
+        selection.ranges_in(1000).unwrap().flatten().collect()
+    }
+
+    proptest! {
+        #[test]
+        fn any_part_of_a_selection_gives_the_bytes_that_were_listed(
+            list in vec((0..40_u64, 0..9_u64), 0..12),
+            [start, length, stride, count] in [0..9_u64, 0..9, 0..9, 0..9],
+            cuts: [u64; 2],
+        ) {
+            let list = Vec::from_iter(list.into_iter().map(|(start, len)| start..start + len));
+            let rows = Vec::from_iter((0..count).map(|row| start + row * stride..start + row * stride + length));
+            let strided = Selection::strided(start, length, stride, count);
+            for (selection, ranges) in [(Selection::ranges(list.clone()), list), (strided, rows)] {
+                let all = Vec::from_iter(ranges.into_iter().flatten());
+                prop_assert_eq!(&bytes_of(&selection), &all);
+                let [a, b] = cuts.map(|cut| cut % (all.len() as u64 + 1));
+                let part = selection.part(a.min(b)..a.max(b));
+                prop_assert_eq!(bytes_of(&part), &all[a.min(b) as usize..a.max(b) as usize]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_selection_that_no_batch_could_satisfy_says_why() {
+        let kind = |selection: Selection| selection.check().unwrap_err().kind();
+        assert_eq!(
+            kind(Selection::strided(u64::MAX, 2, u64::MAX, u64::MAX)),
+            ErrorKind::OutOfRange
+        );
+        assert_eq!(kind(Selection::strided(0, 1 << 30, 0, 1 << 40)), ErrorKind::Limit);
+        assert_eq!(
+            kind(Selection::ranges([Range { start: 2, end: 1 }, 0..1])),
+            ErrorKind::OutOfRange
+        );
+        assert_eq!(kind(Selection::ranges(std::iter::repeat(0..1))), ErrorKind::Limit);
+        assert_eq!(kind(Selection::ranges((0..).map(|_| 0..0).filter(|_| true))), ErrorKind::Limit);
+        let past_the_end = Selection::ranges([0..1, 9..9]).len_in(8);
+        assert_eq!(past_the_end.unwrap_err().kind(), ErrorKind::OutOfRange);
+    }
+}

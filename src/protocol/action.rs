@@ -1,0 +1,107 @@
+//! What the protocol asks the engine to do, apart from sending packets and posting reads.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::wire::{PinId, RequestId, Token};
+use crate::error::Error;
+use crate::fetch::FetchId;
+use crate::key::Rank;
+use crate::lock;
+use crate::memory::{Batch, Deferred, Exposed, Meta, Pieces};
+use crate::store::Generation;
+
+pub(crate) enum Action {
+    /// An attempt needs `len` bytes to read into. The answer is `Requester::on_buffer`.
+    /// The caller's buffers are read into only if they have at least `shortest` bytes.
+    NeedBuffer { fetch: FetchId, attempt: RequestId, len: usize, shortest: usize },
+    /// An attempt has been given up, and has no read left.
+    FreeBuffer { fetch: FetchId, attempt: RequestId },
+    /// An attempt's buffer has the fetch's result. The protocol has forgotten both.
+    Deliver { fetch: FetchId, attempt: RequestId, meta: Meta, checksums: Checksums, path: Path },
+    /// The owner keeps the generation until the fetch is cancelled.
+    DeliverHold { fetch: FetchId, meta: Meta },
+    /// The protocol has forgotten the fetch.
+    Fail { fetch: FetchId, error: Error },
+    /// Slow work on `len` bytes for a requester. The answer is `Owner::on_served`.
+    Serve { rank: Rank, len: usize, work: Box<Service> },
+}
+
+/// Parts of some bytes, and the checksum that each must have.
+pub(crate) type Checksums = Vec<(Range<usize>, u64)>;
+
+/// How bytes reached this rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Path {
+    Fabric,
+    Shared,
+    Copied,
+}
+
+/// One request of one requester.
+pub(crate) type RequestOf = (Token, RequestId);
+
+pub(crate) enum Service {
+    /// Hashes what an owner is about to offer.
+    Hash { request: RequestOf, generation: TaskInput<Arc<Generation>>, range: Range<usize> },
+    /// Copies pieces together. Unless they go `inline`, the copy is registered for reading.
+    Pack {
+        name: PackName,
+        generation: TaskInput<Arc<Generation>>,
+        pieces: Pieces,
+        wants_checksum: bool,
+        inline: bool,
+    },
+    /// Frees the pages of memory that must stay mapped.
+    Discard(Arc<Deferred<Exposed>>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct PackName {
+    pub request: RequestOf,
+    pub pin: PinId,
+    pub offset: u64,
+}
+
+/// The result of a [`Service`].
+pub(crate) enum Served {
+    /// `generation` is the number of the one that was hashed.
+    Hash { request: RequestOf, generation: u64, checksum: u64 },
+    /// `None` if there was no memory.
+    Pack { name: PackName, checksum: u64, memory: Option<PackMemory> },
+}
+
+pub(crate) enum PackMemory {
+    Inline(Batch),
+    Exposed(Arc<Deferred<Exposed>>),
+}
+
+/// Keeps a task wanted. Dropping it calls the task off: one that has not begun does nothing, and
+/// one that has stops at its next block of bytes.
+pub(crate) struct TaskHandle<T>(Arc<Mutex<Option<T>>>);
+
+/// The task's end of a [`TaskHandle`].
+pub(crate) struct TaskInput<T>(Weak<Mutex<Option<T>>>);
+
+impl<T> TaskHandle<T> {
+    pub fn new(input: T) -> (Self, TaskInput<T>) {
+        let shared = Arc::new(Mutex::new(Some(input)));
+        let input = TaskInput(Arc::downgrade(&shared));
+        (Self(shared), input)
+    }
+
+    /// Calls the task off, and gives the input back unless the task has begun.
+    pub fn recall(self) -> Option<T> {
+        lock(&self.0).take()
+    }
+}
+
+impl<T> TaskInput<T> {
+    pub fn take(&self) -> Option<T> {
+        lock(&*self.0.upgrade()?).take()
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}

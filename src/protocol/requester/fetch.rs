@@ -1,0 +1,86 @@
+//! One fetch, across all its attempts.
+
+use std::time::Duration;
+
+use crate::key::Key;
+use crate::memory::Selection;
+use crate::protocol::Now;
+use crate::protocol::wire::{Ask, Earlier, RequestId, Stamp, Trigger, Wait};
+use crate::request::{Options, Request};
+
+pub(super) struct FetchState {
+    key: Key,
+    pub selection: Selection,
+    pub options: Options,
+    /// It reads into the caller's buffers.
+    pub has_destination: bool,
+    /// `None` while queued.
+    pub attempt: Option<RequestId>,
+    /// In real time.
+    began_at: Duration,
+    pub queued_at: Duration,
+    pub restarts: u32,
+    pub must_copy: bool,
+    pub earlier: Option<Earlier>,
+    /// When `earlier` was first set. Every later trigger has carried it.
+    earlier_since: Stamp,
+}
+
+impl FetchState {
+    #[inline]
+    pub fn new(request: &Request, has_destination: bool, now: Now) -> Self {
+        Self {
+            key: request.key.clone(),
+            selection: request.selection.clone(),
+            options: request.options,
+            has_destination,
+            attempt: None,
+            began_at: now.real,
+            queued_at: now.awake,
+            restarts: 0,
+            must_copy: false,
+            earlier: None,
+            earlier_since: Stamp::ZERO,
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.began_at.checked_add(self.options.deadline?)
+    }
+
+    #[inline]
+    pub fn trigger(&self, id: RequestId, stamp: Stamp) -> Ask {
+        let Options { version, min_version, generation, checksum, hold, .. } = self.options;
+        Ask::Trigger(Trigger {
+            id,
+            stamp,
+            key: self.key.clone(),
+            range: self.selection.extent(),
+            selected: self.selection.pieces().map(|pieces| pieces.len),
+            min_version: version.or(min_version),
+            is_exact: version.is_some(),
+            generation,
+            checksum,
+            hold,
+            copy: self.must_copy,
+            earlier: self.earlier,
+        })
+    }
+
+    /// The owner, which has counted `removals`, has told the trigger of `stamp` to wait.
+    pub fn waited(&mut self, removals: u64, wait: Wait, stamp: Stamp, now: Stamp) {
+        match self.earlier {
+            Some(Earlier::Offered { .. }) => {}
+            // The owner has found a generation, which may already have been removed.
+            _ if matches!(wait, Wait::Hashing | Wait::Queued) => {
+                self.earlier = Some(Earlier::Offered { generation: 0 });
+            }
+            None => (self.earlier, self.earlier_since) = (Some(Earlier::Waited { removals }), now),
+            // Only a trigger that carried the last count has had the time since then checked.
+            Some(Earlier::Waited { .. }) if stamp > self.earlier_since => {
+                self.earlier = Some(Earlier::Waited { removals });
+            }
+            Some(Earlier::Waited { .. }) => {}
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Divides the bytes of one attempt into reads and packs.
+//!
+//! Ranges here are of the result, which has the selected pieces one after another. A long piece is
+//! read where it lies. A run of short ones becomes a *pack*: the owner copies them together, and
+//! sends the copy in its answer or lets it be read.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::links::Links;
+use crate::memory::{Meta, Pieces, Remote};
+use crate::nic::ReadId;
+use crate::protocol::action::Checksums;
+use crate::protocol::wire::Stamp;
+
+const MAX_STRIKES: u32 = 16;
+
+/// What one read moves.
+#[derive(Clone)]
+pub(super) struct Part {
+    pub range: Range<usize>,
+    /// How far into the selection's extent its bytes lie. `None` if they are a pack.
+    pub place: Option<u64>,
+}
+
+pub(super) struct Read {
+    pub id: ReadId,
+    pub link: usize,
+    pub part: Part,
+}
+
+pub(super) struct Pack {
+    pub range: Range<usize>,
+    pub state: PackState,
+}
+
+pub(super) enum PackState {
+    Asked(Stamp),
+    /// Its first byte, on each of the owner's rails.
+    Readable(Vec<Remote>),
+    Landed,
+}
+
+pub(super) enum Step {
+    Read(Part),
+    /// Ask for a pack of the next bytes.
+    Pack,
+}
+
+#[derive(Default)]
+pub(super) struct Transfer {
+    pub meta: Meta,
+    /// `None` unless the request asked for them.
+    pub checksums: Option<Checksums>,
+    /// The first byte of the selection's extent, on each of the owner's rails.
+    pub remotes: Vec<Remote>,
+    pub chunk: usize,
+    pub len: usize,
+    /// `None` if the selection is one range.
+    pub pieces: Option<Arc<Pieces>>,
+    /// A longer piece is read where it lies.
+    pub longest_packed: u64,
+    /// The offsets that no part may reach across. `None` until the attempt has its buffer.
+    pub boundaries: Option<Vec<usize>>,
+    /// Everything before this has been posted, or is in a pack.
+    pub planned: usize,
+    /// Parts to read before any new one: packs that are ready, and parts whose reads failed.
+    pub unposted: VecDeque<Part>,
+    pub reads: VecDeque<Read>,
+    /// In order, from the first that has not landed.
+    pub packs: VecDeque<Pack>,
+    /// When, in real time, the last read was seen to end.
+    pub landed_at: Duration,
+    /// Failed reads since the last good one.
+    pub errors: u32,
+    /// When the last of them failed, and how many failed although others had worked in between.
+    pub failed_at: Duration,
+    pub strikes: u32,
+    /// Why its fetch must start over, as soon as the caller's buffer is free again.
+    pub must_restart: Option<&'static str>,
+    pub has_turn: bool,
+    pub turn_used: u32,
+}
+
+impl Transfer {
+    /// The furthest that the next new part or pack may reach.
+    #[inline]
+    pub fn next_end(&self) -> usize {
+        let boundaries = self.boundaries.as_deref().unwrap_or_default();
+        let next = boundaries.get(boundaries.partition_point(|&it| it <= self.planned));
+        next.map_or(self.len, |&next| next).min(self.planned + self.chunk)
+    }
+
+    /// What it can do now. Without `has_pack_room`, it may still have one pack.
+    #[inline]
+    pub fn next_step(&self, has_pack_room: bool) -> Option<Step> {
+        if self.must_restart.is_some() {
+            return None;
+        }
+        let mut fresh = None;
+        if self.planned < self.len {
+            let (start, mut end, mut place) = (self.planned, self.next_end(), self.planned as u64);
+            if let Some(pieces) = &self.pieces {
+                let (piece, at) = pieces.piece_at(start as u64);
+                if piece.end - piece.start <= self.longest_packed {
+                    // Asking comes first, so that the owner packs while earlier packs are read.
+                    return match has_pack_room || self.packs.is_empty() {
+                        true => Some(Step::Pack),
+                        false => self.unposted.front().cloned().map(Step::Read),
+                    };
+                }
+                (end, place) =
+                    (end.min(start + (piece.end - at) as usize), at - pieces.extent.start);
+            }
+            fresh = Some(Part { range: start..end, place: Some(place) });
+        }
+        self.unposted.front().cloned().or(fresh).map(Step::Read)
+    }
+
+    /// The part that [`next_step`](Self::next_step) gave is now in flight.
+    #[inline]
+    pub fn posted(&mut self, read: Read) {
+        if self.unposted.pop_front().is_none() {
+            self.planned = read.part.range.end;
+        }
+        self.reads.push_back(read);
+    }
+
+    pub fn pack_at(&mut self, offset: usize) -> Option<&mut Pack> {
+        self.packs.iter_mut().find(|pack| pack.range.start == offset)
+    }
+
+    /// Where `part` starts, for the owner's NIC at `place`.
+    #[inline]
+    pub fn source(&mut self, part: &Part, place: usize) -> Remote {
+        let Some(offset) = part.place else {
+            let Some(Pack { state: PackState::Readable(remotes), .. }) =
+                self.pack_at(part.range.start)
+            else {
+                unreachable!("a pack is read only once it is readable")
+            };
+            return remotes[place];
+        };
+        let Remote { address, key } = self.remotes[place];
+        Remote { address: address + offset, key }
+    }
+
+    pub fn awaits_packs(&self) -> bool {
+        self.packs.iter().any(|pack| matches!(pack.state, PackState::Asked(_)))
+    }
+
+    /// Whether its failures can be put down to the connection, not to the batch.
+    pub fn is_blameless(&self) -> bool {
+        self.strikes < MAX_STRIKES
+    }
+
+    /// The latest progress of other fetches that excuses this one for waiting behind them.
+    pub fn excused_at(&self, links: &Links) -> Duration {
+        match self.errors {
+            0 => links.progress_at,
+            _ if self.is_blameless() => links.read_at(),
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Whether a task or a read has its buffer.
+    pub fn is_busy(&self) -> bool {
+        self.boundaries.is_none() || !self.reads.is_empty()
+    }
+}

@@ -1,0 +1,134 @@
+//! Agreeing that the job is over, in a tree of ranks that routes around the lost ones.
+//!
+//! "Finished" climbs to rank 0, and "Released" comes back down. A rank stands in for a lost child
+//! by asking that child's children, and for a lost parent by asking further up. If all its
+//! ancestors are lost, it does the root's work itself.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::wire::{Ask, Phase};
+use super::{Context, Requester, tree};
+use crate::key::Rank;
+use crate::log_later;
+
+/// How long a released rank goes on telling neighbours who have not acknowledged.
+const LINGER: Duration = Duration::from_secs(1);
+
+struct Neighbour {
+    phase: Phase,
+    /// When we began to wait for its next word.
+    silent_since: Option<Duration>,
+    /// What we last told it, and when.
+    told: Option<(Phase, Duration)>,
+    is_lost: bool,
+}
+
+pub(crate) struct Shutdown {
+    /// `None` outside a job.
+    ranks: Option<u32>,
+    pub phase: Phase,
+    released_at: Duration,
+    neighbours: FxHashMap<Rank, Neighbour>,
+}
+
+impl Shutdown {
+    pub fn new(ranks: Option<u32>) -> Self {
+        let neighbours = FxHashMap::default();
+        Self { ranks, phase: Phase::Running, released_at: Duration::ZERO, neighbours }
+    }
+
+    fn neighbour(&mut self, rank: Rank) -> &mut Neighbour {
+        let new =
+            Neighbour { phase: Phase::Running, silent_since: None, told: None, is_lost: false };
+        self.neighbours.entry(rank).or_insert(new)
+    }
+
+    pub fn on_status(&mut self, cx: &Context, rank: Rank, phase: Phase) {
+        if self.ranks.is_some_and(|ranks| rank.0 < ranks) {
+            let neighbour = self.neighbour(rank);
+            neighbour.phase = neighbour.phase.max(phase);
+            (neighbour.silent_since, neighbour.is_lost) = (None, false);
+            if phase == Phase::Released && self.phase == Phase::Finished {
+                self.release(cx);
+            }
+        }
+    }
+
+    /// `rank` is a new process, which has not finished.
+    pub fn forget(&mut self, rank: Rank) {
+        self.neighbours.remove(&rank);
+    }
+
+    fn release(&mut self, cx: &Context) {
+        (self.phase, self.released_at) = (Phase::Released, cx.now.awake);
+    }
+
+    /// Moves a closing rank along, and says whether it is through.
+    pub fn advance(&mut self, cx: &mut Context, requester: &mut Requester) -> bool {
+        if self.phase == Phase::Running && self.has_finished(cx, requester, cx.rank) {
+            self.phase = Phase::Finished;
+        }
+        if self.phase == Phase::Finished {
+            let parent = |rank: &Rank| tree::parent(*rank);
+            let first = parent(&cx.rank).filter(|_| self.ranks.is_some());
+            let above =
+                std::iter::successors(first, parent).find(|&rank| self.ask(cx, requester, rank));
+            if self.neighbours.values().any(|neighbour| neighbour.phase == Phase::Released)
+                || above.is_none() && self.has_finished(cx, requester, Rank(0))
+            {
+                self.release(cx);
+            }
+        }
+        if self.phase != Phase::Released {
+            return false;
+        }
+        let unaware = self.neighbours.iter().filter(|(_, other)| other.phase != Phase::Released);
+        let mut unaware: Vec<Rank> = unaware.map(|(&rank, _)| rank).collect();
+        unaware.retain(|&rank| self.ask(cx, requester, rank));
+        unaware.is_empty() || cx.since(self.released_at) > LINGER
+    }
+
+    /// Whether `rank` and all below it have finished or are lost.
+    fn has_finished(&mut self, cx: &mut Context, requester: &mut Requester, rank: Rank) -> bool {
+        let Some(ranks) = self.ranks else { return true };
+        if rank != cx.rank {
+            if self.neighbour(rank).phase >= Phase::Finished {
+                return true;
+            }
+            if self.ask(cx, requester, rank) {
+                return false;
+            }
+        }
+        let children = tree::children(rank, ranks);
+        // Every child is asked, so that the waits for lost ones overlap.
+        children.filter(|&child| !self.has_finished(cx, requester, child)).count() == 0
+    }
+
+    /// Swaps phases with `rank` if it is time to, and says whether it is still there.
+    fn ask(&mut self, cx: &mut Context, requester: &mut Requester, rank: Rank) -> bool {
+        let phase = self.phase;
+        let interval = if phase == Phase::Released { LINGER / 8 } else { cx.probe_interval() };
+        let neighbour = self.neighbour(rank);
+        let is_due =
+            neighbour.told.is_none_or(|(told, at)| told != phase || cx.since(at) > interval);
+        let mut is_there = requester.knows(rank) && !requester.has_lost(rank);
+        if is_there && is_due {
+            requester.tell(cx, rank, &Ask::Status(phase), neighbour.silent_since.is_some());
+            neighbour.told = Some((phase, cx.now.awake));
+            neighbour.silent_since.get_or_insert(cx.now.awake);
+        }
+        is_there &= neighbour.silent_since.is_none_or(|since| cx.since(since) < cx.config.timeout);
+        if !is_there && !std::mem::replace(&mut neighbour.is_lost, true) && phase != Phase::Released
+        {
+            let place = requester.place(cx, rank);
+            log_later!(
+                Warn,
+                "rank {rank}{place} is lost, so rank {} shuts down without it",
+                cx.rank
+            );
+        }
+        is_there
+    }
+}
