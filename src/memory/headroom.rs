@@ -30,12 +30,20 @@ pub(crate) fn take(len: usize) -> Result<()> {
 fn check(len: usize) -> Result<()> {
     // The allocator may have room that the kernel does not see. It is asked second, since glibc
     // keeps more memory for good once it has mapped and freed a block of this size.
-    if !Mapping::would_fit(HEADROOM) && Vec::<u8>::new().try_reserve_exact(HEADROOM).is_err() {
+    if !Mapping::would_fit(HEADROOM) && !allocator_has(HEADROOM) {
         let cause = "this process has under 8 MiB left; drop results, or raise `ulimit -v`";
         return Err(no_memory(len, cause));
     }
     TAKEN.store(0, Relaxed);
     Ok(())
+}
+
+fn allocator_has(len: usize) -> bool {
+    let mut block = Vec::<u8>::new();
+    let has_it = block.try_reserve_exact(len).is_ok();
+    // The optimiser takes an allocation that nothing uses to have succeeded, and leaves it out.
+    std::hint::black_box(block);
+    has_it
 }
 
 /// An empty vector with room for `len` bytes.
@@ -45,4 +53,13 @@ pub(super) fn vector(len: usize) -> Result<Vec<u8>> {
     let mut vector = Vec::new();
     vector.try_reserve_exact(len).map_err(|error| no_memory(len, error))?;
     Ok(vector)
+}
+
+#[cfg(test)]
+mod tests {
+    /// Only a release build optimises enough to fail this.
+    #[test]
+    fn the_allocator_is_really_asked() {
+        assert!(super::allocator_has(100) && !super::allocator_has(1 << 60));
+    }
 }
