@@ -73,7 +73,9 @@ impl Views {
         if let Some(whole) = self.whole.get(&id).and_then(WeakBatch::upgrade) {
             return Ok(whole);
         }
-        let whole = map(file, 0..size, Quota::take_reserve(size)?)?;
+        // Published again and then lapsed, a bare mapping would be discarded while this table can
+        // still revive it. A guarded one never is.
+        let whole = map(file, 0..size, Quota::take_reserve(size)?)?.with_guard(());
         self.whole.insert(id, whole.downgrade());
         Ok(whole)
     }
@@ -101,5 +103,18 @@ mod tests {
         rustix::fs::fcntl_add_seals(&file, SEALS).unwrap();
         assert!(get(8192).unwrap_err().to_string().contains("wrong length"));
         assert_eq!(*get(4096).unwrap(), [0; 4096]);
+    }
+
+    #[test]
+    fn a_mapping_that_later_results_may_share_is_never_discarded() {
+        let mut batch = crate::memory::BatchMut::allocate(1 << 20, true).unwrap();
+        batch.fill(7);
+        let (batch, mut views) = (batch.freeze(), Views::default());
+        let mut get =
+            || batch.with_file(|file| views.whole(file, (0, 0), batch.len())).unwrap().unwrap();
+        let republished = get();
+        // SAFETY: it is the only handle, and is not read again.
+        unsafe { republished.discard() };
+        assert!(*get() == *batch);
     }
 }
