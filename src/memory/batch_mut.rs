@@ -2,12 +2,12 @@
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::{fmt, slice};
+use std::{fmt, io, slice};
 
 use super::batch::Storage;
 use super::carving::Piece;
 use super::mapping::{Mapping, check_len};
-use super::shared::UnsealedFile;
+use super::shared::{SealedFile, UnsealedFile};
 use super::{ALIGN, Batch, Meta, headroom};
 use crate::error::Result;
 
@@ -52,7 +52,7 @@ impl BatchMut {
             SHARED_FROM.. if shareable => match UnsealedFile::create(len) {
                 Ok(shared) => Memory::Shared(shared),
                 Err(error) => {
-                    log::info!("ranks on this host will copy a batch of {len} bytes: {error}");
+                    log_not_shared(len, &error);
                     return Self::allocate(len, false);
                 }
             },
@@ -120,9 +120,16 @@ impl BatchMut {
                 Err((mapping, quota)) => {
                     let private = frozen(Storage::View(mapping, quota));
                     // Readers on this host can map only a file of its own. Without one they copy.
-                    let Ok(mut copy) = Self::allocate(len, true) else { return private };
-                    copy.copy_from_slice(&private);
-                    copy.freeze()
+                    match SealedFile::copy_of(&private) {
+                        // SAFETY: the mapping covers the file, which nothing writes to any more.
+                        Ok(copy) => unsafe {
+                            Batch::new(copy.mapping.start(), len, Storage::Shared(copy))
+                        },
+                        Err(error) => {
+                            log_not_shared(len, &error);
+                            private
+                        }
+                    }
                 }
             },
         }
@@ -153,6 +160,10 @@ impl BatchMut {
             Memory::Unique(batch) => batch.start(),
         }
     }
+}
+
+fn log_not_shared(len: usize, cause: &io::Error) {
+    log::info!("ranks on this host will copy a batch of {len} bytes: {cause}");
 }
 
 impl Deref for BatchMut {

@@ -52,6 +52,14 @@ pub(super) struct UnsealedFile {
 
 impl UnsealedFile {
     pub fn create(len: usize) -> io::Result<Self> {
+        let unsealed = Self::unlisted(len)?;
+        fork::before_each_fork(make_all_private);
+        WRITING.lock().insert(unsealed.listed.0, (unsealed.file.as_raw_fd(), len));
+        Ok(unsealed)
+    }
+
+    /// One that a fork leaves shared, so no other thread may be able to reach it.
+    fn unlisted(len: usize) -> io::Result<Self> {
         let quota = Quota::take(len)?;
         let file =
             fs::memfd_create("batch-transport", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -63,9 +71,7 @@ impl UnsealedFile {
         }
         set_len(file.as_fd(), len)?;
         let mapping = Mapping::file(file.as_fd(), 0..len, FileMode::Write)?;
-        fork::before_each_fork(make_all_private);
         let listed = Listed(mapping.start().addr().get());
-        WRITING.lock().insert(listed.0, (file.as_raw_fd(), len));
         let unsealed = Self { listed, file, len, mapping, quota };
         unsealed.back_with_huge_pages(0);
         Ok(unsealed)
@@ -148,6 +154,16 @@ impl SealedFile {
             log::info!("cannot seal a batch, so ranks on this host will copy it: {error}");
         });
         Self { file: ForkSafe::new(sealed.ok().map(|()| file)), len, mapping, _quota }
+    }
+
+    /// A fork during the copy does not undo it.
+    pub fn copy_of(bytes: &[u8]) -> io::Result<Self> {
+        let UnsealedFile { listed, file, len, mapping, quota } =
+            UnsealedFile::unlisted(bytes.len())?;
+        drop(listed);
+        // SAFETY: the mapping is new, writable and at least this long.
+        unsafe { mapping.start().as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), len) };
+        Ok(Self::new(file, len, mapping, quota))
     }
 
     pub fn holds_exactly(&self, start: NonNull<u8>, len: usize) -> bool {

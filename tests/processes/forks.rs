@@ -59,6 +59,28 @@ fn host_parent_and_child_each_have_their_own_unpublished_batch() {
 }
 
 #[test]
+fn host_publishing_copies_once_however_often_another_thread_forks() {
+    const LEN: u64 = 64 * MIB;
+    let [owner, reader] = Path::Host.job("");
+    owner.run(|owner| {
+        let mut batch = owner.allocate(LEN as usize).unwrap();
+        pattern::fill(&mut batch, 1, 0);
+        fork(&mut (), |()| {}, |()| {});
+        let transport = Arc::clone(owner);
+        let publisher = std::thread::spawn(move || transport.publish_version(1, 1, batch).unwrap());
+        while !publisher.is_finished() {
+            fork(&mut (), |()| {}, |()| {});
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            // A mapping that moves while this is read may be listed twice.
+            assert!(maps.matches("memfd:batch-transport").count() <= 4, "the copies pile up");
+        }
+        publisher.join().unwrap();
+    });
+    reader.expect(&owner, 1, LEN, 1);
+    assert_eq!(reader.stats(|stats| stats.total.shared_bytes), LEN);
+}
+
+#[test]
 fn host_a_child_uses_what_it_inherited_whatever_the_other_threads_were_doing() {
     static IS_OVER: AtomicBool = AtomicBool::new(false);
     let [owner, reader] = Path::Host.job("");
