@@ -342,6 +342,17 @@ mod mistakes {
     }
 
     #[test]
+    fn serve_refuses_to_write_its_address_over_a_disk() {
+        use rustix::fs::{FileType, makedev, mknodat};
+        let (folder, _) = Folder::with_data(100);
+        // Only root may make one. No driver has the number 0.
+        let disk = folder.path("disk");
+        if mknodat(CWD, disk, FileType::BlockDevice, Mode::RWXU, makedev(0, 1)).is_ok() {
+            fails(&mut folder.command("serve --address-file disk data"), &["block device"]);
+        }
+    }
+
+    #[test]
     fn serve_spares_a_file_that_appears_while_it_loads() {
         let folder = Folder::new();
         mkfifoat(CWD, folder.path("slow"), Mode::RWXU).unwrap();

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use batch_transport::Address;
@@ -36,6 +37,9 @@ pub fn check(path: &Path) -> Result {
         Some(older) if older.len() > 0 && text_of(path)?.parse::<Address>().is_err() => {
             Err("it exists and holds no address; choose another --address-file, or remove it"
                 .into())
+        }
+        None if fs::metadata(path).is_ok_and(|special| special.file_type().is_block_device()) => {
+            Err("it is a block device; choose another --address-file".into())
         }
         // Opening a FIFO would wait for its reader, and closing it would end the reader's input.
         None if fs::metadata(path).is_ok_and(|special| !special.is_dir()) => Ok(()),
