@@ -114,14 +114,30 @@ impl Mapping {
     /// `address` must be that of a live mapping of the first `len` bytes of `file`.
     pub unsafe fn make_private(address: usize, len: usize, file: BorrowedFd<'_>) -> bool {
         let (to, len) = (ptr::without_provenance_mut::<c_void>(address), whole_pages(len));
-        // Made elsewhere first, since a call that fails may already have unmapped its target.
-        let private = Self::file(file, 0..len, FileMode::Read).ok().filter(Self::allow_writes);
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         // SAFETY: the target is the caller's, and gets the same contents in one step.
         let moved = |private: &Self| unsafe {
             libc::mremap(private.address(), len, len, flags, to) != libc::MAP_FAILED
         };
-        let is_private = private.filter(moved).map(mem::forget).is_some();
+        // SAFETY: as above.
+        let replace = |sharing: i32| unsafe {
+            let flags = sharing | libc::MAP_FIXED | libc::MAP_NORESERVE;
+            libc::mmap(to, len, READ_WRITE, flags, file.as_raw_fd(), 0) != libc::MAP_FAILED
+        };
+        // Made elsewhere first, since a call that fails may already have unmapped its target.
+        let is_private = match Self::file(file, 0..len, FileMode::Read) {
+            Ok(private) => {
+                Some(private).filter(Self::allow_writes).filter(moved).map(mem::forget).is_some()
+            }
+            // With no addresses to spare, it is made in place, and put back if that fails.
+            Err(_) => {
+                let is_private = replace(libc::MAP_PRIVATE);
+                if !is_private {
+                    replace(libc::MAP_SHARED);
+                }
+                is_private
+            }
+        };
         if !is_private {
             // SAFETY: the advice changes nothing in this process.
             unsafe { libc::madvise(to, len, libc::MADV_DONTFORK) };

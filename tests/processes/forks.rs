@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use batch_transport::testing::pattern;
 use batch_transport::{Bootstrap, Config, ErrorKind, Request};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
 
 use crate::support::*;
 
@@ -56,6 +56,25 @@ fn host_parent_and_child_each_have_their_own_unpublished_batch() {
         reader.expect(&owner, 1, len, 1);
     }
     assert_eq!(reader.stats(|stats| stats.total.shared_bytes), 6 * MIB + 1);
+}
+
+#[test]
+fn host_a_child_has_its_own_batch_even_with_no_addresses_to_spare() {
+    let [owner] = Path::Host.job("");
+    owner.run(|owner| {
+        let mut batch = owner.allocate(64 * MIB as usize).unwrap();
+        batch[0] = 1;
+        let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
+        let current = Some(pages * rustix::param::page_size() as u64 + 32 * MIB);
+        setrlimit(Resource::As, Rlimit { current, maximum: None }).unwrap();
+        let in_child = |batch: &mut batch_transport::BatchMut| {
+            assert_eq!(batch[0], 1);
+            batch[1] = 9;
+        };
+        fork(&mut batch, |batch| batch[0] = 2, in_child);
+        assert_eq!(batch[..2], [2, 0]);
+    });
 }
 
 #[test]
