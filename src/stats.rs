@@ -43,7 +43,7 @@ pub struct Counters {
     pub copied_bytes: u64,
     /// Bytes that this rank offered in its replies.
     pub served_bytes: u64,
-    /// Time that callers spent blocked on fetches.
+    /// Time that callers spent blocked on fetches. Only the built-in backends count it.
     pub blocked: Duration,
     /// Pins that readers have on this rank's batches now.
     pub pins: u64,

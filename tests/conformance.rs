@@ -62,7 +62,7 @@ fn fabric_bytes_that_differ_from_their_checksum_are_an_error() {
     assert_eq!(unfilled.error.kind(), ErrorKind::Checksum);
 }
 
-/// A backend from outside the crate: another one, with a say in each request.
+/// Another backend, with a say in each request.
 struct Wrapper {
     inner: Arc<dyn Transport>,
     tamper: Box<dyn Fn(&mut Request) + Send + Sync>,
@@ -124,16 +124,13 @@ impl Transport for Wrapper {
     }
 }
 
-mod outside {
-    use super::*;
-    conformance_tests!({
-        register_backend("outside", |config, bootstrap| {
-            let inner = open(Config { backend: "local".into(), ..config }, bootstrap)?;
-            Ok(Wrapper::around(inner, |_| ()))
-        })
-        .unwrap();
-        Suite::new(config("outside"))
-    });
+/// The suite leaves this out, since an outside backend does not see a caller block.
+#[test]
+fn time_spent_blocked_is_counted() {
+    let [_owner, reader] = open_ranks(&config("local")).unwrap();
+    let moment = std::time::Duration::from_millis(20);
+    assert!(!reader.fetch(Request::new(0, "never").min_version(0)).wait_timeout(moment));
+    assert!(reader.stats().total.blocked >= moment / 2);
 }
 
 /// The suite notices faults.
@@ -254,7 +251,8 @@ mod changing {
     #[test]
     fn ranges_come_from_one_generation_though_each_request_meets_a_new_one() {
         let starts = (0..200).map(|n| n * 10);
-        let spans = starts.clone().map(|start| start..start + 10);
+        // Open ranges are a request each.
+        let spans = starts.clone().map(|start| start..);
         let parts = reader(true, |_| true).fetch_ranges(request(), spans).wait().unwrap();
         for (part, start) in parts.iter().zip(starts) {
             pattern::verify(part, parts[0].meta().version, start).unwrap();

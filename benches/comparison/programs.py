@@ -149,6 +149,8 @@ class Mpi(Program):
             parameters |= {"pml": "ucx", "btl": "self", "osc": "^ucx"}
             parameters |= {"pml_ucx_tls": "any", "pml_ucx_devices": "any"}
             command += ["-x", "UCX_TLS=tcp,self", "-x", "UCX_NET_DEVICES=lo"]
+        if self.program == "mpi_rows":
+            parameters["osc"] = "pt2pt"
         for name, value in parameters.items():
             command += ["--mca", name, value]
         command += [tools.peer(self.program), f"sizes={listed(sizes)}", *self.options.split()]

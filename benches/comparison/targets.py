@@ -124,6 +124,18 @@ def stream(versions: list[str]) -> Targets:
         yield Target(label, together, (in_turn,), 5)
 
 
+def rows(versions: list[str]) -> Targets:
+    """4,096 short rows in one request, against MPI_Get with a vector type"""
+    # Of Open MPI's one-sided components, only pt2pt runs over its own tcp.
+    mpi = Mpi("tcp", program="mpi_rows")
+    for version in versions:
+        for size in (64, 512):
+            for form, bound in [("strided", 1), ("listed", None)]:
+                ours = Metric(Feature("rows", "tcp", version), field=f"{form}_{size}_us")
+                label = f"4,096 rows of {size} B on {version}, {form}, against MPI_Get"
+                yield Target(label, ours, (Metric(mpi, size),), bound)
+
+
 def host(versions: list[str]) -> Targets:
     """1 GiB on one host with every byte read, against MPI"""
     ours, row = Bench("auto", versions[-1]), "Same host, {} obtained and read, against"
@@ -275,7 +287,7 @@ def delay(versions: list[str]) -> Targets:
 
 
 Group = Callable[[list[str]], Targets]
-CORE: list[Group] = [tcp, footprint, stream, host, rails]
+CORE: list[Group] = [tcp, footprint, stream, rows, host, rails]
 GROUPS: dict[str, Group] = {
     group.__name__: group
     for group in [*CORE, tuned, reno, corners, shm, auto, engine, scale, exchange, ucx, delay]

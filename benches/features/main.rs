@@ -7,6 +7,7 @@
 //! It starts its own ranks, of which rank 0 owns the batches, and prints one line of JSON.
 
 mod footprint;
+mod rows;
 mod speed;
 
 // The ranks start, keep in step and check their bytes as those of `bench` do.
@@ -45,6 +46,8 @@ enum Scenario {
     Stream,
     /// 1,000 keys of 1 KiB in one call, against one after another
     ManyKeys,
+    /// 4,096 rows of 64 and of 512 B in one request, by a stride and by a list
+    Rows,
     /// 1 GiB into an empty pool
     FirstFetch,
     /// 64 B fetches beside a running fetch of 1 GiB from the same owner
@@ -82,6 +85,7 @@ fn run(scenario: Scenario) -> Result {
     let mut result = match scenario {
         Scenario::Stream => with_batches(team, &[4 * GIB], speed::stream),
         Scenario::ManyKeys => with_batches(team, &[1024; 1000], speed::many_keys),
+        Scenario::Rows => with_batches(team, &rows::SIZES, rows::rows),
         Scenario::FirstFetch => with_batches(team, &[GIB], speed::first_fetch),
         Scenario::Beside => with_batches(team, &[GIB, 64], speed::beside),
         Scenario::OneFetch => with_batches(team, &[GIB], footprint::one_fetch),

@@ -10,11 +10,11 @@ use crate::team::Team;
 use crate::terminal::Result;
 use crate::{OWNER, process, verify};
 
-fn micros_since(start: Instant) -> f64 {
+pub fn micros_since(start: Instant) -> f64 {
     start.elapsed().as_nanos() as f64 / 1e3
 }
 
-fn percentile(percent: usize, mut values: Vec<f64>) -> f64 {
+pub fn percentile(percent: usize, mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() * percent / 100]
 }

@@ -259,7 +259,9 @@ impl Requester {
         self.with_each(|session| session.tick(cx));
         self.sessions.retain(|token, session| {
             let known = self.routes.get(&session.links.rank);
-            let is_over = known.is_none_or(|(_, known)| known != token) && session.is_idle();
+            let is_over = known.is_none_or(|(_, known)| known != token) && session.is_idle()
+ // Its last releases may still be waiting for a connection.
+ && session.links.all.iter().all(|link| cx.outbox.queued_bytes(link.queue) == 0);
             if is_over {
                 session.say_goodbye(cx);
                 session.links.all.iter().for_each(|link| cx.outbox.close(link.queue));

@@ -75,13 +75,13 @@ impl Job {
             self.transport = Some(crate::open(self.config.clone(), bootstrap).unwrap());
         }
         (case.run)(self);
-        self.barrier();
+        self.meet();
         self.check_path();
         if case.setup == Setup::Shared {
             self.clear();
             self.settle();
         }
-        self.barrier();
+        self.meet();
     }
 
     fn check_path(&self) {
@@ -103,15 +103,16 @@ impl Job {
         self.control.gather(Ok(mine)).unwrap_or_else(|agreed| resume_unwind(Box::new(agreed)))
     }
 
-    pub fn barrier(&self) {
+    /// Waits for every rank, without the transport under test.
+    pub fn meet(&self) {
         self.gather(&[]);
     }
 
     /// Runs `work` when every rank has come this far, and returns when all have done it.
     pub fn together<R>(&self, work: impl FnOnce() -> R) -> R {
-        self.barrier();
+        self.meet();
         let result = work();
-        self.barrier();
+        self.meet();
         result
     }
 
@@ -145,13 +146,13 @@ impl Job {
     /// Offers one batch at version 1 as `key`, and waits for every rank to have done so.
     pub fn all_offer(&self, key: impl Into<Key>, len: usize) {
         self.offer(key, len, 1);
-        self.barrier();
+        self.meet();
     }
 
     /// Offers batch `n` under the key `n` at version `n`, and waits for every rank to have done so.
     pub fn all_offer_each(&self, lens: &[usize]) {
         lens.iter().zip(0..).for_each(|(&len, n)| self.offer(n, len, n));
-        self.barrier();
+        self.meet();
     }
 
     /// A request to the owner.
@@ -191,7 +192,7 @@ impl Job {
                 seen.len()
             };
             eventually("the number of versions seen", read, 20);
-            self.barrier();
+            self.meet();
         });
     }
 }

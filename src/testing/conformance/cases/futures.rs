@@ -9,7 +9,7 @@ pub fn a_fetch_can_be_awaited_without_a_runtime(job: &mut Job) {
     let mut later = job.fetch(job.ask("later").min_version(1));
     // The waker that counts is the last one given.
     assert!(Pin::new(&mut later).poll(&mut Context::from_waker(Waker::noop())).is_pending());
-    job.barrier();
+    job.meet();
     block_on(async {
         job.check(&job.fetch(job.ask("now")).await.unwrap(), 1, 0..MIB);
         job.offer("later", 100, 1);
@@ -81,7 +81,7 @@ pub fn bytes_move_while_both_sides_compute(job: &mut Job) {
         if ready.iter().all(|ready| ready == &[1]) {
             return;
         }
-        job.barrier();
+        job.meet();
     }
     panic!("a fetch moved only when the program called the transport");
 }

@@ -4,8 +4,10 @@ mod futures;
 mod options;
 mod peers;
 mod prefetch;
+mod selections;
 mod store;
 mod streams;
+mod versions;
 
 use std::io::Read as _;
 use std::pin::Pin;
@@ -91,6 +93,22 @@ macro_rules! conformance_cases {
             options::checksums_pass_for_batches_ranges_and_buffers: Shared,
             options::a_generation_that_is_gone_gives_changed: Shared,
             options::a_hold_keeps_its_generation_until_it_is_dropped: Shared,
+            selections::a_selection_gives_its_pieces_in_order_as_one_fetch: Shared,
+            selections::a_selection_fills_many_buffers_of_any_lengths: Shared,
+            selections::a_million_pieces_go_to_a_million_buffers: Shared,
+            selections::a_wrong_selection_or_size_is_an_error_before_anything_is_written: Shared,
+            selections::a_cancelled_fetch_gives_its_buffers_back_when_nothing_more_can_land: Shared,
+            selections::streams_and_prefetches_take_selections: Shared,
+            selections::selections_of_a_changing_batch_are_of_one_generation: Shared,
+            selections::a_list_of_buffers_is_published_as_one_batch: Shared,
+            versions::an_exact_version_is_waited_for_and_gives_changed_once_it_has_gone: Shared,
+            versions::a_publish_keeps_as_many_versions_as_it_says: Shared,
+            versions::a_lower_version_replaces_those_from_it_up: Shared,
+            versions::ranks_that_all_fetch_from_each_other_need_only_keep_two: Shared,
+            versions::keys_lists_what_is_published: Shared,
+            versions::a_barrier_waits_for_every_rank: Shared,
+            versions::a_barrier_outlasts_the_timeout_and_names_a_lost_rank: Tight,
+            versions::a_barrier_names_a_rank_that_shuts_down_instead: Own,
             streams::a_stream_gives_every_byte_in_order: Shared,
             streams::the_ways_to_read_a_stream_can_be_mixed: Shared,
             streams::a_stream_obeys_the_options_of_its_request: Shared,
@@ -109,6 +127,7 @@ macro_rules! conformance_cases {
             prefetch::a_consumer_may_keep_every_prefetched_batch: Shared,
             prefetch::a_prefetch_plans_again_for_a_batch_that_grew: Shared,
             prefetch::a_prefetch_waits_for_versions: Shared,
+            prefetch::a_prefetch_gets_a_version_that_is_removed_at_once: Shared,
             prefetch::every_rank_finds_a_placed_key_at_its_owner: Shared,
             peers::a_transport_knows_its_place_in_the_job: Shared,
             peers::an_unknown_rank_is_an_error: Shared,

@@ -178,6 +178,6 @@ pub fn a_hold_keeps_its_generation_until_it_is_dropped(job: &mut Job) {
             let error = || job.get(gone.clone()).err().map(|error| error.kind());
             eventually("the error after the hold", error, Some(ErrorKind::Changed));
         }
-        job.barrier();
+        job.meet();
     }
 }

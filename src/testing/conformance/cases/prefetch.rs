@@ -91,6 +91,18 @@ pub fn a_prefetch_waits_for_versions(job: &mut Job) {
     job.check(&batches.next().unwrap().unwrap(), 1, 5..LEN);
 }
 
+pub fn a_prefetch_gets_a_version_that_is_removed_at_once(job: &mut Job) {
+    let mut batches =
+        job.prefetch([job.ask("brief").min_version(1).deadline(PATIENCE)], LEN as u64);
+    // The answer to a later request shows that the owner has this one.
+    fails(job.get(job.ask("missing")), ErrorKind::NotFound);
+    job.together(|| {
+        job.offer("brief", LEN, 1);
+        job.remove("brief");
+    });
+    job.check(&batches.next().unwrap().unwrap(), 1, 0..LEN);
+}
+
 pub fn every_rank_finds_a_placed_key_at_its_owner(job: &mut Job) {
     let mut placement = job.placement().unwrap();
     placement.extend((0..4).map(|key| (key, 1)));

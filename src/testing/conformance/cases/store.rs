@@ -86,7 +86,7 @@ pub fn allocated_memory_is_zeroed_and_aligned(job: &mut Job) {
         // Leaves bytes behind in whatever the backend reuses.
         job.all_offer("dirt", len);
         job.get(job.ask("dirt")).unwrap();
-        job.barrier();
+        job.meet();
         job.remove("dirt");
         let batch = job.allocate(len).unwrap();
         assert_eq!(batch.as_ptr().addr() % 64, 0);

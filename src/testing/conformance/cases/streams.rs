@@ -221,15 +221,19 @@ pub fn several_ranges_come_in_the_order_asked(job: &mut Job) {
 }
 
 pub fn several_ranges_of_a_changing_batch_are_of_one_generation(job: &mut Job) {
+    use std::ops::Bound::{Excluded, Included, Unbounded};
     job.all_offer("moving", 100 * KIB);
     job.race(
         |version| job.offer("moving", 100 * KIB, version),
         || {
-            let spans = (0..100).map(|n| n * 1000..n * 1000 + 10);
+            // An open range is a request of its own.
+            let short = (0..100).map(|n| (Included(n * 1000), Excluded(n * 1000 + 10)));
+            let spans = short.chain([(Included(100 * KIB as u64 - 10), Unbounded)]);
             let parts = job.fetch_ranges(job.ask("moving"), spans).wait().unwrap();
             let version = parts[0].meta().version;
-            for (n, part) in parts.iter().enumerate() {
-                job.check(part, version, n * 1000..n * 1000 + 10);
+            for (start, part) in (0..100).map(|n| n * 1000).chain([100 * KIB - 10]).zip(&parts) {
+                job.check(part, version, start..start + 10);
+                assert_eq!(part.as_ptr().addr() % 64, 0);
             }
             Some(version)
         },
