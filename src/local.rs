@@ -116,7 +116,7 @@ impl Nic for LocalNic {
             std::mem::take(&mut state.0)
         };
         for Packet { bytes, shared, .. } in packets {
-            let shared = shared.map(Attachment::Batch);
+            let shared = shared.map(|batch| Attachment::Batch(*batch));
             sink(Event::Packet(Arrival { bytes: &bytes, lent: None, shared }));
         }
         Ok(true)

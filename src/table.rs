@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// A table with room for this many entries is too small to be worth shrinking.
 const SMALL: usize = 1024;
 
-fn is_sparse(len: usize, capacity: usize) -> bool {
+pub(crate) fn is_sparse(len: usize, capacity: usize) -> bool {
     capacity > SMALL && len < capacity / 8
 }
 

@@ -3,6 +3,7 @@
 //! The protocol knows fetches and buffers only by id. This carries out its actions on them.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -58,6 +59,37 @@ pub(super) fn closing() -> Error {
 fn reject(cx: &mut Context, owner: Rank, resolver: &mut Resolver, error: Error) {
     cx.ledger.of(owner).errors += 1;
     resolver.set(Err(error));
+}
+
+impl Pending {
+    /// Counts the result of a fetch that has left the table, and hands it over.
+    #[inline(always)]
+    fn resolve(
+        &mut self,
+        cx: &mut Context,
+        deadlines: &mut BTreeSet<(Duration, FetchId)>,
+        fetch: FetchId,
+        delivered: Delivered,
+    ) {
+        if let Some(deadline) = &self.deadline {
+            deadlines.remove(&(deadline.0, fetch));
+        }
+        let batch = match (&self.task, delivered.result) {
+            (Some(Running::Failing(error)), _) => {
+                return reject(cx, self.owner, &mut self.resolver, error.clone());
+            }
+            (_, Err(error)) => return reject(cx, self.owner, &mut self.resolver, error),
+            (_, Ok(batch)) => batch,
+        };
+        let counters = cx.ledger.of(self.owner);
+        counters.fetches += 1;
+        *match delivered.path {
+            Path::Fabric => &mut counters.fabric_bytes,
+            Path::Shared => &mut counters.shared_bytes,
+            Path::Copied => &mut counters.copied_bytes,
+        } += delivered.len as u64;
+        self.resolver.set(Ok(batch));
+    }
 }
 
 impl Fetches {
@@ -281,14 +313,20 @@ impl Fetches {
     #[inline]
     pub fn deliver_offer(&mut self, cx: &mut Context, offer: Offer, batch: Batch, path: Path) {
         let Offer { fetch, meta, checksum, pieces, .. } = offer;
-        let Some(pending) = self.pending.get_mut(&fetch) else { return };
+        let Entry::Occupied(mut entry) = self.pending.entry(fetch) else { return };
+        let pending = entry.get_mut();
         // A rank's own whole batch is the very memory that it published, aligned or not.
         let is_own = pending.owner == cx.rank && batch.len() as u64 == meta.size;
         let is_final =
             pieces.is_none() && !pending.has_destination && (batch.is_aligned() || is_own);
         if is_final && checksum.is_none() {
             let (len, result) = (batch.len(), Ok(batch.with_meta(meta)));
-            return self.on_delivered(cx, fetch, Delivered { result, path, len });
+            return entry.remove().resolve(
+                cx,
+                &mut self.deadlines,
+                fetch,
+                Delivered { result, path, len },
+            );
         }
         let checksums = Vec::from_iter(checksum.map(|sum| (0..batch.len(), sum)));
         let bytes = match is_final {
@@ -322,21 +360,9 @@ impl Fetches {
 
     #[inline]
     pub fn on_delivered(&mut self, cx: &mut Context, fetch: FetchId, delivered: Delivered) {
-        let Some(Pending { resolver, owner, task, .. }) = &mut self.take(fetch) else { return };
-        let batch = match (task.take(), delivered.result) {
-            (Some(Running::Failing(error)), _) | (_, Err(error)) => {
-                return reject(cx, *owner, resolver, error);
-            }
-            (_, Ok(batch)) => batch,
-        };
-        let counters = cx.ledger.of(*owner);
-        counters.fetches += 1;
-        *match delivered.path {
-            Path::Fabric => &mut counters.fabric_bytes,
-            Path::Shared => &mut counters.shared_bytes,
-            Path::Copied => &mut counters.copied_bytes,
-        } += delivered.len as u64;
-        resolver.set(Ok(batch));
+        if let Some(mut pending) = self.pending.remove(&fetch) {
+            pending.resolve(cx, &mut self.deadlines, fetch, delivered);
+        }
     }
 
     /// Frees what a burst of fetches has left in the tables.

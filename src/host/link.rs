@@ -82,7 +82,7 @@ impl Link {
     }
 
     pub fn send(&mut self, packet: &Packet) -> Result<(), Refusal> {
-        self.submit(PACKET, &packet.bytes, packet.shared.as_ref())
+        self.submit(PACKET, &packet.bytes, packet.shared.as_deref())
     }
 
     pub fn read(&mut self, source: Remote, chunk: Chunk, id: ReadId) -> Result<(), Refusal> {

@@ -32,7 +32,10 @@ impl End {
     }
 
     fn send(&mut self, peer: Handle, bytes: &[u8], shared: Option<Batch>) -> Result<(), Refusal> {
-        self.nic.send(peer, &mut Packet { bytes: bytes.to_vec(), shared, tail: None })
+        self.nic.send(
+            peer,
+            &mut Packet { bytes: bytes.to_vec(), shared: shared.map(Box::new), tail: None },
+        )
     }
 
     fn expose(&self, batch: Batch) -> (Remote, Exposed) {

@@ -68,14 +68,15 @@ pub(crate) struct Traits {
     pub has_ports: bool,
 }
 
-/// Control messages for one peer, sent as one tagged message.
+/// Control messages for one peer, sent as one tagged message. Most have nothing but `bytes`, and the
+/// boxes keep those cheap to move.
 #[derive(Default)]
 pub(crate) struct Packet {
     pub bytes: Vec<u8>,
     /// A whole batch to attach, if the NIC's [`Sharing`] covers it.
-    pub shared: Option<Batch>,
+    pub shared: Option<Box<Batch>>,
     /// The packet's last bytes, if they are more than [`Traits::lends_past`].
-    pub tail: Option<Batch>,
+    pub tail: Option<Box<Batch>>,
 }
 
 impl Packet {

@@ -94,7 +94,7 @@ impl ReceiveBuffers {
 
 /// Where the bytes of a send stay until it completes.
 pub(super) enum Outgoing {
-    Vector { bytes: Vec<u8>, _tail: Option<Batch> },
+    Vector { bytes: Vec<u8>, _tail: Option<Box<Batch>> },
     Slot(usize),
 }
 
@@ -126,7 +126,10 @@ impl SendBuffers {
     ) -> Result<Outgoing, E> {
         match self {
             Self::Swapping { spare } => {
-                post(Buffer { memory: NonNull::from(&bytes[..]), descriptor: 0 }, tail.as_deref())?;
+                post(
+                    Buffer { memory: NonNull::from(&bytes[..]), descriptor: 0 },
+                    tail.as_ref().map(|tail| &tail[..]),
+                )?;
                 let bytes = mem::replace(bytes, spare.pop().unwrap_or_default());
                 Ok(Outgoing::Vector { bytes, _tail: tail.take() })
             }

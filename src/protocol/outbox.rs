@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
 use super::wire::{Header, MAX_MESSAGE, Message, Token};
 use super::{Backoff, Now, Rail};
@@ -17,8 +18,9 @@ const MAX_SPARES: usize = 32;
 /// How long a message that nobody waits for may wait to share a packet with the next.
 const LINGER: Duration = Duration::from_micros(200);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct QueueId(u64);
+/// A later queue may have the id of one that has closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct QueueId(usize);
 
 /// Who is at the other end of a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,10 +63,9 @@ struct Queue {
 
 #[derive(Default)]
 pub(crate) struct Outbox {
-    queues: FxHashMap<QueueId, Queue>,
+    queues: Slab<Queue>,
     /// The queues that each rail knows by each handle.
     by_handle: FxHashMap<(usize, Handle), Vec<QueueId>>,
-    last_id: u64,
     /// The queues that have packets or are closing, and are not `stuck`.
     pending: Vec<QueueId>,
     /// The queues that were refused, by when to try them again. A flush looks at none before that.
@@ -99,9 +100,7 @@ impl Outbox {
             is_pending: false,
             is_closing: false,
         };
-        self.last_id += 1;
-        self.queues.insert(QueueId(self.last_id), queue);
-        QueueId(self.last_id)
+        QueueId(self.queues.insert(queue))
     }
 
     /// The queue goes after one more try at sending what it has.
@@ -113,7 +112,7 @@ impl Outbox {
 
     /// Has the next flush try a queue, if it is stuck.
     fn retry(&mut self, id: QueueId) {
-        if let Some(Backoff { since, retry_at }) = self.queues[&id].refused
+        if let Some(Backoff { since, retry_at }) = self.queues[id.0].refused
             && self.stuck.remove(&(retry_at, id))
         {
             self.crowded_out.remove(&(since, id));
@@ -123,11 +122,11 @@ impl Outbox {
 
     #[inline]
     fn make_pending<'a>(
-        queues: &'a mut FxHashMap<QueueId, Queue>,
+        queues: &'a mut Slab<Queue>,
         pending: &mut Vec<QueueId>,
         id: QueueId,
     ) -> &'a mut Queue {
-        let queue = queues.get_mut(&id).expect("a queue is not used after it is closed");
+        let queue = &mut queues[id.0];
         if !std::mem::replace(&mut queue.is_pending, true) {
             pending.push(id);
         }
@@ -174,8 +173,8 @@ impl Outbox {
         let before = packet.len();
         match enclosure {
             Enclosure::None => {}
-            Enclosure::Pages(batch) => packet.shared = Some(batch),
-            Enclosure::Tail(bytes) => packet.tail = Some(bytes),
+            Enclosure::Pages(batch) => packet.shared = Some(Box::new(batch)),
+            Enclosure::Tail(bytes) => packet.tail = Some(Box::new(bytes)),
         }
         match packet.tail {
             Some(_) => message.encode_head(&mut packet.bytes),
@@ -186,7 +185,7 @@ impl Outbox {
 
     /// Sends a message a moment later, which keeps its system call out of the caller's wait.
     pub(super) fn send_soon<'m>(&mut self, id: QueueId, message: &impl Message<'m>, now: Now) {
-        let queue = &self.queues[&id];
+        let queue = &self.queues[id.0];
         let until = if queue.packets.is_empty() { now.awake + LINGER } else { queue.linger_until };
         self.send(id, message);
         Self::make_pending(&mut self.queues, &mut self.pending, id).linger_until = until;
@@ -194,39 +193,41 @@ impl Outbox {
 
     /// Whether earlier packets are still stuck, so that sending them again would be pointless.
     pub(super) fn is_stuck(&self, id: QueueId) -> bool {
-        self.queues[&id].refused.is_some()
+        self.queues[id.0].refused.is_some()
     }
 
     pub(super) fn handle(&self, id: QueueId) -> Option<Handle> {
-        self.queues[&id].to.handle
+        self.queues[id.0].to.handle
     }
 
     pub fn recipient(&self, id: QueueId) -> &Recipient {
-        &self.queues[&id].to
+        &self.queues[id.0].to
     }
 
     /// The bytes of the packets that wait on a queue.
     pub fn queued_bytes(&self, id: QueueId) -> usize {
-        self.queues[&id].queued_bytes
+        self.queues[id.0].queued_bytes
     }
 
     /// Everyone whom `rail` knows as `handle`.
     pub fn parties(&self, rail: usize, handle: Handle) -> Vec<Party> {
         let ids = self.by_handle.get(&(rail, handle)).into_iter().flatten();
-        ids.map(|id| self.queues[id].to.party).collect()
+        ids.map(|id| self.queues[id.0].to.party).collect()
     }
 
     /// A requester that has stopped must not keep a batch past its lease. If it goes on and finds
     /// no pages with a reply, it asks again.
     pub(super) fn drop_attachments(&mut self, id: QueueId) {
-        let queue = self.queues.get_mut(&id).expect("a queue is not used after it is closed");
+        let queue = &mut self.queues[id.0];
         queue.packets.iter_mut().for_each(|packet| packet.shared = None);
     }
 
     /// Frees what a burst has left behind.
     pub fn shrink(&mut self) {
-        self.queues.values_mut().for_each(|queue| table::shrink_queue(&mut queue.packets));
-        table::shrink(&mut self.queues);
+        self.queues.iter_mut().for_each(|(_, queue)| table::shrink_queue(&mut queue.packets));
+        if table::is_sparse(self.queues.len(), self.queues.capacity()) {
+            self.queues.shrink_to_fit();
+        }
         table::shrink(&mut self.by_handle);
     }
 
@@ -259,7 +260,7 @@ impl Outbox {
             self.retry(id);
         }
         self.pending.retain(|id| {
-            let queue = self.queues.get_mut(id).expect("pending queues exist");
+            let queue = &mut self.queues[id.0];
             if queue.linger_until > now.awake && queue.refused.is_none() {
                 return true;
             }
@@ -290,7 +291,7 @@ impl Outbox {
                         self.by_handle.remove(&endpoint);
                     }
                 }
-                self.queues.remove(id);
+                self.queues.remove(id.0);
                 return false;
             }
             if queue.refused.is_some_and(|backoff| now.awake - backoff.since > patience) {
@@ -312,7 +313,7 @@ impl Outbox {
 
     /// When, in awake time, [`flush`](Self::flush) next has something to offer.
     pub fn due_at(&self) -> Option<Duration> {
-        let pending = self.pending.iter().map(|id| self.queues[id].linger_until);
+        let pending = self.pending.iter().map(|id| self.queues[id.0].linger_until);
         pending.chain(self.stuck.first().map(|&(at, _)| at)).min()
     }
 }

@@ -38,7 +38,7 @@ fn a_lent_tail_arrives_with_its_packet_and_is_let_go() {
     for len in [lends_past.saturating_add(1), inline].into_iter().filter(|_| lends_past < inline) {
         let tail = Batch::copy_from(&pattern(len)).unwrap();
         let lent = tail.downgrade();
-        let mut packet = Packet { bytes: b"head".into(), shared: None, tail: Some(tail) };
+        let mut packet = Packet { bytes: b"head".into(), shared: None, tail: Some(tail.into()) };
         pair.run_until(|pair| pair.requester.nic.send(pair.peer, &mut packet).is_ok());
         assert!(packet.tail.is_none() && lent.upgrade().is_some());
         pair.run_until(|pair| !pair.owner.packets.is_empty() && lent.upgrade().is_none());

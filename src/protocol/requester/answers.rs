@@ -225,7 +225,7 @@ impl Session {
     ) -> Result<()> {
         let Offer { fetch, id, meta, .. } = offer;
         let pin = offer.pin.filter(|_| term >= Duration::from_millis(1));
-        let lease = Lease { pin: pin.ok_or_else(|| nonsense("no lease"))?, term, confirmed };
+        let lease = Lease::new(pin.ok_or_else(|| nonsense("no lease"))?, term, confirmed);
         let options = self.fetches[&fetch].options;
         let stage = if options.hold {
             // A hold is delivered now, and lasts until the result is dropped.
@@ -292,7 +292,7 @@ impl Session {
             && let Stage::Holding(lease) | Stage::Reading(lease, _) = &mut attempt.stage
             && lease.pin == pin
         {
-            lease.confirmed = lease.confirmed.max(stamp);
+            lease.confirm(stamp);
             if stamp >= attempt.asked_at.real {
                 attempt.unanswered = 0;
             }

@@ -12,14 +12,28 @@ pub(super) struct Lease {
     pub pin: PinId,
     pub term: Duration,
     /// When we sent the latest trigger or renewal that the owner has acknowledged.
-    pub confirmed: Stamp,
+    confirmed: Stamp,
+    safe_until: Duration,
 }
 
 impl Lease {
-    /// Whether the pin is sure to have held at `time`. The owner heard from us after `confirmed`
-    /// and keeps the pin a full term from then; the last quarter allows for its clock running fast.
+    pub fn new(pin: PinId, term: Duration, stamp: Stamp) -> Self {
+        let mut lease = Self { pin, term, confirmed: stamp, safe_until: stamp };
+        lease.confirm(stamp);
+        lease
+    }
+
+    /// The owner heard from us after `stamp`, and keeps the pin a full term from then. The last
+    /// quarter allows for its clock running fast.
+    pub fn confirm(&mut self, stamp: Stamp) {
+        self.confirmed = self.confirmed.max(stamp);
+        self.safe_until = self.confirmed + (self.term - self.term / 4);
+    }
+
+    /// Whether the pin is sure to have held at `time`.
+    #[inline]
     pub fn covers(&self, time: Duration, suspect_at: Stamp) -> bool {
-        self.confirmed > suspect_at && time < self.confirmed + (self.term - self.term / 4)
+        self.confirmed > suspect_at && time < self.safe_until
     }
 }
 

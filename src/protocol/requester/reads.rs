@@ -147,7 +147,8 @@ impl Session {
             self.refused = None;
             transfer.turn_used = (transfer.turn_used + 1) % TURN;
             if transfer.turn_used == 0 {
-                self.turns.rotate_left(1);
+                let id = self.turns.pop_front();
+                self.turns.push_back(id.expect("it has had its turn"));
             }
         }
         self.refused = (busy != 0).then(|| Backoff::after(self.refused, cx.now));
@@ -163,9 +164,8 @@ impl Session {
     ) {
         let attempt = self.attempts.get_mut(&id).expect("an attempt outlives its reads");
         let Stage::Reading(_, transfer) = &mut attempt.stage else { unreachable!() };
-        let at = transfer.reads.iter().position(|it| it.id == read);
-        let Read { link: at, part, .. } =
-            at.and_then(|at| transfer.reads.remove(at)).expect("it was posted");
+        let at = transfer.reads.iter().position(|it| it.id == read).expect("it was posted");
+        let Read { link: at, part, .. } = transfer.reads.swap_remove_front(at).expect("just seen");
         let links = &mut self.links;
         let link = &mut links.all[at];
         let rail = &mut cx.rails[link.rail];

@@ -93,11 +93,14 @@ impl Session {
             return Err(Error::new(ErrorKind::Limit, message));
         }
         table::reserve(&mut self.fetches)?;
-        self.fetches.insert(fetch, FetchState::new(request, has_destination, cx.now));
-        match self.queue.is_empty() && self.active < MAX_ACTIVE {
-            true => self.start(cx, fetch),
-            false => self.queue.push_back(fetch),
+        let mut state = FetchState::new(request, has_destination, cx.now);
+        if self.queue.is_empty() && self.active < MAX_ACTIVE {
+            Self::start(cx, &self.links, &mut self.attempts, fetch, &mut state)?;
+            self.active += 1;
+        } else {
+            self.queue.push_back(fetch);
         }
+        self.fetches.insert(fetch, state);
         Ok(())
     }
 
@@ -105,20 +108,28 @@ impl Session {
         while self.active < MAX_ACTIVE
             && let Some(fetch) = self.queue.pop_front()
         {
-            self.start(cx, fetch);
+            // It may have ended while it queued.
+            let Some(state) = self.fetches.get_mut(&fetch) else { continue };
+            match Self::start(cx, &self.links, &mut self.attempts, fetch, state) {
+                Ok(()) => self.active += 1,
+                Err(error) => self.fail(cx, fetch, error),
+            }
         }
     }
 
-    /// Triggers a new attempt, unless the fetch has ended while it queued.
-    fn start(&mut self, cx: &mut Context, fetch: FetchId) {
-        if let Err(error) = table::reserve(&mut self.attempts) {
-            return self.fail(cx, fetch, error);
-        }
-        let Some(state) = self.fetches.get_mut(&fetch) else { return };
+    /// Triggers a new attempt.
+    #[inline(always)]
+    fn start(
+        cx: &mut Context,
+        links: &Links,
+        attempts: &mut FxHashMap<RequestId, Attempt>,
+        fetch: FetchId,
+        state: &mut FetchState,
+    ) -> Result<()> {
+        table::reserve(attempts)?;
         let id = RequestId(cx.next_id());
         state.attempt = Some(id);
-        self.active += 1;
-        self.links.send(cx, &state.trigger(id, cx.now.real));
+        links.send(cx, &state.trigger(id, cx.now.real));
         let attempt = Attempt {
             fetch,
             stage: Stage::Triggered,
@@ -129,7 +140,8 @@ impl Session {
             asked_at: cx.now,
             unanswered: 1,
         };
-        self.attempts.insert(id, attempt);
+        attempts.insert(id, attempt);
+        Ok(())
     }
 
     /// Sends an attempt's trigger again or, once it has a pin, a renewal.

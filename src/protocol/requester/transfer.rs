@@ -94,7 +94,7 @@ impl Transfer {
     }
 
     /// What it can do now. Without `has_pack_room`, it may still have one pack.
-    #[inline]
+    #[inline(always)]
     pub fn next_step(&self, has_pack_room: bool) -> Option<Step> {
         if self.must_restart.is_some() {
             return None;

@@ -54,7 +54,7 @@ impl<'a> Reply<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode(r: &mut Reader<'a>) -> Option<Self> {
         let fixed = &mut Reader(r.bytes(41)?);
         let (id, stamp) = (id(fixed)?, time(fixed)?);
@@ -140,7 +140,7 @@ impl<'a> Message<'a> for Answer<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode_fields(tag: u8, r: &mut Reader<'a>) -> Option<Self> {
         Some(match tag {
             answer::REPLY => Self::Reply(Reply::decode(r)?),

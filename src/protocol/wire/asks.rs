@@ -42,7 +42,7 @@ impl Trigger {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode(r: &mut Reader<'_>) -> Option<Self> {
         let (id, stamp) = (id(r)?, time(r)?);
         let flags = r.u32().filter(|flags| flags & !option::KNOWN == 0)?;
@@ -94,7 +94,7 @@ impl Message<'_> for Ask {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode_fields(tag: u8, r: &mut Reader<'_>) -> Option<Self> {
         Some(match tag {
             ask::TRIGGER => Self::Trigger(Trigger::decode(r)?),

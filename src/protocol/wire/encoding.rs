@@ -44,7 +44,7 @@ pub(crate) trait Message<'a>: Sized {
     }
 
     /// The packet's next message that this rank understands.
-    #[inline]
+    #[inline(always)]
     fn decode(packet: &mut Reader<'a>) -> Option<Self> {
         loop {
             let head = packet.u32()?;
@@ -112,7 +112,7 @@ impl<'a> Header<'a> {
         out
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decode(r: &mut Reader<'a>) -> Option<Self> {
         match (r.u8()?, r.u8()?, Token(r.u64()?)) {
             (WIRE_VERSION, header::ASKS, token) => Some(Self::Ask {
