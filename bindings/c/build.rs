@@ -16,6 +16,7 @@ fn generate_header() {
     println!("cargo::rerun-if-changed=src\ncargo::rerun-if-changed=cbindgen.toml");
     let config = cbindgen::Config::from_file("cbindgen.toml").expect("valid settings");
     let builder = cbindgen::Builder::new().with_config(config).with_src("src/lib.rs");
+    let builder = builder.with_trailer(include_str!("src/sized.h").trim());
     let out = std::env::var("OUT_DIR").expect("set by cargo") + "/batch_transport.h";
     builder.generate().expect("source that cbindgen understands").write_to_file(out);
 }

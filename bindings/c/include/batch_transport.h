@@ -4,10 +4,13 @@
 //          On failure, a handle that it would have given is set to NULL.
 // Pointers A NULL argument is BT_INVALID_INPUT unless the function allows it, or its length is 0.
 //          The *_free functions and bt_close ignore NULL. Any other pointer must be valid.
-//          Keys, requests and strings are copied before the call returns.
+//          Keys, requests, lists and strings are copied before the call returns.
 // Handles  A function that "takes" a handle frees it, whether it succeeds or not.
 // Threads  Many threads may pass one handle as const at the same time. Passing it as non-const
 //          needs it to be in use nowhere else.
+// Sizes    Call a function named *_sized without that suffix and without its last arguments, the
+//          sizes. The end of this file passes them, so that structs can grow. Start each struct
+//          that you fill from an initializer, which sets the fields that you do not name to 0.
 // Times    Seconds. A wait of 0 or less does not block, and one of BT_FOREVER has no limit.
 // Callbacks must return normally: no C++ exception, no longjmp.
 
@@ -23,14 +26,18 @@
 // As a time to wait: no limit.
 #define BT_FOREVER 1e300
 
+// The most ranges in a request, and the most segments in a list. A stride may have more pieces.
+#define BT_MAX_PIECES 16777216
+
 // As the end of a range: the end of the batch.
 #define BT_TO_END 18446744073709551615ull
 
 // Option: fetch only `range`. A range past the end is BT_OUT_OF_RANGE.
 #define BT_RANGE 1
 
-// Option: wait until the key exists at `min_version` or later; 0 waits until it exists. The wait
-// lasts as long as the owner is alive and not shutting down.
+// Option: wait until the key exists at `min_version` or later, and take the newest; 0 waits until
+// it exists. The wait lasts as long as the owner is alive and not shutting down. For the bytes of
+// one iteration, use BT_VERSION.
 #define BT_MIN_VERSION 2
 
 // Option: accept only `generation`. If it is neither published nor held, give BT_CHANGED.
@@ -51,6 +58,20 @@
 // Option: like BT_META_ONLY, and keep the generation readable by BT_GENERATION, even if it is
 // replaced or removed, until the future and its batch are freed.
 #define BT_HOLD 128
+
+// Option: accept exactly `version`, and wait until it is published. Once the key has gone past it
+// or has been removed, give BT_CHANGED, unless the owner keeps it: see bt_publication.
+#define BT_VERSION 256
+
+// Option: fetch only `ranges`, one after another in the order given. They may overlap. One past
+// the end is BT_OUT_OF_RANGE.
+#define BT_RANGES 512
+
+// Option: like BT_RANGES, for the pieces of `strided`.
+#define BT_STRIDED 1024
+
+// Option: like BT_MAX_LEN for `exact_len`, and fewer bytes are BT_INVALID_INPUT.
+#define BT_EXACT_LEN 2048
 
 // bt_stream_seek: from the stream's first byte. The three have the values of <stdio.h>.
 #define BT_SEEK_SET 0
@@ -88,7 +109,7 @@ typedef enum bt_status {
     BT_OK = 0,
     // The wait ended first. The work goes on.
     BT_PENDING = 1,
-    // A stream or a prefetch has given everything.
+    // A stream, a prefetch or a list of futures has given everything.
     BT_END = 2,
     // The owner has no batch under the key. An empty batch is not this.
     BT_NOT_FOUND = -1,
@@ -98,9 +119,9 @@ typedef enum bt_status {
     BT_PEER_LOST = -3,
     // No address is known for the rank.
     BT_UNKNOWN_RANK = -4,
-    // The generation that was asked for is gone.
+    // The version or generation that was asked for is gone.
     BT_CHANGED = -5,
-    // A range ends past the end of the batch.
+    // A selection ends past the end of the batch.
     BT_OUT_OF_RANGE = -6,
     // The bytes do not fit the caller's memory or the request's max_len.
     BT_TOO_LARGE = -7,
@@ -133,8 +154,11 @@ typedef struct bt_batch bt_batch;
 // Zeroed, 64-byte aligned memory to fill in place and then publish.
 typedef struct bt_buffer bt_buffer;
 
-// A fetch in flight, and then its result. The bytes move whether or not anyone waits.
+// A fetch or a barrier in flight, and then its result. It goes on whether or not anyone waits.
 typedef struct bt_future bt_future;
+
+// The keys that a rank had at one moment. It may outlive its transport.
+typedef struct bt_key_list bt_key_list;
 
 // Finds a key's owner: from a table, else from a hash that is the same on every platform and in
 // every release. Each rank builds its own, with the same entries.
@@ -177,6 +201,39 @@ typedef struct bt_key {
 // peer's transfer may still touch.
 typedef void (*bt_release_fn)(void *context);
 
+// A publish to be made. Its bytes come from exactly one of `data`, `buffer`, `writer` and `batch`.
+typedef struct bt_publication {
+    // The batch's key.
+    struct bt_key key;
+    // A number that requests with BT_VERSION or BT_MIN_VERSION wait for. It replaces the key's
+    // versions from this number up, so a lower number than the last starts the count again.
+    uint64_t version;
+    // How many versions of the key stay for BT_VERSION, this one included. 0 means 1.
+    uint32_t keep;
+    // Bytes to copy, or with `release` to lend as bt_publish_memory does. "" is an empty batch.
+    const void *data;
+    // The length of `data`.
+    size_t len;
+    // NULL, or the function that says when `data` is the caller's again.
+    bt_release_fn release;
+    // For `release`.
+    void *context;
+    // As for bt_publish_buffer. The call takes it.
+    struct bt_buffer *buffer;
+    // As for bt_publish_writer. The call takes it.
+    struct bt_writer *writer;
+    // As for bt_publish_batch.
+    const struct bt_batch *batch;
+} bt_publication;
+
+// One of a list of the caller's buffers.
+typedef struct bt_segment {
+    // Its first byte, which may be NULL if it has none.
+    void *data;
+    // How many bytes it has.
+    size_t len;
+} bt_segment;
+
 // What the owner says about the batch that some bytes came from.
 typedef struct bt_meta {
     // The size of the whole batch, even if only a range was fetched.
@@ -195,8 +252,21 @@ typedef struct bt_range {
     uint64_t end;
 } bt_range;
 
+// `count` pieces of `length` bytes, such as some of the columns of a matrix.
+typedef struct bt_stride {
+    // The first byte of the first piece.
+    uint64_t start;
+    // The bytes in each piece.
+    uint64_t length;
+    // The bytes from the start of one piece to the start of the next.
+    uint64_t stride;
+    // How many pieces there are.
+    uint64_t count;
+} bt_stride;
+
 // A fetch to be made. With the rest left 0, `owner` and `key` ask for the whole batch as it is
-// now. A later field that is not 0 without its option is an error.
+// now. A later field that is not 0 without its option is an error. So is more than one of
+// BT_RANGE, BT_RANGES and BT_STRIDED, or BT_VERSION with BT_MIN_VERSION.
 typedef struct bt_request {
     // The rank that has the batch.
     uint32_t owner;
@@ -214,6 +284,16 @@ typedef struct bt_request {
     uint64_t max_len;
     // For BT_DEADLINE.
     double deadline;
+    // For BT_VERSION.
+    uint64_t version;
+    // For BT_RANGES. None may end at BT_TO_END.
+    const struct bt_range *ranges;
+    // For BT_RANGES: how many there are, up to BT_MAX_PIECES.
+    size_t range_count;
+    // For BT_STRIDED.
+    struct bt_stride strided;
+    // For BT_EXACT_LEN.
+    uint64_t exact_len;
 } bt_request;
 
 // Receives the result of a fetch. On BT_OK it owns `batch`, and frees it when it likes. Otherwise
@@ -299,6 +379,10 @@ extern "C" {
 // The message of this thread's latest error, or "". It is valid until the thread's next error.
 const char *bt_last_error(void);
 
+// The rank that this thread's latest error is about, or -1: the owner of a fetch, or the rank that
+// a barrier has lost.
+int64_t bt_last_error_peer(void);
+
 // For wrappers that check arguments of their own: makes `message` this thread's latest error, and
 // returns BT_INVALID_INPUT.
 enum bt_status bt_refuse(const char *message);
@@ -365,6 +449,9 @@ enum bt_status bt_shutdown(const struct bt_transport *transport);
 // readers', and it waits for callbacks as bt_shutdown does. A stream or a prefetch that is not yet
 // freed keeps the rank running, and freeing the last of them stops it and waits instead. Other
 // handles stay valid, and still need freeing.
+//
+// From a callback it does not wait. Each bt_done_fn of the transport can still use the handle,
+// which is freed when the last of them has returned.
 void bt_close(struct bt_transport *transport);
 
 // An integer key.
@@ -373,8 +460,13 @@ struct bt_key bt_key_int(uint64_t number);
 // A key that points to the string `name`. NULL makes a key that every function refuses.
 struct bt_key bt_key_name(const char *name);
 
-// Publishes a copy of `data` under `key`. It replaces an older generation, whose readers finish.
-// `version` is 0, or a number that requests with BT_MIN_VERSION wait for.
+// Publishes a new generation of a key. Readers of an older one finish it. The other bt_publish_*
+// functions are short forms of this one, which keep one version.
+enum bt_status bt_publish_sized(const struct bt_transport *transport,
+                                const struct bt_publication *publication,
+                                size_t publication_size);
+
+// Publishes a copy of `data` under `key`. bt_publication describes `version`.
 enum bt_status bt_publish_copy(const struct bt_transport *transport,
                                struct bt_key key,
                                uint64_t version,
@@ -410,7 +502,8 @@ enum bt_status bt_publish_batch(const struct bt_transport *transport,
                                 uint64_t version,
                                 const struct bt_batch *batch);
 
-// Unpublishes `key`. Its readers finish. `existed`, unless NULL, is told whether it was there.
+// Unpublishes every version of `key`. Its readers finish. `existed`, unless NULL, is told whether
+// it was there.
 enum bt_status bt_remove(const struct bt_transport *transport, struct bt_key key, bool *existed);
 
 // Unpublishes every key, and returns pooled memory to the system.
@@ -420,6 +513,12 @@ enum bt_status bt_clear(const struct bt_transport *transport);
 enum bt_status bt_buffer_new(const struct bt_transport *transport,
                              size_t len,
                              struct bt_buffer **out);
+
+// Gives a buffer with a copy of `count` segments, one after another. They are only read.
+enum bt_status bt_buffer_concat(const struct bt_transport *transport,
+                                const struct bt_segment *segments,
+                                size_t count,
+                                struct bt_buffer **out);
 
 // The buffer's memory, valid until it is resized, published or freed. NULL for NULL.
 void *bt_buffer_data(struct bt_buffer *buffer);
@@ -442,14 +541,27 @@ enum bt_status bt_writer_write(struct bt_writer *writer, const void *data, size_
 // Frees a writer that was not published.
 void bt_writer_free(struct bt_writer *writer);
 
+// Gives the keys that this rank has published and not removed, in order: integers, then names.
+enum bt_status bt_keys(const struct bt_transport *transport, struct bt_key_list **out);
+
+// The array of keys, valid until the list is freed. A zero byte follows each name. NULL for NULL.
+const struct bt_key *bt_key_list_data(const struct bt_key_list *list);
+
+// How many keys there are. 0 for NULL.
+size_t bt_key_list_len(const struct bt_key_list *list);
+
+// Frees the list.
+void bt_key_list_free(struct bt_key_list *list);
+
 // The bytes, valid until the handle is freed. NULL only for NULL.
 const void *bt_batch_data(const struct bt_batch *batch);
 
 // How many bytes there are. 0 for NULL.
 size_t bt_batch_len(const struct bt_batch *batch);
 
-// The size, version and generation of the batch that the bytes came from. Zeros for NULL.
-struct bt_meta bt_batch_meta(const struct bt_batch *batch);
+// Gives the size, version and generation of the batch that the bytes came from. bt_batch_meta
+// returns them.
+void bt_batch_meta_sized(const struct bt_batch *batch, struct bt_meta *out, size_t meta_size);
 
 // Gives another handle to a part of the bytes, or to all of them, with no copy.
 enum bt_status bt_batch_slice(const struct bt_batch *batch,
@@ -460,20 +572,23 @@ enum bt_status bt_batch_slice(const struct bt_batch *batch,
 void bt_batch_free(struct bt_batch *batch);
 
 // Fetches a batch, and blocks until it has arrived.
-enum bt_status bt_get(const struct bt_transport *transport,
-                      const struct bt_request *request,
-                      struct bt_batch **out);
+enum bt_status bt_get_sized(const struct bt_transport *transport,
+                            const struct bt_request *request,
+                            struct bt_batch **out,
+                            size_t request_size);
 
 // Starts a fetch. Only a malformed argument fails here; other errors come from the future.
-enum bt_status bt_fetch(const struct bt_transport *transport,
-                        const struct bt_request *request,
-                        struct bt_future **out);
+enum bt_status bt_fetch_sized(const struct bt_transport *transport,
+                              const struct bt_request *request,
+                              struct bt_future **out,
+                              size_t request_size);
 
 // Starts `count` fetches with few messages, and fills the array `out`. On failure it starts none.
-enum bt_status bt_fetch_many(const struct bt_transport *transport,
-                             const struct bt_request *requests,
-                             size_t count,
-                             struct bt_future **out);
+enum bt_status bt_fetch_many_sized(const struct bt_transport *transport,
+                                   const struct bt_request *requests,
+                                   size_t count,
+                                   struct bt_future **out,
+                                   size_t request_size);
 
 // Starts a fetch into the caller's memory. More than `capacity` bytes is BT_TOO_LARGE. The
 // future's batch points to the start of `data`.
@@ -481,19 +596,44 @@ enum bt_status bt_fetch_many(const struct bt_transport *transport,
 // The memory is lent until `release` is called: when the future and its batches are freed, or
 // sooner if the fetch fails. A read cannot be cancelled, so after a failure or a cancellation it
 // may also be later.
-enum bt_status bt_fetch_into(const struct bt_transport *transport,
-                             const struct bt_request *request,
-                             void *data,
-                             size_t capacity,
-                             bt_release_fn release,
-                             void *context,
-                             struct bt_future **out);
+enum bt_status bt_fetch_into_sized(const struct bt_transport *transport,
+                                   const struct bt_request *request,
+                                   void *data,
+                                   size_t capacity,
+                                   bt_release_fn release,
+                                   void *context,
+                                   struct bt_future **out,
+                                   size_t request_size);
+
+// Starts a fetch into `count` segments of the caller's memory, one after another. The future's
+// batch has only the bt_meta. Nothing is written unless the bytes fill the segments exactly: more
+// is BT_TOO_LARGE, and fewer, or segments that overlap, BT_INVALID_INPUT.
+//
+// The memory is lent until `release` is called, and nothing lands in it from then on. That is
+// inside the call that first gives the result or frees the future, or before a bt_done_fn. A read
+// cannot be cancelled, so after a failure or a cancellation it may be later.
+enum bt_status bt_fetch_into_many_sized(const struct bt_transport *transport,
+                                        const struct bt_request *request,
+                                        const struct bt_segment *segments,
+                                        size_t count,
+                                        bt_release_fn release,
+                                        void *context,
+                                        struct bt_future **out,
+                                        size_t request_size);
+
+// Enters the job's next barrier: each rank's nth call meets every other's. The future gives an
+// empty batch when all have entered. A rank has entered even if it frees the future.
+//
+// It waits for as long as the others are alive. If one is lost, or shuts down instead, this and
+// every later barrier gives an error, and bt_last_error_peer() is that rank.
+enum bt_status bt_barrier(const struct bt_transport *transport, struct bt_future **out);
 
 // Tells `out` whether the fetch has ended, without blocking.
 enum bt_status bt_future_test(const struct bt_future *future, bool *out);
 
 // Blocks for at most `timeout`. Gives the batch, the fetch's error, or BT_PENDING if the fetch
-// goes on. It may be called again, and each BT_OK gives a new handle to the same bytes.
+// goes on. It may be called again, and each BT_OK gives a new handle to the same bytes. `out` may
+// be NULL, as for a barrier.
 enum bt_status bt_future_wait(struct bt_future *future, double timeout, struct bt_batch **out);
 
 // Takes the future, and calls `done` exactly once when the fetch ends; never, if this call
@@ -503,23 +643,38 @@ enum bt_status bt_future_then(struct bt_future *future, bt_done_fn done, void *c
 // Frees the future, and cancels the fetch if it has not ended. It does not block.
 void bt_future_free(struct bt_future *future);
 
-// Fetches `count` ranges, all from one generation, in place of the request's own range. It
-// blocks, and fills the array `out`.
-enum bt_status bt_get_ranges(const struct bt_transport *transport,
-                             const struct bt_request *request,
-                             const struct bt_range *ranges,
-                             size_t count,
-                             struct bt_batch **out);
+// Blocks for at most `timeout`, until one of `count` futures has ended, well or not. It tells
+// `index` the first that has, and bt_future_wait then gives that one's result at once.
+//
+// NULL entries are skipped, so free each future that has ended and put NULL in its place. The
+// result is BT_PENDING if the time ran out, and BT_END if every entry is NULL; `index` is then
+// `count`. The futures may be of any kind and of any transports. Each call looks at all of them.
+enum bt_status bt_future_wait_any(struct bt_future *const *futures,
+                                  size_t count,
+                                  double timeout,
+                                  size_t *index);
 
-// Starts streaming a batch, or the request's range of it. It keeps four pieces of `piece_len`
-// bytes ahead of the consumer; 0 means 4 MiB.
-enum bt_status bt_stream_new(const struct bt_transport *transport,
-                             const struct bt_request *request,
-                             size_t piece_len,
-                             struct bt_stream **out);
+// Fetches `count` ranges, all from one generation, in place of the request's own selection. It
+// blocks, and fills the array `out` with a batch for each. BT_RANGES gives them as one.
+enum bt_status bt_get_ranges_sized(const struct bt_transport *transport,
+                                   const struct bt_request *request,
+                                   const struct bt_range *ranges,
+                                   size_t count,
+                                   struct bt_batch **out,
+                                   size_t request_size);
+
+// Starts streaming a batch, or the request's selection of it. It keeps four pieces of
+// `piece_len` bytes ahead of the consumer; 0 means 4 MiB.
+enum bt_status bt_stream_new_sized(const struct bt_transport *transport,
+                                   const struct bt_request *request,
+                                   size_t piece_len,
+                                   struct bt_stream **out,
+                                   size_t request_size);
 
 // Gives what the owner says about the batch. It blocks until the first piece has arrived.
-enum bt_status bt_stream_meta(struct bt_stream *stream, struct bt_meta *out);
+enum bt_status bt_stream_meta_sized(struct bt_stream *stream,
+                                    struct bt_meta *out,
+                                    size_t meta_size);
 
 // Gives how many bytes the stream has from start to end. It blocks as bt_stream_meta does.
 enum bt_status bt_stream_len(struct bt_stream *stream, uint64_t *out);
@@ -548,11 +703,12 @@ void bt_stream_free(struct bt_stream *stream);
 
 // Starts fetching `count` requests in order, as far ahead as `budget` bytes allow. The budget
 // counts a batch until its handle is freed. A batch larger than the budget goes alone.
-enum bt_status bt_prefetch_new(const struct bt_transport *transport,
-                               const struct bt_request *requests,
-                               size_t count,
-                               uint64_t budget,
-                               struct bt_prefetch **out);
+enum bt_status bt_prefetch_new_sized(const struct bt_transport *transport,
+                                     const struct bt_request *requests,
+                                     size_t count,
+                                     uint64_t budget,
+                                     struct bt_prefetch **out,
+                                     size_t request_size);
 
 // Blocks for at most `timeout`. Gives the next batch, BT_PENDING or BT_END. A request that
 // failed gives its error in its place, and the rest go on.
@@ -583,15 +739,21 @@ enum bt_status bt_placement_clear(const struct bt_placement *placement);
 void bt_placement_free(struct bt_placement *placement);
 
 // Gives this rank's number, and what the transport chose when it opened.
-enum bt_status bt_transport_info(const struct bt_transport *transport, struct bt_info *out);
+enum bt_status bt_transport_info_sized(const struct bt_transport *transport,
+                                       struct bt_info *out,
+                                       size_t info_size);
 
 // Gives the work done so far, and the memory in use now.
-enum bt_status bt_transport_stats(const struct bt_transport *transport, struct bt_stats *out);
+enum bt_status bt_transport_stats_sized(const struct bt_transport *transport,
+                                        struct bt_stats *out,
+                                        size_t stats_size,
+                                        size_t counters_size);
 
 // Gives the counts for `rank`, which are 0 for one that this rank has not dealt with.
-enum bt_status bt_peer_stats(const struct bt_transport *transport,
-                             uint32_t rank,
-                             struct bt_counters *out);
+enum bt_status bt_peer_stats_sized(const struct bt_transport *transport,
+                                   uint32_t rank,
+                                   struct bt_counters *out,
+                                   size_t counters_size);
 
 // Sends the whole process's log, up to `level`, to `log`; or to stderr, if that is NULL. When
 // this returns, an earlier function is no longer in use.
@@ -602,3 +764,82 @@ enum bt_status bt_set_log(int level, bt_log_fn log, void *context);
 #endif  // __cplusplus
 
 #endif  /* BATCH_TRANSPORT_H */
+
+// The calls that pass a struct which may grow. Each is described above, at its name with _sized.
+#ifndef BATCH_TRANSPORT_SIZED_H
+#define BATCH_TRANSPORT_SIZED_H
+
+static inline bt_status bt_publish(const bt_transport *transport,
+                                   const bt_publication *publication) {
+    return bt_publish_sized(transport, publication, sizeof *publication);
+}
+
+// Zeros for NULL.
+static inline bt_meta bt_batch_meta(const bt_batch *batch) {
+    bt_meta meta;
+    bt_batch_meta_sized(batch, &meta, sizeof meta);
+    return meta;
+}
+
+static inline bt_status bt_get(const bt_transport *transport, const bt_request *request,
+                               bt_batch **out) {
+    return bt_get_sized(transport, request, out, sizeof *request);
+}
+
+static inline bt_status bt_fetch(const bt_transport *transport, const bt_request *request,
+                                 bt_future **out) {
+    return bt_fetch_sized(transport, request, out, sizeof *request);
+}
+
+static inline bt_status bt_fetch_many(const bt_transport *transport, const bt_request *requests,
+                                      size_t count, bt_future **out) {
+    return bt_fetch_many_sized(transport, requests, count, out, sizeof *requests);
+}
+
+static inline bt_status bt_fetch_into(const bt_transport *transport, const bt_request *request,
+                                      void *data, size_t capacity, bt_release_fn release,
+                                      void *context, bt_future **out) {
+    return bt_fetch_into_sized(transport, request, data, capacity, release, context, out,
+                               sizeof *request);
+}
+
+static inline bt_status bt_fetch_into_many(const bt_transport *transport, const bt_request *request,
+                                           const bt_segment *segments, size_t count,
+                                           bt_release_fn release, void *context, bt_future **out) {
+    return bt_fetch_into_many_sized(transport, request, segments, count, release, context, out,
+                                    sizeof *request);
+}
+
+static inline bt_status bt_get_ranges(const bt_transport *transport, const bt_request *request,
+                                      const bt_range *ranges, size_t count, bt_batch **out) {
+    return bt_get_ranges_sized(transport, request, ranges, count, out, sizeof *request);
+}
+
+static inline bt_status bt_stream_new(const bt_transport *transport, const bt_request *request,
+                                      size_t piece_len, bt_stream **out) {
+    return bt_stream_new_sized(transport, request, piece_len, out, sizeof *request);
+}
+
+static inline bt_status bt_stream_meta(bt_stream *stream, bt_meta *out) {
+    return bt_stream_meta_sized(stream, out, sizeof *out);
+}
+
+static inline bt_status bt_prefetch_new(const bt_transport *transport, const bt_request *requests,
+                                        size_t count, uint64_t budget, bt_prefetch **out) {
+    return bt_prefetch_new_sized(transport, requests, count, budget, out, sizeof *requests);
+}
+
+static inline bt_status bt_transport_info(const bt_transport *transport, bt_info *out) {
+    return bt_transport_info_sized(transport, out, sizeof *out);
+}
+
+static inline bt_status bt_transport_stats(const bt_transport *transport, bt_stats *out) {
+    return bt_transport_stats_sized(transport, out, sizeof *out, sizeof out->total);
+}
+
+static inline bt_status bt_peer_stats(const bt_transport *transport, uint32_t rank,
+                                      bt_counters *out) {
+    return bt_peer_stats_sized(transport, rank, out, sizeof *out);
+}
+
+#endif

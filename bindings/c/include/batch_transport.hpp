@@ -3,9 +3,10 @@
 #ifndef BATCH_TRANSPORT_HPP
 #define BATCH_TRANSPORT_HPP
 
-#include <iterator>
+#include <tuple>
 #include <vector>
 
+#include "batch_transport/future.hpp"
 #include "batch_transport/handles.hpp"
 
 namespace batch_transport {
@@ -30,26 +31,15 @@ inline std::vector<bt_request> c_requests(const std::vector<Request> &requests) 
     return converted;
 }
 
-// The arguments that lend a container's memory to the library, and keep the container alive.
-template <class Container>
-struct Loan {
-    using Item = std::remove_pointer_t<decltype(std::data(std::declval<Container &>()))>;
-    static_assert(std::is_trivially_copyable_v<Item>, "only plain data can be sent as bytes");
-
-    explicit Loan(std::shared_ptr<Container> container)
-        : data(container ? std::data(*container)
-                         : throw Error(BT_INVALID_INPUT, "the container is null")),
-          len(std::size(*container) * sizeof(Item)),
-          context(new std::shared_ptr<Container>(std::move(container))) {}
-
-    static void release(void *owner) noexcept {
-        delete static_cast<std::shared_ptr<Container> *>(owner);
-    }
-
-    Item *data;
-    std::size_t len;
-    void *context;
-};
+inline bt_publication c_publication(const Key &key, std::uint64_t version, std::uint32_t keep) {
+    if (keep == 0)
+        throw Error(BT_INVALID_INPUT, "keep must be at least 1");
+    bt_publication publication{};
+    publication.key = key.c_key();
+    publication.version = version;
+    publication.keep = keep;
+    return publication;
+}
 
 } // namespace detail
 
@@ -93,39 +83,73 @@ public:
     Buffer allocate(std::size_t len) const {
         return Buffer(detail::call<bt_buffer *>(bt_buffer_new, c_handle(), len));
     }
+    // A buffer with a copy of `parts`, one after another.
+    Buffer concat(const std::vector<std::string_view> &parts) const {
+        std::vector<bt_segment> raw;
+        for (const std::string_view part : parts)
+            raw.push_back({const_cast<char *>(part.data()), part.size()});
+        return Buffer(
+            detail::call<bt_buffer *>(bt_buffer_concat, c_handle(), raw.data(), raw.size()));
+    }
     Writer writer() const { return Writer(detail::call<bt_writer *>(bt_writer_new, c_handle())); }
 
-    // No `publish` copies the bytes.
-    void publish(const Key &key, Buffer &&buffer, std::uint64_t version = 0) {
-        bt_buffer *taken = buffer.handle_.release();
-        detail::check(bt_publish_buffer(c_handle(), key.c_key(), version, taken));
+    // No `publish` copies the bytes. bt_publication describes `version` and `keep`.
+    void publish(const Key &key, Buffer &&buffer, std::uint64_t version = 0,
+                 std::uint32_t keep = 1) {
+        bt_publication raw = detail::c_publication(key, version, keep);
+        raw.buffer = buffer.handle_.release();
+        detail::check(bt_publish(c_handle(), &raw));
     }
-    void publish(const Key &key, Writer &&written, std::uint64_t version = 0) {
+    void publish(const Key &key, Writer &&written, std::uint64_t version = 0,
+                 std::uint32_t keep = 1) {
         if (written.failure_)
             throw *written.failure_;
-        bt_writer *taken = written.handle_.release();
-        detail::check(bt_publish_writer(c_handle(), key.c_key(), version, taken));
+        bt_publication raw = detail::c_publication(key, version, keep);
+        raw.writer = written.handle_.release();
+        detail::check(bt_publish(c_handle(), &raw));
     }
-    void publish(const Key &key, const Batch &batch, std::uint64_t version = 0) {
-        detail::check(bt_publish_batch(c_handle(), key.c_key(), version, batch.c_handle()));
+    void publish(const Key &key, const Batch &batch, std::uint64_t version = 0,
+                 std::uint32_t keep = 1) {
+        bt_publication raw = detail::c_publication(key, version, keep);
+        raw.batch = batch.c_handle();
+        detail::check(bt_publish(c_handle(), &raw));
     }
     template <class Item, class Allocator>
-    void publish(const Key &key, std::vector<Item, Allocator> &&items, std::uint64_t version = 0) {
-        publish(key, std::make_shared<std::vector<Item, Allocator>>(std::move(items)), version);
+    void publish(const Key &key, std::vector<Item, Allocator> &&items, std::uint64_t version = 0,
+                 std::uint32_t keep = 1) {
+        publish(key, std::make_shared<std::vector<Item, Allocator>>(std::move(items)), version,
+                keep);
     }
     // Anything with data() and size(), which must not change while the library holds the pointer.
     // It lets go as bt_release_fn describes.
     template <class Container>
-    void publish(const Key &key, std::shared_ptr<Container> items, std::uint64_t version = 0) {
-        const detail::Loan<Container> loan(std::move(items));
-        detail::check(bt_publish_memory(c_handle(), key.c_key(), version, loan.data, loan.len,
-                                        loan.release, loan.context));
+    void publish(const Key &key, std::shared_ptr<Container> items, std::uint64_t version = 0,
+                 std::uint32_t keep = 1) {
+        bt_publication raw = detail::c_publication(key, version, keep);
+        std::tie(raw.data, raw.len) = detail::memory_of(items);
+        raw.release = detail::Lender::release;
+        raw.context = new detail::Lender(std::move(items));
+        detail::check(bt_publish(c_handle(), &raw));
     }
-    void publish_copy(const Key &key, std::string_view bytes, std::uint64_t version = 0) {
-        detail::check(
-            bt_publish_copy(c_handle(), key.c_key(), version, bytes.data(), bytes.size()));
+    void publish_copy(const Key &key, std::string_view bytes, std::uint64_t version = 0,
+                      std::uint32_t keep = 1) {
+        bt_publication raw = detail::c_publication(key, version, keep);
+        raw.data = bytes.empty() ? "" : bytes.data();
+        raw.len = bytes.size();
+        detail::check(bt_publish(c_handle(), &raw));
     }
 
+    // This rank's own, in order: integers, then names.
+    std::vector<Key> keys() const {
+        const detail::Handle<bt_key_list, bt_key_list_free> list(
+            detail::call<bt_key_list *>(bt_keys, c_handle()));
+        std::vector<Key> all;
+        for (std::size_t index = 0; index < bt_key_list_len(list.get()); index++) {
+            const bt_key key = bt_key_list_data(list.get())[index];
+            all.push_back(key.name ? Key(std::string(key.name, key.name_len)) : Key(key.number));
+        }
+        return all;
+    }
     // Says whether the key was there. Its readers finish.
     bool remove(const Key &key) { return detail::call<bool>(bt_remove, c_handle(), key.c_key()); }
     void clear() { detail::check(bt_clear(c_handle())); }
@@ -139,13 +163,27 @@ public:
         return several<Future, bt_future>(bt_fetch_many, detail::c_requests(requests));
     }
     // Fills the start of `items`, which must be left alone until the future and its batches are
-    // gone. After a failure or a cancellation, a read may write to it while the library holds it.
+    // gone. After a failure or a cancellation, a read may write to it until its Loan is ready.
     template <class Container>
     Future fetch_into(const Request &what, std::shared_ptr<Container> items) const {
-        const bt_request raw = what.c_request();
-        const detail::Loan<Container> loan(std::move(items));
-        return Future(detail::call<bt_future *>(bt_fetch_into, c_handle(), &raw, loan.data,
-                                                loan.len, loan.release, loan.context));
+        const bt_segment room = detail::writable_segment(items);
+        return lend(bt_fetch_into, what, std::move(items), room.data, room.len);
+    }
+    // Fills `segments` exactly, one after another, and keeps `owner` alive meanwhile. They are the
+    // caller's again once the fetch has succeeded, or else once its Loan is ready.
+    Future fetch_into_many(const Request &what, const std::vector<bt_segment> &segments,
+                           std::shared_ptr<const void> owner) const {
+        return lend(bt_fetch_into_many, what, std::move(owner), segments.data(), segments.size());
+    }
+    // The same, for whole containers.
+    template <class Container>
+    Future fetch_into_many(const Request &what,
+                           std::vector<std::shared_ptr<Container>> containers) const {
+        std::vector<bt_segment> segments;
+        for (const auto &items : containers)
+            segments.push_back(detail::writable_segment(items));
+        return fetch_into_many(what, segments,
+                               std::make_shared<decltype(containers)>(std::move(containers)));
     }
     // Blocks. All the ranges come from one generation.
     std::vector<Batch> get_ranges(const Request &what, const std::vector<bt_range> &ranges) const {
@@ -162,6 +200,9 @@ public:
                                                     raw.size(), budget));
     }
 
+    // Ends, with an empty batch, when every rank has entered. Error::peer() is a rank that cannot.
+    Future barrier() const { return Future(detail::call<bt_future *>(bt_barrier, c_handle())); }
+
     // Fails this rank's unfinished fetches, and serves until every rank has called it or is lost.
     void shutdown() { detail::check(bt_shutdown(c_handle())); }
 
@@ -175,6 +216,18 @@ protected:
     }
 
 private:
+    // Calls a C function that fetches into `memory`, which `owner` keeps valid.
+    template <class Function, class... Memory>
+    Future lend(Function function, const Request &what, std::shared_ptr<const void> owner,
+                Memory... memory) const {
+        const bt_request raw = what.c_request();
+        auto lender = std::make_unique<detail::Lender>(std::move(owner));
+        const Loan loan = lender->loan();
+        return Future(detail::call<bt_future *>(function, c_handle(), &raw, memory...,
+                                                detail::Lender::release, lender.release()),
+                      loan);
+    }
+
     // Calls a C function that gives one handle for each of `inputs`.
     template <class Wrapper, class Raw, class Function, class Input, class... Args>
     std::vector<Wrapper> several(Function function, const std::vector<Input> &inputs,

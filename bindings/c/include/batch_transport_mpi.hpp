@@ -45,21 +45,21 @@ public:
 
     // Publishes what `publish` takes. It refuses a key of another rank, where nobody would look.
     template <class Bytes>
-    void store(const Key &key, Bytes &&bytes, std::uint64_t version = 0) {
+    void store(const Key &key, Bytes &&bytes, std::uint64_t version = 0, std::uint32_t keep = 1) {
         if (const std::uint32_t home = owner(key); home != rank()) {
             const std::string message = "rank " + std::to_string(rank()) +
                                         " cannot store a key whose owner is rank " +
                                         std::to_string(home) + "; call register_owner first";
             throw Error(BT_INVALID_INPUT, message.c_str());
         }
-        publish(key, std::forward<Bytes>(bytes), version);
+        publish(key, std::forward<Bytes>(bytes), version, keep);
     }
 
     // Starts fetching `key` from its owner. If that has not stored it, the error is BT_NOT_FOUND.
     Future request(const Key &key) const { return fetch(request_for(key)); }
     using Transport::request;
 
-    // To add options: fetch(request_for(key).min_version(0)) waits for the owner's store.
+    // To add options: fetch(request_for(key).version(7)) waits for the owner to store version 7.
     Request request_for(const Key &key) const { return placement_->request(key); }
 
 private:

@@ -5,12 +5,16 @@ use std::fmt::Display;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use batch_transport::Result;
+use batch_transport::{Error, ErrorKind, Result};
 
 use crate::status::invalid;
 
 /// As a time to wait: no limit.
 pub const BT_FOREVER: f64 = 1e300;
+
+/// The most ranges in a request, and the most segments in a list. A stride may have more pieces.
+pub const BT_MAX_PIECES: usize = 16_777_216;
+const _: () = assert!(BT_MAX_PIECES == batch_transport::limits::MAX_PIECES);
 
 pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
     argument.ok_or_else(|| invalid(format!("{name} is NULL")))
@@ -20,7 +24,7 @@ pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
 pub(crate) fn array<T>(start: *const T, len: usize, name: &str) -> Result<NonNull<[T]>> {
     let start = if len == 0 { Some(NonNull::dangling()) } else { NonNull::new(start.cast_mut()) };
     let start = required(start, name)?;
-    if len > isize::MAX as usize / size_of::<T>() {
+    if len > (isize::MAX as usize).min(usize::MAX - start.addr().get()) / size_of::<T>() {
         return Err(invalid(format!("the length of {name}, {len}, is more than memory can hold")));
     }
     Ok(NonNull::slice_from_raw_parts(start, len))
@@ -31,6 +35,27 @@ pub(crate) fn array<T>(start: *const T, len: usize, name: &str) -> Result<NonNul
 pub(crate) unsafe fn slice<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T]> {
     // SAFETY: passed on from the caller.
     Ok(unsafe { array(start, len, name)?.as_ref() })
+}
+
+/// A [`slice`] of ranges or segments.
+///
+/// # Safety
+/// As for [`slice`].
+pub(crate) unsafe fn pieces<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T]> {
+    if len > BT_MAX_PIECES {
+        let message = format!("there are {len} {name}, and the limit is {BT_MAX_PIECES}");
+        return Err(Error::new(ErrorKind::Limit, message));
+    }
+    // SAFETY: passed on from the caller.
+    unsafe { slice(start, len, name) }
+}
+
+/// An empty vector with room for `len` items.
+pub(crate) fn room_for<T>(len: usize, name: &str) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    let no_memory = |_| Error::new(ErrorKind::OutOfMemory, format!("no memory for {len} {name}"));
+    items.try_reserve_exact(len).map_err(no_memory)?;
+    Ok(items)
 }
 
 /// An array of handles to give, each set to null.

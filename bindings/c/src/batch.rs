@@ -7,6 +7,7 @@ use batch_transport::{Batch, Meta, Span};
 
 use crate::args::required;
 use crate::request::bt_range;
+use crate::sized::put_sized;
 use crate::status::{bt_status, field, free, give};
 
 /// Immutable bytes, which may outlive their transport. They are 64-byte aligned, unless they are
@@ -43,10 +44,17 @@ pub extern "C" fn bt_batch_len(batch: Option<&bt_batch>) -> usize {
     field(batch, 0, |batch| batch.0.len())
 }
 
-/// The size, version and generation of the batch that the bytes came from. Zeros for NULL.
+/// Gives the size, version and generation of the batch that the bytes came from. bt_batch_meta
+/// returns them.
 #[unsafe(no_mangle)]
-pub extern "C" fn bt_batch_meta(batch: Option<&bt_batch>) -> bt_meta {
-    field(batch, Meta::default(), |batch| batch.0.meta()).into()
+pub unsafe extern "C" fn bt_batch_meta_sized(
+    batch: Option<&bt_batch>,
+    out: *mut bt_meta,
+    meta_size: usize,
+) {
+    let meta = field(batch, Meta::default(), |batch| batch.0.meta());
+    // SAFETY: the contract covers `out`.
+    unsafe { put_sized(out, meta_size, || Ok(meta.into())) };
 }
 
 /// Gives another handle to a part of the bytes, or to all of them, with no copy.

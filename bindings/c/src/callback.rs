@@ -1,16 +1,8 @@
-//! Calls into the program, and the memory that it lends.
+//! Calls into the program.
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread;
-use std::time::Duration;
-
-use batch_transport::Result;
-
-use crate::args::{array, required};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Says that memory lent to the library is the caller's again. `free` fits, with the memory as
 /// its context.
@@ -57,6 +49,10 @@ impl Release {
     pub unsafe fn new(release: bt_release_fn, context: *mut c_void) -> Self {
         Self(release, Context(context))
     }
+
+    pub fn is_given(&self) -> bool {
+        self.0.is_some()
+    }
 }
 
 impl Drop for Release {
@@ -65,77 +61,5 @@ impl Drop for Release {
             // SAFETY: promised to `new`.
             call_back(|| unsafe { release(self.1.0) });
         }
-    }
-}
-
-/// The program's memory, until it is released.
-pub(crate) struct Lent {
-    bytes: NonNull<[u8]>,
-    _release: Release,
-}
-
-// SAFETY: the bytes belong to this value until it is dropped.
-unsafe impl Send for Lent {}
-// SAFETY: as above.
-unsafe impl Sync for Lent {}
-
-impl Lent {
-    /// # Safety
-    /// `data` is null or has `len` bytes, which the program leaves alone until the release. They
-    /// must be writable if `as_mut` is used.
-    pub unsafe fn new(data: *const c_void, len: usize, release: Release) -> Result<Self> {
-        required(release.0, "release")?;
-        Ok(Self { bytes: array(data.cast(), len, "data")?, _release: release })
-    }
-}
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: promised to `new`.
-        unsafe { self.bytes.as_ref() }
-    }
-}
-
-impl AsMut<[u8]> for Lent {
-    fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: promised to `new`.
-        unsafe { self.bytes.as_mut() }
-    }
-}
-
-/// Counts a transport's completion callbacks that have yet to return, so that closing can wait
-/// for them, and the program can then free what they use. It has no lock for a fork to catch.
-pub(crate) struct Outstanding {
-    count: AtomicUsize,
-    process: u32,
-}
-
-/// One in the count, until dropped.
-pub(crate) struct Ticket(Arc<Outstanding>);
-
-impl Outstanding {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self { count: AtomicUsize::new(0), process: std::process::id() })
-    }
-
-    pub fn ticket(self: Arc<Self>) -> Ticket {
-        self.count.fetch_add(1, Ordering::Relaxed);
-        Ticket(self)
-    }
-
-    /// Call only when every fetch has ended.
-    pub fn wait(&self) {
-        // A forked child would wait for threads that it does not have.
-        if self.process == std::process::id() {
-            while self.count.load(Ordering::Acquire) > 0 {
-                thread::sleep(Duration::from_micros(200));
-            }
-        }
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.0.count.fetch_sub(1, Ordering::Release);
     }
 }

@@ -1,27 +1,27 @@
-//! Starting fetches, and completing them by wait, test or callback.
+//! Completing a fetch or a barrier, by wait, test or callback.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::{self, Wake, Waker};
 use std::time::Duration;
 use std::{mem, ptr};
 
 use batch_transport::{Batch, Fetch, FetchInto, Result};
 
-use crate::args::{duration, handles, required};
+use crate::args::{duration, required};
 use crate::batch::bt_batch;
-use crate::callback::{
-    Context, Lent, Outstanding, Release, Ticket, bt_release_fn, call_back, lock,
-};
-use crate::request::{bt_request, read, read_all};
+use crate::callback::{Context, call_back, lock};
+use crate::memory::Lent;
 use crate::status::{bt_status, free, give, give_or, guard, put};
-use crate::transport::{bt_transport, inner};
+use crate::transport::{Ticket, bt_transport};
+use crate::wait_any::Watch;
 
-/// A fetch in flight, and then its result. The bytes move whether or not anyone waits.
+/// A fetch or a barrier in flight, and then its result. It goes on whether or not anyone waits.
 pub struct bt_future {
     state: State,
-    callbacks: Arc<Outstanding>,
+    transport: Weak<bt_transport>,
+    pub(crate) watch: OnceLock<Arc<Watch>>,
 }
 
 /// Receives the result of a fetch. On BT_OK it owns `batch`, and frees it when it likes. Otherwise
@@ -33,9 +33,10 @@ pub struct bt_future {
 pub type bt_done_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, status: bt_status, batch: *mut bt_batch)>;
 
-enum State {
+pub(crate) enum State {
     Fetching(Fetch),
     Filling(FetchInto<Lent>),
+    FillingMany(FetchInto<Vec<Lent>>),
     Ended(Result<Batch>),
 }
 
@@ -44,8 +45,10 @@ impl State {
         match self {
             Self::Fetching(fetch) if timeout.is_zero() => fetch.is_ready(),
             Self::Filling(fetch) if timeout.is_zero() => fetch.is_ready(),
+            Self::FillingMany(fetch) if timeout.is_zero() => fetch.is_ready(),
             Self::Fetching(fetch) => fetch.wait_timeout(timeout),
             Self::Filling(fetch) => fetch.wait_timeout(timeout),
+            Self::FillingMany(fetch) => fetch.wait_timeout(timeout),
             Self::Ended(_) => true,
         }
     }
@@ -55,6 +58,7 @@ impl State {
         match self {
             Self::Fetching(fetch) => fetch.poll_ready(context).is_ready(),
             Self::Filling(fetch) => fetch.poll_ready(context).is_ready(),
+            Self::FillingMany(fetch) => fetch.poll_ready(context).is_ready(),
             Self::Ended(_) => true,
         }
     }
@@ -66,102 +70,44 @@ impl State {
                 let filled = fetch.wait()?;
                 Ok(Batch::from_owner(filled.buffer).slice(..filled.len).with_meta(filled.meta))
             }
+            Self::FillingMany(fetch) => Ok(Batch::default().with_meta(fetch.wait()?.meta)),
             Self::Ended(result) => result,
         }
     }
 }
 
 impl bt_future {
-    fn new(transport: &bt_transport, state: State) -> Self {
-        Self { state, callbacks: transport.running.callbacks.clone() }
+    pub(crate) fn new(transport: &bt_transport, state: State) -> Self {
+        Self { state, transport: transport.this.clone(), watch: OnceLock::new() }
     }
-}
 
-/// Fetches a batch, and blocks until it has arrived.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn bt_get(
-    transport: Option<&bt_transport>,
-    request: Option<&bt_request>,
-    out: Option<&mut *mut bt_batch>,
-) -> bt_status {
-    // SAFETY: the contract covers `request`.
-    give(out, || inner(transport)?.fetch(unsafe { read(request) }?).wait().map(bt_batch))
-}
+    pub(crate) fn has_ended(&self) -> bool {
+        self.state.wait_timeout(Duration::ZERO)
+    }
 
-/// Starts a fetch. Only a malformed argument fails here; other errors come from the future.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn bt_fetch(
-    transport: Option<&bt_transport>,
-    request: Option<&bt_request>,
-    out: Option<&mut *mut bt_future>,
-) -> bt_status {
-    give(out, || {
-        // SAFETY: the contract covers `request`.
-        let (transport, request) = (required(transport, "transport")?, unsafe { read(request) }?);
-        Ok(bt_future::new(transport, State::Fetching(transport.inner.fetch(request))))
-    })
-}
-
-/// Starts `count` fetches with few messages, and fills the array `out`. On failure it starts none.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn bt_fetch_many(
-    transport: Option<&bt_transport>,
-    requests: *const bt_request,
-    count: usize,
-    out: *mut *mut bt_future,
-) -> bt_status {
-    guard(|| {
-        // SAFETY: the contract covers both arrays.
-        let (out, requests) = unsafe { (handles(out, count)?, read_all(requests, count)?) };
-        let transport = required(transport, "transport")?;
-        for (out, fetch) in out.iter_mut().zip(transport.inner.fetch_many(requests)) {
-            *out = Box::into_raw(Box::new(bt_future::new(transport, State::Fetching(fetch))));
-        }
-        Ok(())
-    })
-}
-
-/// Starts a fetch into the caller's memory. More than `capacity` bytes is BT_TOO_LARGE. The
-/// future's batch points to the start of `data`.
-///
-/// The memory is lent until `release` is called: when the future and its batches are freed, or
-/// sooner if the fetch fails. A read cannot be cancelled, so after a failure or a cancellation it
-/// may also be later.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn bt_fetch_into(
-    transport: Option<&bt_transport>,
-    request: Option<&bt_request>,
-    data: *mut c_void,
-    capacity: usize,
-    release: bt_release_fn,
-    context: *mut c_void,
-    out: Option<&mut *mut bt_future>,
-) -> bt_status {
-    // SAFETY: the contract covers the callback.
-    let release = unsafe { Release::new(release, context) };
-    give(out, || {
-        // SAFETY: the contract covers `data`, which is writable, and `request`.
-        let (memory, request) = unsafe { (Lent::new(data, capacity, release)?, read(request)?) };
-        let transport = required(transport, "transport")?;
-        Ok(bt_future::new(transport, State::Filling(transport.inner.fetch_into(request, memory))))
-    })
+    pub(crate) fn has_ended_or_wakes(&self, waker: &Waker) -> bool {
+        self.state.is_ready_or_wakes(waker)
+    }
 }
 
 /// Tells `out` whether the fetch has ended, without blocking.
 #[unsafe(no_mangle)]
 pub extern "C" fn bt_future_test(future: Option<&bt_future>, out: Option<&mut bool>) -> bt_status {
-    put(out, || Ok(required(future, "future")?.state.wait_timeout(Duration::ZERO)))
+    put(out, || Ok(required(future, "future")?.has_ended()))
 }
 
 /// Blocks for at most `timeout`. Gives the batch, the fetch's error, or BT_PENDING if the fetch
-/// goes on. It may be called again, and each BT_OK gives a new handle to the same bytes.
+/// goes on. It may be called again, and each BT_OK gives a new handle to the same bytes. `out` may
+/// be NULL, as for a barrier.
 #[unsafe(no_mangle)]
 pub extern "C" fn bt_future_wait(
     future: Option<&mut bt_future>,
     timeout: f64,
     out: Option<&mut *mut bt_batch>,
 ) -> bt_status {
-    give_or(out, || {
+    let mut unwanted = ptr::null_mut();
+    let is_wanted = out.is_some();
+    give_or(out.or(Some(&mut unwanted)), || {
         let state = &mut required(future, "future")?.state;
         if !state.wait_timeout(duration(timeout, "timeout")?) {
             return Ok(Err(bt_status::BT_PENDING));
@@ -169,7 +115,7 @@ pub extern "C" fn bt_future_wait(
         let placeholder = State::Ended(Ok(Batch::default()));
         let result = mem::replace(state, placeholder).wait();
         *state = State::Ended(result.clone());
-        Ok(Ok(bt_batch(result?)))
+        Ok(is_wanted.then_some(bt_batch(result?)).ok_or(bt_status::BT_OK))
     })
 }
 
@@ -182,9 +128,9 @@ pub unsafe extern "C" fn bt_future_then(
     context: *mut c_void,
 ) -> bt_status {
     guard(|| {
-        let bt_future { state, callbacks } = *required(future, "future")?;
+        let bt_future { state, transport, .. } = *required(future, "future")?;
         let (done, context) = (required(done, "done")?, Context(context));
-        let ticket = callbacks.ticket();
+        let ticket = transport.upgrade().map(Ticket::new);
         let (waiting, is_half_way) = Default::default();
         let completion = Arc::new(Completion { waiting, is_half_way, done, context });
         // Polled with no lock held, since a backend may run the waker inside the call.
@@ -207,7 +153,7 @@ pub extern "C" fn bt_future_free(future: Option<Box<bt_future>>) {
 }
 
 struct Completion {
-    waiting: Mutex<Option<(State, Ticket)>>,
+    waiting: Mutex<Option<(State, Option<Ticket>)>>,
     /// The fetch wakes this once, and so does `bt_future_then`. Whichever is second calls back.
     is_half_way: AtomicBool,
     done: unsafe extern "C" fn(*mut c_void, bt_status, *mut bt_batch),

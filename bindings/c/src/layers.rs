@@ -11,6 +11,7 @@ use crate::args::{array, duration, handles, required, slice};
 use crate::batch::{bt_batch, bt_meta};
 use crate::fork::between_forks;
 use crate::request::{bt_key, bt_range, bt_request, read, read_all};
+use crate::sized::put_sized;
 use crate::status::bt_status::{BT_END, BT_OK, BT_PENDING};
 use crate::status::{bt_status, free, from_io, give, give_or, guard, invalid, put};
 use crate::transport::{User, bt_transport, inner};
@@ -45,20 +46,22 @@ impl bt_placement {
     }
 }
 
-/// Fetches `count` ranges, all from one generation, in place of the request's own range. It
-/// blocks, and fills the array `out`.
+/// Fetches `count` ranges, all from one generation, in place of the request's own selection. It
+/// blocks, and fills the array `out` with a batch for each. BT_RANGES gives them as one.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn bt_get_ranges(
+pub unsafe extern "C" fn bt_get_ranges_sized(
     transport: Option<&bt_transport>,
-    request: Option<&bt_request>,
+    request: *const bt_request,
     ranges: *const bt_range,
     count: usize,
     out: *mut *mut bt_batch,
+    request_size: usize,
 ) -> bt_status {
     guard(|| {
         // SAFETY: the contract covers the request and both arrays.
-        let (out, request, ranges) =
-            unsafe { (handles(out, count)?, read(request)?, slice(ranges, count, "ranges")?) };
+        let (out, request, ranges) = unsafe {
+            (handles(out, count)?, read(request, request_size)?, slice(ranges, count, "ranges")?)
+        };
         let ranges = ranges.iter().map(|&range| {
             let Span { start, end } = range.into();
             (Bound::Included(start), end.map_or(Bound::Unbounded, Bound::Excluded))
@@ -71,18 +74,20 @@ pub unsafe extern "C" fn bt_get_ranges(
     })
 }
 
-/// Starts streaming a batch, or the request's range of it. It keeps four pieces of `piece_len`
-/// bytes ahead of the consumer; 0 means 4 MiB.
+/// Starts streaming a batch, or the request's selection of it. It keeps four pieces of
+/// `piece_len` bytes ahead of the consumer; 0 means 4 MiB.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn bt_stream_new(
+pub unsafe extern "C" fn bt_stream_new_sized(
     transport: Option<&bt_transport>,
-    request: Option<&bt_request>,
+    request: *const bt_request,
     piece_len: usize,
     out: Option<&mut *mut bt_stream>,
+    request_size: usize,
 ) -> bt_status {
     give(out, || {
         // SAFETY: the contract covers `request`.
-        let (transport, request) = (required(transport, "transport")?, unsafe { read(request) }?);
+        let (transport, request) =
+            (required(transport, "transport")?, unsafe { read(request, request_size) }?);
         let stream = match piece_len {
             0 => transport.inner.stream(request),
             _ => transport.inner.stream_with(request, piece_len),
@@ -93,11 +98,13 @@ pub unsafe extern "C" fn bt_stream_new(
 
 /// Gives what the owner says about the batch. It blocks until the first piece has arrived.
 #[unsafe(no_mangle)]
-pub extern "C" fn bt_stream_meta(
+pub unsafe extern "C" fn bt_stream_meta_sized(
     stream: Option<&mut bt_stream>,
-    out: Option<&mut bt_meta>,
+    out: *mut bt_meta,
+    meta_size: usize,
 ) -> bt_status {
-    put(out, || required(stream, "stream")?.0.meta().map(bt_meta::from))
+    // SAFETY: the contract covers `out`.
+    unsafe { put_sized(out, meta_size, || required(stream, "stream")?.0.meta().map(bt_meta::from)) }
 }
 
 /// Gives how many bytes the stream has from start to end. It blocks as bt_stream_meta does.
@@ -191,17 +198,18 @@ pub extern "C" fn bt_stream_free(stream: Option<Box<bt_stream>>) {
 /// Starts fetching `count` requests in order, as far ahead as `budget` bytes allow. The budget
 /// counts a batch until its handle is freed. A batch larger than the budget goes alone.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn bt_prefetch_new(
+pub unsafe extern "C" fn bt_prefetch_new_sized(
     transport: Option<&bt_transport>,
     requests: *const bt_request,
     count: usize,
     budget: u64,
     out: Option<&mut *mut bt_prefetch>,
+    request_size: usize,
 ) -> bt_status {
     give(out, || {
         let transport = required(transport, "transport")?;
         // SAFETY: the contract covers `requests`.
-        let requests = unsafe { read_all(requests, count) }?;
+        let requests = unsafe { read_all(requests, count, request_size) }?;
         Ok(bt_prefetch(transport.inner.prefetch(requests, budget), transport.keep_running()))
     })
 }

@@ -13,6 +13,9 @@ mod args;
 mod callback;
 /// cbindgen:ignore
 mod fork;
+mod memory;
+/// cbindgen:ignore
+mod sized;
 
 mod open;
 mod transport;
@@ -21,13 +24,20 @@ mod request;
 
 mod publish;
 
+mod keys;
+
 mod batch;
+mod fetch;
 mod future;
+mod wait_any;
 
 mod layers;
 mod report;
 
+/// cbindgen:ignore
+mod first_abi;
+
 pub use self::{
-    args::*, batch::*, callback::*, future::*, layers::*, open::*, publish::*, report::*,
-    request::*, status::*, transport::*,
+    args::*, batch::*, callback::*, fetch::*, future::*, keys::*, layers::*, memory::*, open::*,
+    publish::*, report::*, request::*, status::*, transport::*, wait_any::*,
 };

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use batch_transport::{Bootstrap, Config, Result};
 
 use crate::args::{required, string};
-use crate::status::{bt_status, give, invalid};
+use crate::status::{bt_status, guard, invalid};
 use crate::transport::bt_transport;
 
 /// More than any rank contributes to a bootstrap.
@@ -126,7 +126,9 @@ unsafe fn open<'a>(
     out: Option<&mut *mut bt_transport>,
     bootstrap: impl FnOnce() -> Result<Bootstrap<'a>>,
 ) -> bt_status {
-    give(out, || {
+    guard(|| {
+        let out = required(out, "out")?;
+        *out = std::ptr::null_mut();
         let mut bootstrap = bootstrap()?;
         // SAFETY: passed on from the caller.
         let (names, settings): (Vec<_>, Vec<_>) =
@@ -139,7 +141,8 @@ unsafe fn open<'a>(
             // The other ranks hear of it, instead of waiting for this one.
             let _ = bootstrap.exchange(Err(error.clone()), Config::default().bootstrap_timeout);
         })?;
-        batch_transport::open(config, bootstrap).map(bt_transport::new)
+        batch_transport::open(config, bootstrap)
+            .map(|opened| *out = bt_transport::new_handle(opened))
     })
 }
 

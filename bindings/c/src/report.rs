@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use batch_transport::{Counters, Error, ErrorKind, Info, Rank};
@@ -13,7 +14,8 @@ use log::{LevelFilter, Log, Metadata, Record};
 use crate::args::{c_string, required};
 use crate::callback::{Context, lock};
 use crate::fork::between_forks;
-use crate::status::{bt_status, guard, invalid, put};
+use crate::sized::{put_sized, write};
+use crate::status::{bt_status, guard, invalid};
 use crate::transport::{bt_transport, inner};
 
 /// The most NICs that one transport drives.
@@ -143,30 +145,39 @@ impl From<Counters> for bt_counters {
 
 /// Gives this rank's number, and what the transport chose when it opened.
 #[unsafe(no_mangle)]
-pub extern "C" fn bt_transport_info(
+pub unsafe extern "C" fn bt_transport_info_sized(
     transport: Option<&bt_transport>,
-    out: Option<&mut bt_info>,
+    out: *mut bt_info,
+    info_size: usize,
 ) -> bt_status {
-    put(out, || {
+    let info = || {
         let transport = required(transport, "transport")?;
         let [backend, provider, libfabric, devices, reason] =
             transport.info.0.each_ref().map(|text| text.as_ptr());
         let Info { rank, ranks, .. } = *transport.inner.info();
         let ranks = ranks.unwrap_or(0);
         Ok(bt_info { rank, ranks, backend, provider, libfabric, devices, reason })
-    })
+    };
+    // SAFETY: the contract covers `out`.
+    unsafe { put_sized(out, info_size, info) }
 }
 
 /// Gives the work done so far, and the memory in use now.
 #[unsafe(no_mangle)]
-pub extern "C" fn bt_transport_stats(
+pub unsafe extern "C" fn bt_transport_stats_sized(
     transport: Option<&bt_transport>,
-    out: Option<&mut bt_stats>,
+    out: *mut bt_stats,
+    stats_size: usize,
+    counters_size: usize,
 ) -> bt_status {
-    put(out, || {
+    guard(|| {
+        let out = required(NonNull::new(out), "out")?.as_ptr().cast::<u8>();
+        let rest_size = stats_size.checked_sub(counters_size);
+        let rest_size =
+            rest_size.ok_or_else(|| invalid("stats_size is less than counters_size"))?;
         let stats = inner(transport)?.stats();
         let rail_bytes = |rail: usize| stats.rails.get(rail).map_or(0, |rail| rail.read_bytes);
-        Ok(bt_stats {
+        let stats = bt_stats {
             total: stats.total.into(),
             in_flight: stats.in_flight,
             batches: stats.batches,
@@ -174,18 +185,29 @@ pub extern "C" fn bt_transport_stats(
             pooled_bytes: stats.pooled_bytes,
             rails: stats.rails.len(),
             rail_bytes: std::array::from_fn(rail_bytes),
-        })
+        };
+        // The counters come first and may grow too, which moves the other fields.
+        // SAFETY: the contract covers `out`, whose two parts these are.
+        unsafe {
+            write(&stats.total, 0, out, counters_size);
+            write(&stats, size_of::<bt_counters>(), out.add(counters_size), rest_size);
+        }
+        Ok(())
     })
 }
 
 /// Gives the counts for `rank`, which are 0 for one that this rank has not dealt with.
 #[unsafe(no_mangle)]
-pub extern "C" fn bt_peer_stats(
+pub unsafe extern "C" fn bt_peer_stats_sized(
     transport: Option<&bt_transport>,
     rank: u32,
-    out: Option<&mut bt_counters>,
+    out: *mut bt_counters,
+    counters_size: usize,
 ) -> bt_status {
-    put(out, || Ok(inner(transport)?.stats().peers.remove(&Rank(rank)).unwrap_or_default().into()))
+    let counters =
+        || Ok(inner(transport)?.stats().peers.remove(&Rank(rank)).unwrap_or_default().into());
+    // SAFETY: the contract covers `out`.
+    unsafe { put_sized(out, counters_size, counters) }
 }
 
 /// Sends the whole process's log, up to `level`, to `log`; or to stderr, if that is NULL. When

@@ -2,9 +2,10 @@
 
 use std::ffi::{CStr, c_char};
 
-use batch_transport::{Error, ErrorKind, Key, Request, Result, Span};
+use batch_transport::{Key, Request, Result, Selection, Span};
 
-use crate::args::{duration, required, slice};
+use crate::args::{array, duration, pieces, room_for, slice};
+use crate::sized::Input;
 use crate::status::invalid;
 
 /// As the end of a range: the end of the batch.
@@ -12,8 +13,9 @@ pub const BT_TO_END: u64 = 0xffff_ffff_ffff_ffff;
 
 /// Option: fetch only `range`. A range past the end is BT_OUT_OF_RANGE.
 pub const BT_RANGE: u32 = 1;
-/// Option: wait until the key exists at `min_version` or later; 0 waits until it exists. The wait
-/// lasts as long as the owner is alive and not shutting down.
+/// Option: wait until the key exists at `min_version` or later, and take the newest; 0 waits until
+/// it exists. The wait lasts as long as the owner is alive and not shutting down. For the bytes of
+/// one iteration, use BT_VERSION.
 pub const BT_MIN_VERSION: u32 = 2;
 /// Option: accept only `generation`. If it is neither published nor held, give BT_CHANGED.
 pub const BT_GENERATION: u32 = 4;
@@ -28,6 +30,16 @@ pub const BT_META_ONLY: u32 = 64;
 /// Option: like BT_META_ONLY, and keep the generation readable by BT_GENERATION, even if it is
 /// replaced or removed, until the future and its batch are freed.
 pub const BT_HOLD: u32 = 128;
+/// Option: accept exactly `version`, and wait until it is published. Once the key has gone past it
+/// or has been removed, give BT_CHANGED, unless the owner keeps it: see bt_publication.
+pub const BT_VERSION: u32 = 256;
+/// Option: fetch only `ranges`, one after another in the order given. They may overlap. One past
+/// the end is BT_OUT_OF_RANGE.
+pub const BT_RANGES: u32 = 512;
+/// Option: like BT_RANGES, for the pieces of `strided`.
+pub const BT_STRIDED: u32 = 1024;
+/// Option: like BT_MAX_LEN for `exact_len`, and fewer bytes are BT_INVALID_INPUT.
+pub const BT_EXACT_LEN: u32 = 2048;
 
 /// What an owner publishes a batch under: an integer, or a name of up to 255 bytes. The integer 7
 /// and the name "7" are different keys.
@@ -52,8 +64,23 @@ pub struct bt_range {
     pub end: u64,
 }
 
+/// `count` pieces of `length` bytes, such as some of the columns of a matrix.
+#[repr(C)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct bt_stride {
+    /// The first byte of the first piece.
+    pub start: u64,
+    /// The bytes in each piece.
+    pub length: u64,
+    /// The bytes from the start of one piece to the start of the next.
+    pub stride: u64,
+    /// How many pieces there are.
+    pub count: u64,
+}
+
 /// A fetch to be made. With the rest left 0, `owner` and `key` ask for the whole batch as it is
-/// now. A later field that is not 0 without its option is an error.
+/// now. A later field that is not 0 without its option is an error. So is more than one of
+/// BT_RANGE, BT_RANGES and BT_STRIDED, or BT_VERSION with BT_MIN_VERSION.
 #[repr(C)]
 pub struct bt_request {
     /// The rank that has the batch.
@@ -72,6 +99,22 @@ pub struct bt_request {
     pub max_len: u64,
     /// For BT_DEADLINE.
     pub deadline: f64,
+    /// For BT_VERSION.
+    pub version: u64,
+    /// For BT_RANGES. None may end at BT_TO_END.
+    pub ranges: *const bt_range,
+    /// For BT_RANGES: how many there are, up to BT_MAX_PIECES.
+    pub range_count: usize,
+    /// For BT_STRIDED.
+    pub strided: bt_stride,
+    /// For BT_EXACT_LEN.
+    pub exact_len: u64,
+}
+
+// SAFETY: it has only numbers and raw pointers.
+unsafe impl Input for bt_request {
+    const NAME: &str = "request";
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, version);
 }
 
 /// An integer key.
@@ -114,8 +157,16 @@ impl bt_request {
     }
 
     fn check(&self) -> Result<()> {
-        if self.options >= BT_HOLD << 1 {
+        if self.options >= BT_EXACT_LEN << 1 {
             return Err(invalid(format!("the request has unknown options: {:#x}", self.options)));
+        }
+        for (choices, names) in [
+            (BT_RANGE | BT_RANGES | BT_STRIDED, "BT_RANGE, BT_RANGES and BT_STRIDED"),
+            (BT_VERSION | BT_MIN_VERSION, "BT_VERSION and BT_MIN_VERSION"),
+        ] {
+            if (self.options & choices).count_ones() > 1 {
+                return Err(invalid(format!("the request has more than one of {names}")));
+            }
         }
         let fields = [
             (BT_RANGE, "range", self.range.start != 0 || self.range.end != 0),
@@ -123,6 +174,10 @@ impl bt_request {
             (BT_GENERATION, "generation", self.generation != 0),
             (BT_MAX_LEN, "max_len", self.max_len != 0),
             (BT_DEADLINE, "deadline", self.deadline != 0.0),
+            (BT_VERSION, "version", self.version != 0),
+            (BT_RANGES, "ranges", !self.ranges.is_null() || self.range_count != 0),
+            (BT_STRIDED, "strided", self.strided != bt_stride::default()),
+            (BT_EXACT_LEN, "exact_len", self.exact_len != 0),
         ];
         match fields.iter().find(|&&(option, _, is_set)| is_set && !self.has(option)) {
             None => Ok(()),
@@ -132,19 +187,44 @@ impl bt_request {
             ))),
         }
     }
+
+    /// # Safety
+    /// `ranges` is null, or has `range_count` of them.
+    unsafe fn selection(&self) -> Result<Selection> {
+        if self.has(BT_RANGES) {
+            // SAFETY: passed on from the caller.
+            let ranges = unsafe { pieces(self.ranges, self.range_count, "ranges") }?;
+            match ranges.iter().position(|range| range.end == BT_TO_END) {
+                Some(index) => Err(invalid(format!(
+                    "range {index} ends at BT_TO_END, which BT_RANGES does not allow"
+                ))),
+                None => Ok(Selection::ranges(ranges.iter().map(|range| range.start..range.end))),
+            }
+        } else if self.has(BT_STRIDED) {
+            let bt_stride { start, length, stride, count } = self.strided;
+            Ok(Selection::strided(start, length, stride, count))
+        } else if self.has(BT_RANGE) {
+            Ok(Span::from(self.range).into())
+        } else {
+            Ok(Selection::default())
+        }
+    }
 }
 
 /// # Safety
-/// As for [`bt_key::read`].
-pub(crate) unsafe fn read(from: Option<&bt_request>) -> Result<Request> {
-    let from = required(from, "request")?;
-    from.check()?;
+/// `request` is null, or has `size` bytes whose pointers follow the contract.
+pub(crate) unsafe fn read(request: *const bt_request, size: usize) -> Result<Request> {
     // SAFETY: passed on from the caller.
-    let mut request = Request::new(from.owner, unsafe { from.key.read() }?);
+    let (from, mut request) = unsafe {
+        let from = bt_request::known_fields(request, size)?;
+        bt_request::check_unknown_fields(request, size)?;
+        from.check()?;
+        let request = Request::new(from.owner, from.key.read()?).select(from.selection()?);
+        (from, request)
+    };
     let options = &mut request.options;
-    if from.has(BT_RANGE) {
-        request.selection = Span::from(from.range).into();
-    }
+    options.version = from.has(BT_VERSION).then_some(from.version);
+    options.exact_len = from.has(BT_EXACT_LEN).then_some(from.exact_len);
     options.min_version = from.has(BT_MIN_VERSION).then_some(from.min_version);
     options.generation = from.has(BT_GENERATION).then_some(from.generation);
     options.max_len = from.has(BT_MAX_LEN).then_some(from.max_len);
@@ -156,16 +236,16 @@ pub(crate) unsafe fn read(from: Option<&bt_request>) -> Result<Request> {
 
 /// # Safety
 /// `requests` is null or has `count` requests, each as for [`read`].
-pub(crate) unsafe fn read_all(requests: *const bt_request, count: usize) -> Result<Vec<Request>> {
-    // SAFETY: passed on from the caller.
-    let requests = unsafe { slice(requests, count, "requests") }?;
-    let mut all = Vec::new();
-    all.try_reserve_exact(count).map_err(|_| {
-        Error::new(ErrorKind::OutOfMemory, format!("no memory for {count} requests"))
-    })?;
-    for request in requests {
+pub(crate) unsafe fn read_all(
+    requests: *const bt_request,
+    count: usize,
+    size: usize,
+) -> Result<Vec<Request>> {
+    array(requests, count, "requests")?;
+    let mut all = room_for(count, "requests")?;
+    for index in 0..count {
         // SAFETY: passed on from the caller.
-        all.push(unsafe { read(Some(request)) }?);
+        all.push(unsafe { read(requests.byte_add(index * size), size) }?);
     }
     Ok(all)
 }

@@ -1,6 +1,6 @@
 //! Errors as C sees them, and the guard that keeps panics on this side.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr};
@@ -18,7 +18,7 @@ pub enum bt_status {
     BT_OK = 0,
     /// The wait ended first. The work goes on.
     BT_PENDING = 1,
-    /// A stream or a prefetch has given everything.
+    /// A stream, a prefetch or a list of futures has given everything.
     BT_END = 2,
     /// The owner has no batch under the key. An empty batch is not this.
     BT_NOT_FOUND = -1,
@@ -28,9 +28,9 @@ pub enum bt_status {
     BT_PEER_LOST = -3,
     /// No address is known for the rank.
     BT_UNKNOWN_RANK = -4,
-    /// The generation that was asked for is gone.
+    /// The version or generation that was asked for is gone.
     BT_CHANGED = -5,
-    /// A range ends past the end of the batch.
+    /// A selection ends past the end of the batch.
     BT_OUT_OF_RANGE = -6,
     /// The bytes do not fit the caller's memory or the request's max_len.
     BT_TOO_LARGE = -7,
@@ -88,6 +88,7 @@ impl From<()> for bt_status {
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
+    static PEER: Cell<i64> = const { Cell::new(-1) };
 }
 
 /// The message of this thread's latest error, or "". It is valid until the thread's next error.
@@ -96,6 +97,13 @@ pub extern "C" fn bt_last_error() -> *const c_char {
     // An `atexit` handler runs after its thread's locals have gone.
     let gone = c"no message is kept once the thread is exiting".as_ptr();
     MESSAGE.try_with(|message| message.borrow().as_ptr()).unwrap_or(gone)
+}
+
+/// The rank that this thread's latest error is about, or -1: the owner of a fetch, or the rank that
+/// a barrier has lost.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_last_error_peer() -> i64 {
+    PEER.get()
 }
 
 /// For wrappers that check arguments of their own: makes `message` this thread's latest error, and
@@ -130,6 +138,7 @@ pub(crate) fn guard<S: Into<bt_status>>(body: impl FnOnce() -> Result<S>) -> bt_
     });
     result.map(Into::into).unwrap_or_else(|error| {
         let _ = MESSAGE.try_with(|message| message.replace(c_string(&error)));
+        PEER.set(error.peer().map_or(-1, |peer| peer.0.into()));
         error.kind().into()
     })
 }

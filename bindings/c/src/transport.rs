@@ -1,77 +1,94 @@
 //! The transport's handle, its peers and its end.
 
 use std::ffi::{CString, c_char};
-use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
 
 use batch_transport::{Rank, Result, Transport};
 
 use crate::args::{c_string, required, string};
-use crate::callback::{Outstanding, is_in_callback};
+use crate::callback::is_in_callback;
 use crate::report::InfoText;
 use crate::status::{bt_status, guard, put};
 
 /// One rank's end of a job: a store of its own batches, and a way to fetch everyone's.
 pub struct bt_transport {
     pub(crate) inner: Arc<dyn Transport>,
-    pub(crate) running: Arc<Running>,
     pub(crate) info: InfoText,
     address: CString,
+    /// The program's pointer is an `Arc`. The last [`User`] or [`Ticket`] to go frees it.
+    pub(crate) this: Weak<Self>,
+    /// The program's pointer until `bt_close`, and each [`User`].
+    users: AtomicUsize,
+    is_closed: AtomicBool,
+    /// A count and not a lock, which a fork could catch.
+    tickets: AtomicUsize,
+    process: u32,
 }
 
 impl bt_transport {
-    pub(crate) fn new(inner: Arc<dyn Transport>) -> Self {
-        let (info, address) = (InfoText::new(inner.info()), c_string(inner.address()));
-        let running = Arc::new(Running {
-            callbacks: Outstanding::new(),
+    /// The pointer that `bt_close` takes.
+    pub(crate) fn new_handle(inner: Arc<dyn Transport>) -> *mut Self {
+        let handle = Arc::new_cyclic(|this| Self {
+            info: InfoText::new(inner.info()),
+            address: c_string(inner.address()),
+            inner,
+            this: this.clone(),
             users: AtomicUsize::new(1),
-            closed_handle: AtomicPtr::default(),
+            is_closed: AtomicBool::new(false),
+            tickets: AtomicUsize::new(0),
+            process: std::process::id(),
         });
-        Self { inner, running, info, address }
+        Arc::into_raw(handle).cast_mut()
     }
 
     /// Call only when the rank has stopped.
     fn wait_for_callbacks(&self) {
-        // A callback would wait for itself.
-        if !is_in_callback() {
-            self.running.callbacks.wait();
+        // A callback would wait for itself, and a forked child for threads that it does not have.
+        if !is_in_callback() && self.process == std::process::id() {
+            while self.tickets.load(Ordering::Acquire) > 0 {
+                thread::sleep(Duration::from_micros(200));
+            }
             self.inner.wait_for_callbacks();
         }
     }
 
     pub(crate) fn keep_running(&self) -> User {
-        self.running.users.fetch_add(1, Ordering::Relaxed);
-        User(self.running.clone())
+        self.users.fetch_add(1, Ordering::Relaxed);
+        User(self.this.upgrade().expect("a handle that is in use is live"))
     }
 }
 
-/// What a transport's handle shares with its streams and prefetches.
-pub(crate) struct Running {
-    pub callbacks: Arc<Outstanding>,
-    /// The handle until `bt_close`, and each [`User`].
-    users: AtomicUsize,
-    /// The handle after `bt_close`. Callbacks may use it until the last of them has returned.
-    closed_handle: AtomicPtr<bt_transport>,
-}
-
 /// Keeps a rank running. The last one to go closes it, and waits for its callbacks.
-pub(crate) struct User(Arc<Running>);
+pub(crate) struct User(Arc<bt_transport>);
 
 impl Drop for User {
     fn drop(&mut self) {
-        if self.0.users.fetch_sub(1, Ordering::AcqRel) > 1 {
-            return;
+        let is_last = self.0.users.fetch_sub(1, Ordering::AcqRel) == 1;
+        // A stream that a callback has started during closing is the last for a second time.
+        if is_last && !self.0.is_closed.swap(true, Ordering::Relaxed) {
+            self.0.inner.close();
+            self.0.wait_for_callbacks();
         }
-        // It is null for a stream that a callback has started during closing.
-        let handle = self.0.closed_handle.swap(ptr::null_mut(), Ordering::Relaxed);
-        // SAFETY: the handle is live, since only the thread that has swapped it out frees it.
-        if let Some(transport) = unsafe { handle.as_ref() } {
-            transport.inner.close();
-            transport.wait_for_callbacks();
-            // SAFETY: the handle came from a box, and the program has given it up.
-            drop(unsafe { Box::from_raw(handle) });
-        }
+    }
+}
+
+/// A `bt_done_fn` that has yet to return. Closing waits for it, unless that too is in a callback.
+/// Either way the handle stays valid for it.
+pub(crate) struct Ticket(Arc<bt_transport>);
+
+impl Ticket {
+    pub fn new(transport: Arc<bt_transport>) -> Self {
+        transport.tickets.fetch_add(1, Ordering::Relaxed);
+        Self(transport)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.tickets.fetch_sub(1, Ordering::Release);
     }
 }
 
@@ -127,14 +144,15 @@ pub extern "C" fn bt_shutdown(transport: Option<&bt_transport>) -> bt_status {
 /// readers', and it waits for callbacks as bt_shutdown does. A stream or a prefetch that is not yet
 /// freed keeps the rank running, and freeing the last of them stops it and waits instead. Other
 /// handles stay valid, and still need freeing.
+///
+/// From a callback it does not wait. Each bt_done_fn of the transport can still use the handle,
+/// which is freed when the last of them has returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bt_close(transport: *mut bt_transport) {
     guard(|| {
-        // SAFETY: the handle is null or live.
-        if let Some(running) = unsafe { transport.as_ref() }.map(|open| open.running.clone()) {
-            running.closed_handle.store(transport, Ordering::Relaxed);
-            // The handle has counted as a user since it was made.
-            drop(User(running));
+        if !transport.is_null() {
+            // SAFETY: the handle came from `new_handle`, and has counted as a user since then.
+            drop(User(unsafe { Arc::from_raw(transport) }));
         }
         Ok(())
     });

@@ -56,6 +56,51 @@ static void whichever_handle_goes_last_waits_for_the_callbacks(void) {
     }
 }
 
+static atomic_int has_closed;
+
+static void close_or_free_stream(void *stream, bt_status status, bt_batch *batch) {
+    CHECK(status == BT_OK && has_pattern(batch, 0, 0));
+    if (stream)
+        bt_stream_free(stream);
+    else
+        bt_close(closing);
+    has_closed = 1;
+}
+
+static void use_transport_after_another_callback_closes(void *address, bt_status status,
+                                                        bt_batch *batch) {
+    CHECK(status == BT_OK && has_pattern(batch, 0, BIG));
+    OK(bt_publish_copy(owner, NEVER.key, 0, "", 0));
+    EVENTUALLY(has_closed);
+    // The address is part of the handle, and the sanitizer sees this read of it.
+    CHECK(strlen(address) > 0);
+    CHECK(bt_get(closing, &BIG_REQUEST, &batch) == BT_CLOSING);
+}
+
+static void a_callback_that_closes_leaves_the_handle_to_the_other_callbacks(void) {
+    for (int by_stream = 0; by_stream < 2; by_stream++) {
+        bt_stream *stream = NULL;
+        bt_future *ended, *later;
+        const char *address;
+        open_pair();
+        closing = reader, has_closed = 0;
+        OK(bt_address(reader, &address));
+        OK(bt_fetch(reader, &BIG_REQUEST, &ended));
+        OK(bt_future_wait(ended, BT_FOREVER, NULL));
+        OK(bt_fetch(reader, &NEVER, &later));
+        if (by_stream) {
+            OK(bt_stream_new(reader, &BIG_REQUEST, 0, &stream));
+            bt_close(reader);
+        }
+        OK(bt_future_then(later, close_or_free_stream, stream));
+        // This one runs on this thread, and the other on a helper.
+        OK(bt_future_then(ended, use_transport_after_another_callback_closes, (void *)address));
+        bt_close(owner);
+    }
+    // The leak checker must not find the handle through these.
+    closing = reader = NULL;
+}
+
 static atomic_int has_begun;
 
 static void pause_then_count(void *calls) {
@@ -105,6 +150,7 @@ static void note_status(void *noted, bt_status status, bt_batch *batch) {
 static void use_inherited_handles(void) {
     bt_status noted = BT_OK;
     bt_batch *batch;
+    OK(bt_future_wait_any(&inherited_future, 1, BT_FOREVER, &(size_t){0}));
     OK(bt_future_then(inherited_future, note_status, &noted));
     CHECK(noted == BT_INVALID_INPUT);
     FAILS(bt_stream_next(inherited_stream, BT_FOREVER, &batch), BT_INVALID_INPUT, "parent");
@@ -200,6 +246,7 @@ int main(void) {
     RUN(a_child_can_use_a_placement_that_another_thread_was_changing);
     RUN_PAIR(a_child_gets_errors_from_inherited_handles_and_can_free_them);
     RUN(whichever_handle_goes_last_waits_for_the_callbacks);
+    RUN(a_callback_that_closes_leaves_the_handle_to_the_other_callbacks);
     RUN(closing_waits_for_a_release_on_a_helper_thread);
     return 0;
 }

@@ -68,9 +68,17 @@ static void null_is_an_error_everywhere(void) {
     REFUSED(bt_transport_info(reader, NULL), "out is NULL");
     REFUSED(bt_transport_stats(NULL, &(bt_stats){0}), "transport is NULL");
     REFUSED(bt_peer_stats(reader, 0, NULL), "out is NULL");
+    REFUSED(bt_publish(owner, NULL), "publication is NULL");
+    REFUSED(bt_buffer_concat(owner, NULL, 1, &buffer), "segments is NULL");
+    REFUSED(bt_keys(NULL, &(bt_key_list *){0}), "transport is NULL");
+    REFUSED(bt_barrier(NULL, &future), "transport is NULL");
+    REFUSED(bt_fetch_into_many(reader, request, NULL, 0, NULL, NULL, &future), "release is NULL");
+    REFUSED(bt_future_wait_any(NULL, 1, 0, &len), "futures is NULL");
+    REFUSED(bt_future_wait_any(NULL, 0, 0, NULL), "index is NULL");
     REFUSED(bt_refuse(NULL), "message is NULL");
     CHECK(!bt_batch_data(NULL) && !bt_batch_len(NULL) && !bt_batch_meta(NULL).size);
     CHECK(!bt_buffer_data(NULL) && !bt_buffer_len(NULL));
+    CHECK(!bt_key_list_data(NULL) && !bt_key_list_len(NULL));
 
     // These take the handle even though they fail, which the leak checker confirms.
     OK(bt_buffer_new(owner, 1, &buffer));

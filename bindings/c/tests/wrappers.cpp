@@ -176,6 +176,116 @@ static void options_ranges_and_prefetch_give_their_bytes() {
     CHECK(has_pattern(get(Request(other, other).generation(hold.meta().generation)), 0, 1000));
 }
 
+static void each_round_gets_its_own_version_when_two_are_kept() {
+    Job job;
+    for (std::uint64_t round = 1; round <= 200; round++) {
+        const std::string number = std::to_string(round);
+        job.store(me, job.concat({"round ", {}, number}), round, 2);
+        CHECK(job.fetch(job.theirs().version(round)).get().view() == "round " + number);
+    }
+    CHECK(job.barrier().get().empty());
+    CHECK(job.fetch(job.theirs().version(199)).get().view() == "round 199");
+    CHECK(job.fetch(job.theirs().version(1).min_version(1)).get().view() == "round 200");
+    CHECK(throws(BT_CHANGED, "", [&] { return job.fetch(job.theirs().version(198)).get(); }));
+    CHECK(throws(BT_INVALID_INPUT, "keep", [&] { job.store(me, pattern(1), 1, 0); }));
+}
+
+static void every_kind_of_publish_keeps_versions_and_is_listed() {
+    Job job;
+    job.publish_copy("k", {}, 1, 9);
+    job.publish("k", pattern(2), 2, 9);
+    job.publish("k", job.request(me, "k").get(), 3, 9);
+    job.publish("k", job.writer(), 4, 9);
+    job.publish("k", job.allocate(5), 5, 9);
+    CHECK(job.fetch(Request(me, "k").version(1)).get().empty());
+    CHECK(has_pattern(job.fetch(Request(me, "k").version(3)).get(), 0, 2));
+    job.publish(7, Bytes());
+    job.publish_copy("", "");
+    CHECK((job.keys() == std::vector<Key>{7, "", "k"}) && job.keys()[0] != "7");
+}
+
+static void a_barrier_names_the_rank_that_has_left() {
+    Job job;
+    if (me == 1) {
+        std::promise<Result> done;
+        job.barrier().then([&](Result it) { done.set_value(it); });
+        CHECK(done.get_future().get().error()->peer() == 0u);
+        try {
+            job.barrier().get();
+            CHECK(false);
+        } catch (const Error &error) {
+            CHECK(error.peer() == 0u);
+        }
+    }
+}
+
+static void selections_fill_many_buffers() {
+    Job job;
+    job.store(me, pattern(1000));
+    const auto first = std::make_shared<Bytes>(10), second = std::make_shared<Bytes>(20);
+    const Request listed = job.theirs().strided(1, 1, 1, 1).ranges({{900, 910}, {5, 25}});
+    CHECK(job.fetch_into_many(listed, std::vector{first, second}).get().meta().size == 1000);
+    CHECK(is_pattern(first->data(), 900, 10) && is_pattern(second->data(), 5, 20));
+    CHECK(first.use_count() == 1);
+
+    const Request rows = Request(listed).strided(3, 10, 100, 2);
+    job.fetch_into_many(rows, {{second->data() + 10, 10}, {second->data(), 10}}, second).get();
+    CHECK(is_pattern(second->data(), 103, 10) && is_pattern(second->data() + 10, 3, 10));
+    CHECK(has_pattern(job.fetch(Request(rows).range(4, 6).exact_len(2)).get(), 4, 2));
+    CHECK(throws(BT_INVALID_INPUT, "overlap", [&] {
+        return job.fetch_into_many(rows, std::vector{first, first}).get();
+    }));
+    CHECK(throws(BT_INVALID_INPUT, "null", [&] {
+        return job.fetch_into_many(rows, std::vector{first, {}});
+    }));
+}
+
+static void a_loan_tells_when_nothing_more_lands() {
+    Job job;
+    job.store(me, pattern(8 * BIG));
+    const auto target = std::make_shared<Bytes>(8 * BIG);
+    for (int round = 0; round < 10; round++) {
+        Future future = round % 2 ? job.fetch_into(job.theirs(), target)
+                                  : job.fetch_into_many(job.theirs(), std::vector{target});
+        future.wait_for(round * 300us);
+        const Loan loan = std::move(future).cancel();
+        CHECK(!future.valid() && loan.wait_for(Seconds(BT_FOREVER)) && loan.ready());
+        CHECK(target.use_count() == 1);
+        std::fill(target->begin(), target->end(), 0);
+        job.fetch(job.theirs().range(0, BIG)).get();
+        CHECK(*target == Bytes(8 * BIG));
+    }
+
+    std::promise<Result> done;
+    job.fetch_into(job.theirs().deadline(1ms).version(9), target).then([&](Result it) {
+        done.set_value(it);
+    });
+    const Result late = done.get_future().get();
+    CHECK(late.error()->code() == BT_TIMEOUT && late.loan().wait_for(60s));
+    CHECK(target.use_count() == 1);
+
+    Future filled = job.fetch_into(job.theirs(), target);
+    const Batch batch = filled.get();
+    CHECK(std::move(filled).cancel().ready() && has_pattern(batch, 0, 8 * BIG));
+}
+
+static void wait_any_gives_each_future_once() {
+    Job job;
+    const auto target = std::make_shared<Bytes>(100);
+    std::vector<Future> futures(1);
+    futures.push_back(job.fetch(job.theirs()));
+    futures.push_back(job.fetch_into(job.theirs(), target));
+    CHECK(!wait_any(futures, 5ms));
+    MPI_Barrier(MPI_COMM_WORLD);
+
+    job.store(me, pattern(100));
+    futures.push_back(job.barrier());
+    int ended = 0;
+    for (; const auto index = wait_any(futures); ended++)
+        CHECK(has_pattern(std::exchange(futures[*index], {}).get(), 0, *index == 3 ? 0 : 100));
+    CHECK(ended == 3);
+}
+
 static void the_destructor_serves_until_the_other_rank_is_done() {
     Job job;
     job.store(me, pattern(BIG));
@@ -233,6 +343,12 @@ int main(int argc, char **argv) {
     RUN(iostreams_write_and_read_batches);
     RUN(an_istream_seeks_within_one_generation);
     RUN(options_ranges_and_prefetch_give_their_bytes);
+    RUN(each_round_gets_its_own_version_when_two_are_kept);
+    RUN(every_kind_of_publish_keeps_versions_and_is_listed);
+    RUN(a_barrier_names_the_rank_that_has_left);
+    RUN(selections_fill_many_buffers);
+    RUN(a_loan_tells_when_nothing_more_lands);
+    RUN(wait_any_gives_each_future_once);
     RUN(the_destructor_serves_until_the_other_rank_is_done);
     RUN(an_exception_does_not_wait_for_the_other_rank);
     RUN(every_bootstrap_connects_the_ranks);

@@ -17,15 +17,17 @@ struct Fetched {
     }
 };
 
-// Serializes `value` straight into the transport's memory, after one pass that only counts.
+// Serializes `value` straight into the transport's memory, after one pass that only counts. The
+// previous iteration's value stays too, for a rank that is one iteration behind.
 template <class Value>
-void store_value(batch_transport::BatchTransport &transport, long record, const Value &value) {
+void store_value(batch_transport::BatchTransport &transport, long record, const Value &value,
+                 std::uint64_t iteration = 0) {
     madness::archive::BufferOutputArchive counter;
     counter &value;
     batch_transport::Buffer buffer = transport.allocate(counter.size());
     madness::archive::BufferOutputArchive archive(buffer.data(), buffer.size());
     archive &value;
-    transport.store(record, std::move(buffer));
+    transport.store(record, std::move(buffer), iteration, /* keep */ 2);
 }
 
 // MADNESS keeps a thread's new tasks to itself until that thread waits in the runtime.
@@ -36,11 +38,11 @@ inline void hand_tasks_to_workers() {
 }
 
 // The future is set by a thread of the transport, so it needs no free worker. The request waits
-// for the owner's store, so it needs no fence.
+// for the owner's store of exactly this iteration, so it needs no fence.
 inline madness::Future<Fetched> request_value(const batch_transport::BatchTransport &transport,
-                                              long record) {
+                                              long record, std::uint64_t iteration = 0) {
     madness::Future<Fetched> future;
-    transport.fetch(transport.request_for(record).min_version(0))
+    transport.fetch(transport.request_for(record).version(iteration))
         .then([future](batch_transport::Result result) mutable {
             future.set(Fetched{std::move(result)});
             hand_tasks_to_workers(); // or the tasks that depend on the future never run

@@ -6,7 +6,6 @@
 #include <limits>
 #include <optional>
 #include <streambuf>
-#include <variant>
 
 #include "values.hpp"
 
@@ -59,62 +58,6 @@ private:
     detail::Handle<bt_writer, bt_writer_free> handle_;
     // An ostream swallows exceptions, and a batch with bytes missing must not be published.
     std::optional<Error> failure_;
-};
-
-// How a fetch ended.
-class Result {
-public:
-    Result(Batch batch) : value_(std::move(batch)) {}
-    Result(Error error) : value_(std::move(error)) {}
-
-    // Null if the fetch succeeded.
-    const Error *error() const noexcept { return std::get_if<Error>(&value_); }
-    // The batch, or else throws the error.
-    Batch get() const { return error() ? throw *error() : std::get<Batch>(value_); }
-
-private:
-    std::variant<Batch, Error> value_;
-};
-
-// A fetch in flight. Destroying it cancels the fetch, and does not block.
-class [[nodiscard]] Future {
-public:
-    Future() = default;
-
-    // False for an empty future: one that is default-constructed, moved from, or given to `then`.
-    bool valid() const noexcept { return handle_ != nullptr; }
-    bool ready() const { return detail::call<bool>(bt_future_test, handle_.get()); }
-
-    // Says whether the fetch has ended. If not, it goes on.
-    bool wait_for(Seconds timeout) {
-        bt_batch *batch = nullptr;
-        bt_future_wait(handle_.get(), timeout.count(), &batch);
-        bt_batch_free(batch);
-        return ready();
-    }
-
-    // Blocks for the batch, or throws the fetch's error. It may be called again.
-    Batch get() {
-        return Batch(detail::call<bt_batch *>(bt_future_wait, handle_.get(), BT_FOREVER));
-    }
-
-    // Calls `done(Result)` once, under the rules of bt_done_fn. If that throws, the program ends.
-    template <class Done>
-    void then(Done done) && {
-        auto owned = std::make_unique<Done>(std::move(done));
-        const auto run = [](void *context, bt_status status, bt_batch *batch) noexcept {
-            const std::unique_ptr<Done> callback(static_cast<Done *>(context));
-            (*callback)(batch ? Result(Batch(batch)) : Result(Error(status, bt_last_error())));
-        };
-        detail::check(bt_future_then(handle_.release(), run, owned.get()));
-        static_cast<void>(owned.release());
-    }
-
-private:
-    friend Transport;
-    explicit Future(bt_future *handle) : handle_(handle) {}
-
-    detail::Handle<bt_future, bt_future_free> handle_;
 };
 
 // One generation of a batch in fixed memory, as pieces or through std::istream(&stream). An

@@ -5,11 +5,13 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "../batch_transport.h"
 
@@ -21,18 +23,28 @@ using Seconds = std::chrono::duration<double>;
 // What every function here throws when the library reports an error.
 class Error : public std::runtime_error {
 public:
-    Error(bt_status code, const char *message) : std::runtime_error(message), code_(code) {}
+    Error(bt_status code, const char *message, std::optional<std::uint32_t> peer = std::nullopt)
+        : std::runtime_error(message), code_(code), peer_(peer) {}
     bt_status code() const noexcept { return code_; }
+    // The rank that it is about: the owner of a fetch, or the rank that a barrier has lost.
+    std::optional<std::uint32_t> peer() const noexcept { return peer_; }
 
 private:
     bt_status code_;
+    std::optional<std::uint32_t> peer_;
 };
 
 namespace detail {
 
+inline Error last_error(bt_status status) {
+    const std::int64_t peer = bt_last_error_peer();
+    return peer < 0 ? Error(status, bt_last_error())
+                    : Error(status, bt_last_error(), static_cast<std::uint32_t>(peer));
+}
+
 inline bt_status check(bt_status status) {
     if (status < BT_OK)
-        throw Error(status, bt_last_error());
+        throw last_error(status);
     return status;
 }
 
@@ -67,6 +79,17 @@ public:
     Key(const char *name)
         : Key(std::string(name ? name : throw Error(BT_INVALID_INPUT, "the key's name is NULL"))) {}
 
+    bool is_name() const noexcept { return is_name_; }
+    // Empty for an integer.
+    const std::string &name() const noexcept { return name_; }
+    // 0 for a name.
+    std::uint64_t number() const noexcept { return number_; }
+
+    friend bool operator==(const Key &a, const Key &b) noexcept {
+        return a.is_name_ == b.is_name_ && a.number_ == b.number_ && a.name_ == b.name_;
+    }
+    friend bool operator!=(const Key &a, const Key &b) noexcept { return !(a == b); }
+
     // Valid as long as this key is.
     bt_key c_key() const noexcept {
         return is_name_ ? bt_key{name_.data(), name_.size(), 0} : bt_key_int(number_);
@@ -83,14 +106,36 @@ class Request {
 public:
     Request(std::uint32_t owner, Key key) : key_(std::move(key)) { fields_.owner = owner; }
 
+    // Each of these three takes the place of the others.
     Request &range(std::uint64_t start, std::uint64_t end = BT_TO_END) {
-        fields_.range = {start, end};
-        return with(BT_RANGE);
+        select(BT_RANGE).range = {start, end};
+        return *this;
     }
-    Request &min_version(std::uint64_t version) {
-        fields_.min_version = version;
-        return with(BT_MIN_VERSION);
+    Request &ranges(std::vector<bt_range> list) {
+        auto shared = std::make_shared<const std::vector<bt_range>>(std::move(list));
+        select(BT_RANGES);
+        ranges_ = std::move(shared);
+        return *this;
     }
+    Request &strided(std::uint64_t start, std::uint64_t length, std::uint64_t stride,
+                     std::uint64_t count) {
+        select(BT_STRIDED).strided = {start, length, stride, count};
+        return *this;
+    }
+
+    // Exactly this version, as for one iteration. It takes the place of min_version.
+    Request &version(std::uint64_t number) {
+        fields_.version = number;
+        fields_.min_version = 0;
+        return with(BT_VERSION, BT_MIN_VERSION);
+    }
+    // The newest version, once that is this one or later. It takes the place of version.
+    Request &min_version(std::uint64_t number) {
+        fields_.version = 0;
+        fields_.min_version = number;
+        return with(BT_MIN_VERSION, BT_VERSION);
+    }
+
     Request &generation(std::uint64_t number) {
         fields_.generation = number;
         return with(BT_GENERATION);
@@ -98,6 +143,10 @@ public:
     Request &max_len(std::uint64_t len) {
         fields_.max_len = len;
         return with(BT_MAX_LEN);
+    }
+    Request &exact_len(std::uint64_t len) {
+        fields_.exact_len = len;
+        return with(BT_EXACT_LEN);
     }
     Request &deadline(Seconds total) {
         fields_.deadline = total.count();
@@ -111,16 +160,28 @@ public:
     bt_request c_request() const noexcept {
         bt_request request = fields_;
         request.key = key_.c_key();
+        if (ranges_) {
+            request.ranges = ranges_->data();
+            request.range_count = ranges_->size();
+        }
         return request;
     }
 
 private:
-    Request &with(std::uint32_t option) {
-        fields_.options |= option;
+    Request &with(std::uint32_t option, std::uint32_t replaced = 0) {
+        fields_.options = (fields_.options & ~replaced) | option;
         return *this;
+    }
+    bt_request &select(std::uint32_t option) {
+        fields_.range = {};
+        fields_.strided = {};
+        ranges_.reset();
+        return with(option, BT_RANGE | BT_RANGES | BT_STRIDED).fields_;
     }
 
     Key key_;
+    // Copies of a request share a long list.
+    std::shared_ptr<const std::vector<bt_range>> ranges_;
     bt_request fields_{};
 };
 
