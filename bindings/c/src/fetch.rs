@@ -19,8 +19,8 @@ pub unsafe extern "C" fn bt_get_sized(
     out: Option<&mut *mut bt_batch>,
     request_size: usize,
 ) -> bt_status {
-    // SAFETY: the contract covers `request`.
     give(out, || {
+        // SAFETY: the contract covers `request`.
         inner(transport)?.fetch(unsafe { read(request, request_size) }?).wait().map(bt_batch)
     })
 }

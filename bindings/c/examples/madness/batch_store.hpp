@@ -38,11 +38,14 @@ inline void hand_tasks_to_workers() {
 }
 
 // The future is set by a thread of the transport, so it needs no free worker. The request waits
-// for the owner's store of exactly this iteration, so it needs no fence.
+// for the owner's store of exactly this iteration, so it needs no fence. Leave the iteration out
+// only for a record whose value never changes.
 inline madness::Future<Fetched> request_value(const batch_transport::BatchTransport &transport,
-                                              long record, std::uint64_t iteration = 0) {
+                                              long record,
+                                              std::optional<std::uint64_t> iteration = {}) {
     madness::Future<Fetched> future;
-    transport.fetch(transport.request_for(record).version(iteration))
+    batch_transport::Request request = transport.request_for(record);
+    transport.fetch(iteration ? request.version(*iteration) : request.min_version(0))
         .then([future](batch_transport::Result result) mutable {
             future.set(Fetched{std::move(result)});
             hand_tasks_to_workers(); // or the tasks that depend on the future never run

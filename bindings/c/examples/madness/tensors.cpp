@@ -12,6 +12,7 @@ using Tensors = std::vector<madness::Tensor<double>>;
 
 constexpr long TENSORS = 8, EDGE = 48;
 constexpr double PATIENCE = 60; // seconds
+constexpr std::uint64_t ITERATION = 1;
 
 static std::atomic<std::size_t> busy_workers{0};
 static std::atomic<bool> keep_busy{true};
@@ -68,10 +69,10 @@ static bool exchange(madness::World &world) {
     std::vector<madness::Future<Fetched>> fetches;
     std::vector<madness::Future<bool>> checks;
     for (long record = 0; record < world.size(); record++) {
-        fetches.push_back(request_value(transport, record));
+        fetches.push_back(request_value(transport, record, ITERATION));
         checks.push_back(world.taskq.add(has_right_norms, record, fetches.back()));
     }
-    store_value(transport, world.rank(), make_batch(world.rank()));
+    store_value(transport, world.rank(), make_batch(world.rank()), ITERATION);
 
     // Every batch arrives, on every rank, before any worker is free to check one.
     for (auto &fetch : fetches)
