@@ -35,6 +35,13 @@ static bool has_pattern(const Batch &batch, std::size_t start, std::size_t len) 
     return batch.size() == len && is_pattern(batch.data(), start, len);
 }
 
+static Result result_by_callback(Future future) {
+    std::promise<Result> done;
+    auto result = done.get_future();
+    std::move(future).then([done = std::move(done)](Result it) mutable { done.set_value(it); });
+    return result.get();
+}
+
 // The key `rank` belongs to that rank.
 struct Job : BatchTransport {
     Job() : BatchTransport(MPI_COMM_WORLD, {provider_setting()}) {
@@ -207,9 +214,7 @@ static void every_kind_of_publish_keeps_versions_and_is_listed() {
 static void a_barrier_names_the_rank_that_has_left() {
     Job job;
     if (me == 1) {
-        std::promise<Result> done;
-        job.barrier().then([&](Result it) { done.set_value(it); });
-        CHECK(done.get_future().get().error()->peer() == 0u);
+        CHECK(result_by_callback(job.barrier()).error()->peer() == 0u);
         try {
             job.barrier().get();
             CHECK(false);
@@ -256,11 +261,8 @@ static void a_loan_tells_when_nothing_more_lands() {
         CHECK(*target == Bytes(8 * BIG));
     }
 
-    std::promise<Result> done;
-    job.fetch_into(job.theirs().deadline(1ms).version(9), target).then([&](Result it) {
-        done.set_value(it);
-    });
-    const Result late = done.get_future().get();
+    const Result late =
+        result_by_callback(job.fetch_into(job.theirs().deadline(1ms).version(9), target));
     CHECK(late.error()->code() == BT_TIMEOUT && late.loan().wait_for(60s));
     CHECK(target.use_count() == 1);
 
