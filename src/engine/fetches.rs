@@ -310,7 +310,7 @@ impl Fetches {
     }
 
     /// `batch` has the offer's range.
-    #[inline]
+    #[inline(always)]
     pub fn deliver_offer(&mut self, cx: &mut Context, offer: Offer, batch: Batch, path: Path) {
         let Offer { fetch, meta, checksum, pieces, .. } = offer;
         let Entry::Occupied(mut entry) = self.pending.entry(fetch) else { return };

@@ -311,12 +311,13 @@ impl<N: Nic + ?Sized> Engine<N> {
     }
 
     /// Returns the in-process rail, if a packet went to it.
-    #[inline]
+    #[inline(always)]
     fn send_packets(&mut self) -> Option<usize> {
         let Context { outbox, now, .. } = &self.state.cx;
         if outbox.is_idle(*now) { None } else { self.send_pending_packets() }
     }
 
+    #[inline(never)]
     fn send_pending_packets(&mut self) -> Option<usize> {
         let (mut refusals, mut in_process) = (Vec::new(), None);
         let cx = &mut self.state.cx;

@@ -53,7 +53,7 @@ impl Resolver {
     }
 
     /// Ends the fetch, and gives back the caller's buffers as they are.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set(&mut self, result: Result<Batch>) {
         self.destination = None;
         self.slot.set(result.map_err(|error| match &self.about {

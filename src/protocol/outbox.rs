@@ -176,9 +176,9 @@ impl Outbox {
             Enclosure::Pages(batch) => packet.shared = Some(Box::new(batch)),
             Enclosure::Tail(bytes) => packet.tail = Some(Box::new(bytes)),
         }
-        match packet.tail {
-            Some(_) => message.encode_head(&mut packet.bytes),
-            None => message.encode(&mut packet.bytes),
+        message.encode_head(&mut packet.bytes);
+        if copied > 0 {
+            packet.bytes.extend_from_slice(message.inline());
         }
         queue.queued_bytes += packet.len() - before;
     }
@@ -277,10 +277,11 @@ impl Outbox {
                     break;
                 }
                 (queue.queued_bytes, queue.refused) = (queue.queued_bytes - len, None);
-                if self.spares.len() < MAX_SPARES {
-                    self.spares.push(std::mem::take(&mut packet.bytes));
+                if let Some(sent) = queue.packets.pop_front()
+                    && self.spares.len() < MAX_SPARES
+                {
+                    self.spares.push(sent.bytes);
                 }
-                queue.packets.pop_front();
             }
             if queue.is_closing {
                 if let Some(endpoint) = queue.to.handle.map(|handle| (queue.to.rail, handle)) {

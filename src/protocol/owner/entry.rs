@@ -46,7 +46,7 @@ impl Offer {
     }
 
     /// Sends the reply. [`Form::Read`] needs a pin.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &self,
         cx: &mut Context,

@@ -82,6 +82,7 @@ impl Owner {
         self.answer(cx, token, &Answer::Denied { id, denial });
     }
 
+    #[inline]
     pub fn on_ask(&mut self, cx: &mut Context, token: Token, ask: Ask) {
         let client = self.clients.get_mut(&token).expect("admitted");
         match ask {

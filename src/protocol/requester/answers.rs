@@ -183,7 +183,7 @@ impl Session {
     }
 
     /// Forgets a fetch whose bytes came with its reply.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, cx: &mut Context, &Offer { fetch, id, pin, .. }: &Offer) {
         self.retire(cx, id);
         self.fetches.remove(&fetch);

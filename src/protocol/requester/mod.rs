@@ -124,7 +124,7 @@ impl Requester {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn contact(&mut self, cx: &mut Context, rank: Rank) -> Option<&mut Session> {
         let (route, token) = self.routes.get(&rank)?;
         Some(self.sessions.entry(*token).or_insert_with(|| Session::new(cx, rank, *token, route)))

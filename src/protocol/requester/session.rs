@@ -170,9 +170,9 @@ impl Session {
     }
 
     /// Removes an attempt that has no read in flight, and releases its pin if it has one.
-    #[inline]
-    pub fn retire(&mut self, cx: &mut Context, id: RequestId) -> Attempt {
-        let attempt = self.attempts.remove(&id).expect("the caller has seen it");
+    #[inline(always)]
+    pub fn retire(&mut self, cx: &mut Context, id: RequestId) {
+        let Some(attempt) = &self.attempts.remove(&id) else { return };
         if attempt.is_active {
             self.vacate();
         }
@@ -183,15 +183,15 @@ impl Session {
                 cx.outbox.send_soon(self.links.control().queue, &release, cx.now);
             }
         }
-        attempt
     }
 
     /// Retires an abandoned attempt, and frees its buffer, if it has no read left.
     pub fn retire_if_drained(&mut self, cx: &mut Context, id: RequestId) {
-        if !self.attempts[&id].has_reads()
-            && let Attempt { fetch, stage: Stage::Reading(..), .. } = self.retire(cx, id)
-        {
-            cx.actions.push_back(Action::FreeBuffer { fetch, attempt: id });
+        let attempt = &self.attempts[&id];
+        if !attempt.has_reads() {
+            let free = Action::FreeBuffer { fetch: attempt.fetch, attempt: id };
+            cx.actions.extend(attempt.transfer().map(|_| free));
+            self.retire(cx, id);
         }
     }
 

@@ -119,6 +119,7 @@ impl Wait {
 }
 
 impl<'a> Message<'a> for Answer<'a> {
+    #[inline(always)]
     fn encode_fields(&self, out: &mut Vec<u8>) -> u8 {
         match self {
             Self::Reply(reply) => tagged(answer::REPLY, reply.encode(out)),

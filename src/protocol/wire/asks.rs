@@ -73,6 +73,7 @@ impl Trigger {
 }
 
 impl Message<'_> for Ask {
+    #[inline(always)]
     fn encode_fields(&self, out: &mut Vec<u8>) -> u8 {
         match self {
             Self::Trigger(trigger) => tagged(ask::TRIGGER, trigger.encode(out)),

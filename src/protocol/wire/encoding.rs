@@ -38,6 +38,7 @@ pub(crate) trait Message<'a>: Sized {
         out[at..at + 4].copy_from_slice(&((len as u32) << 8 | u32::from(tag)).to_le_bytes());
     }
 
+    #[cfg(feature = "testing")]
     fn encode(&self, out: &mut Vec<u8>) {
         self.encode_head(out);
         out.extend_from_slice(self.inline());
