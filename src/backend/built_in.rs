@@ -11,7 +11,7 @@ use crate::engine::{Engine, Identity, Runtime};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Barrier, Fetch, FetchId, Resolver};
 use crate::key::{Key, Rank};
-use crate::memory::{BatchMut, Carver};
+use crate::memory::{BatchMut, HugePageAllocator};
 use crate::nic::{Nic, Sharing};
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
@@ -27,7 +27,7 @@ const BURST: usize = 128;
 pub(super) struct BuiltIn {
     runtime: Arc<Runtime>,
     publisher: Publisher,
-    carver: Carver,
+    huge_pages: HugePageAllocator,
     contact: Contact,
     info: Info,
 }
@@ -107,7 +107,7 @@ impl BuiltIn {
         let publisher = runtime
             .command(|engine| engine.connect(rank, to_self, token).map(|()| engine.publisher()));
         let publisher = publisher.and_then(|publisher| publisher)?;
-        Ok(Self { runtime, publisher, carver: Carver::default(), contact, info })
+        Ok(Self { runtime, publisher, huge_pages: HugePageAllocator::default(), contact, info })
     }
 
     fn add_route(&self, rank: Rank, address: &Address, must_probe: bool) -> Result<()> {
@@ -187,7 +187,7 @@ impl Transport for BuiltIn {
     fn allocate(&self, len: usize) -> Result<BatchMut> {
         if self.contact.host.is_none() && self.publisher.registrars.pin_each_read() {
             self.runtime.check_process()?;
-            return self.carver.allocate(len);
+            return self.huge_pages.allocate(len);
         }
         BatchMut::allocate(len, self.contact.host.is_some())
     }
@@ -215,7 +215,7 @@ impl Transport for BuiltIn {
         if let Ok((published, pool, was_crowded)) = cleared {
             drop(published);
             pool.clear();
-            self.carver.clear();
+            self.huge_pages.clear();
             if was_crowded { self.runtime.trim_heaps() } else { crate::os::trim_heap() }
         }
     }

@@ -3,7 +3,7 @@
 //! Packets travel over abstract Unix sockets, and a batch that has a sealed memfd travels as its
 //! descriptor. Other batches are copied through the socket, by reads that the owner serves.
 
-mod link;
+mod connection;
 mod regions;
 mod socket;
 
@@ -17,7 +17,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use self::link::{HELLO, Link, TURN};
+use self::connection::{Connection, HELLO, TURN};
 use self::regions::Regions;
 use self::socket::{Name, Reserve};
 use crate::error::{Error, Result};
@@ -31,29 +31,29 @@ use crate::nic::{
 const INLINE: usize = 64 << 10;
 /// Links that one poll serves. epoll gives the others their turn next.
 const EVENTS: usize = 16;
-/// Accepted links that have yet to say hello.
+/// Accepted connections that have yet to say hello.
 const MAX_STRANGERS: usize = 64;
 const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 /// How long the listener rests when there is no descriptor to accept with.
 const REST: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-/// How many polls in a row skip the system call while there is no link.
+/// How many polls in a row skip the system call while there is no connection.
 const SKIPS: u8 = 15;
 
-/// What an epoll event is about: one of the two below, or a link. Never reused.
+/// What an epoll event is about: one of the two below, or a connection. Never reused.
 type Id = u64;
 const LISTENER: Id = 0;
 const TIMER: Id = 1;
 
 /// A peer that is inserted, connected, or both.
-struct Peer {
+struct KnownName {
     name: Name,
     insertions: usize,
-    /// The link that we send on. Two peers that connect at once each send on their own.
+    /// The connection that we send on. Two peers that connect at once each send on their own.
     route: Option<Id>,
 }
 
 struct Watched {
-    link: Link,
+    connection: Connection,
     /// Whether this side connected.
     ours: bool,
     awaits_room: bool,
@@ -64,10 +64,10 @@ struct Watched {
 impl Watched {
     /// Watches for room in the socket only while there is something to send.
     fn rewatch(&mut self, epoll: &OwnedFd, id: Id) {
-        let output = self.link.has_output();
+        let output = self.connection.has_output();
         let flags = if output { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
         if output != self.awaits_room
-            && epoll::modify(epoll, &self.link.socket, EventData::new_u64(id), flags).is_ok()
+            && epoll::modify(epoll, &self.connection.socket, EventData::new_u64(id), flags).is_ok()
         {
             self.awaits_room = output;
         }
@@ -77,14 +77,14 @@ impl Watched {
 struct HostNic {
     traits: Traits,
     name: Name,
-    // Declared before the links, so that a peer that sees one close is refused when it reconnects.
+    // Declared before the connections, so that a peer that sees one close is refused when it reconnects.
     listener: OwnedFd,
     epoll: OwnedFd,
     timer: OwnedFd,
     reserve: Reserve,
     regions: Regions,
-    peers: FxHashMap<Handle, Peer>,
-    links: FxHashMap<Id, Watched>,
+    peers: FxHashMap<Handle, KnownName>,
+    connections: FxHashMap<Id, Watched>,
     strangers: VecDeque<Id>,
     last_id: Id,
     polls: u64,
@@ -147,7 +147,7 @@ impl HostNic {
             reserve: Reserve::default(),
             regions: Regions::default(),
             peers: FxHashMap::default(),
-            links: FxHashMap::default(),
+            connections: FxHashMap::default(),
             strangers: VecDeque::new(),
             last_id: TIMER,
             polls: 0,
@@ -163,23 +163,24 @@ impl HostNic {
     fn watch(&mut self, socket: OwnedFd, peer: Option<Name>) -> Result<Id, Errno> {
         self.last_id += 1;
         epoll::add(&self.epoll, &socket, EventData::new_u64(self.last_id), EventFlags::IN)?;
-        let link = Link::new(socket, peer);
-        let watched = Watched { link, ours: peer.is_some(), awaits_room: false, readable_at: 0 };
-        self.links.insert(self.last_id, watched);
+        let connection = Connection::new(socket, peer);
+        let watched =
+            Watched { connection, ours: peer.is_some(), awaits_room: false, readable_at: 0 };
+        self.connections.insert(self.last_id, watched);
         Ok(self.last_id)
     }
 
-    fn unwatch(&mut self, id: Id) -> Option<Link> {
-        let link = self.links.remove(&id)?.link;
+    fn unwatch(&mut self, id: Id) -> Option<Connection> {
+        let connection = self.connections.remove(&id)?.connection;
         // Closing alone would leave it in the set while a forked child has a copy.
-        let _ = epoll::delete(&self.epoll, &link.socket);
+        let _ = epoll::delete(&self.epoll, &connection.socket);
         self.strangers.retain(|&stranger| stranger != id);
-        Some(link)
+        Some(connection)
     }
 
     /// The entry for `name`, unless another name has its handle.
-    fn peer(&mut self, name: Name) -> Option<&mut Peer> {
-        let new = Peer { name, insertions: 0, route: None };
+    fn peer(&mut self, name: Name) -> Option<&mut KnownName> {
+        let new = KnownName { name, insertions: 0, route: None };
         Some(self.peers.entry(name.handle()).or_insert(new)).filter(|peer| peer.name == name)
     }
 
@@ -191,13 +192,13 @@ impl HostNic {
         self.watch(socket, Some(name))
     }
 
-    /// Runs `post` on the link to a peer, which is opened if there is none.
+    /// Runs `post` on the connection to a peer, which is opened if there is none.
     fn post(
         &mut self,
         handle: Handle,
-        post: impl FnOnce(&mut Link) -> Result<(), Refusal>,
+        post: impl FnOnce(&mut Connection) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        let &Peer { name, route, .. } = self.peers.get(&handle).ok_or(Refusal::Gone)?;
+        let &KnownName { name, route, .. } = self.peers.get(&handle).ok_or(Refusal::Gone)?;
         let id = match route {
             Some(id) => id,
             None => {
@@ -206,8 +207,8 @@ impl HostNic {
                 id
             }
         };
-        let watched = self.links.get_mut(&id).ok_or(Refusal::Unconnected)?;
-        let posted = post(&mut watched.link);
+        let watched = self.connections.get_mut(&id).ok_or(Refusal::Unconnected)?;
+        let posted = post(&mut watched.connection);
         watched.rewatch(&self.epoll, id);
         posted
     }
@@ -244,20 +245,21 @@ impl HostNic {
     }
 
     fn serve(&mut self, id: Id, readable: bool, sink: &mut dyn FnMut(Event<'_>)) {
-        let Some(watched) = self.links.get_mut(&id) else { return };
-        let (was_known, link) = (watched.link.peer.is_some(), &mut watched.link);
+        let Some(watched) = self.connections.get_mut(&id) else { return };
+        let (was_known, connection) = (watched.connection.peer.is_some(), &mut watched.connection);
         let mut result = Ok(());
         if readable {
             // A lone frame is the common case, and looking for a second would delay its answer.
             let busy = mem::replace(&mut watched.readable_at, self.polls) + 1 == self.polls;
-            let frames = if busy || link.is_reading() { TURN } else { 1 };
-            result = (0..frames).try_for_each(|_| link.receive(&self.name, &mut self.buffer, sink));
+            let frames = if busy || connection.is_reading() { TURN } else { 1 };
+            result = (0..frames)
+                .try_for_each(|_| connection.receive(&self.name, &mut self.buffer, sink));
         }
         // A reset is reported ahead of the peer's last frames, and the end comes after them.
         if let Ok(()) | Err(Errno::AGAIN | Errno::CONNRESET) = result {
-            result = link.flush(&self.regions);
+            result = connection.flush(&self.regions);
         }
-        let greeted = link.peer.filter(|_| !was_known);
+        let greeted = connection.peer.filter(|_| !was_known);
         watched.rewatch(&self.epoll, id);
         if let Some(name) = greeted {
             self.strangers.retain(|&stranger| stranger != id);
@@ -269,12 +271,12 @@ impl HostNic {
     }
 
     fn close(&mut self, id: Id, error: Errno, sink: &mut dyn FnMut(Event<'_>)) {
-        let Some(mut link) = self.unwatch(id) else { return };
+        let Some(mut connection) = self.unwatch(id) else { return };
         let cause = match error {
             Errno::PIPE => "it closed its connection on this host".into(),
             _ => format!("its connection on this host failed: {error}"),
         };
-        if let Some(handle) = link.peer.map(|name| name.handle())
+        if let Some(handle) = connection.peer.map(|name| name.handle())
             && let Some(peer) = self.peers.get_mut(&handle)
             && peer.route.take_if(|route| *route == id).is_some()
         {
@@ -283,8 +285,8 @@ impl HostNic {
                 _ => sink(Event::Broken { peer: handle, cause: cause.clone() }),
             }
         }
-        link.fail_reads(&cause, sink);
-        drop(link);
+        connection.fail_reads(&cause, sink);
+        drop(connection);
         self.reserve.refill();
     }
 }
@@ -324,10 +326,10 @@ impl Nic for HostNic {
     fn remove(&mut self, handle: Handle) {
         let Some(peer) = self.peers.get_mut(&handle) else { return };
         peer.insertions = peer.insertions.saturating_sub(1);
-        // A link that the peer opened, or that is in use, stays until the peer closes it.
+        // A connection that the peer opened, or that is in use, stays until the peer closes it.
         let stays = |id| {
-            let Watched { link, ours, .. } = &self.links[&id];
-            !ours || link.has_output() || link.is_reading()
+            let Watched { connection, ours, .. } = &self.connections[&id];
+            !ours || connection.has_output() || connection.is_reading()
         };
         if peer.insertions == 0 && !peer.route.is_some_and(stays) {
             self.peers.remove(&handle).and_then(|peer| self.unwatch(peer.route?));
@@ -335,7 +337,7 @@ impl Nic for HostNic {
     }
 
     fn send(&mut self, peer: Handle, packet: &mut Packet) -> Result<(), Refusal> {
-        self.post(peer, |link| link.send(packet))
+        self.post(peer, |connection| connection.send(packet))
     }
 
     fn read(
@@ -345,12 +347,12 @@ impl Nic for HostNic {
         chunk: Chunk,
         id: ReadId,
     ) -> Result<(), Refusal> {
-        self.post(peer, |link| link.read(source, chunk, id))
+        self.post(peer, |connection| connection.read(source, chunk, id))
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
         let failed = |error| Error::os("poll the sockets of this host", error);
-        if self.links.is_empty() && self.skips > 0 {
+        if self.connections.is_empty() && self.skips > 0 {
             self.skips -= 1;
             return Ok(false);
         }
@@ -377,12 +379,12 @@ impl Nic for HostNic {
     }
 
     fn unsent_bytes(&self, peer: Handle) -> usize {
-        let watched = self.peers.get(&peer).and_then(|peer| self.links.get(&peer.route?));
-        watched.map_or(0, |watched| watched.link.queued_bytes())
+        let watched = self.peers.get(&peer).and_then(|peer| self.connections.get(&peer.route?));
+        watched.map_or(0, |watched| watched.connection.queued_bytes())
     }
 
     fn is_sending(&self) -> bool {
-        self.links.values().any(|watched| watched.link.has_queued())
+        self.connections.values().any(|watched| watched.connection.has_queued())
     }
 }
 

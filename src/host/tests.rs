@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use super::link::{DATA, MAX_READS, PACKET, READ};
+use super::connection::{DATA, MAX_READS, PACKET, READ};
 use super::*;
 use crate::memory::{
     Attachment, Batch, BatchMut, Exposed, Landed, Landing, Pool, Registrars, Views,
@@ -95,12 +95,16 @@ fn an_answer_brings_its_batch_on_the_connection_that_asked() {
     let attachment = reader.packets[0].1.take().unwrap();
     assert!(*Views::default().get(attachment, (0, 0), MIB + 1, 0..MIB + 1).unwrap() == *batch);
     assert!(reader.packets[1].0 == b"part" && reader.packets[1].1.is_none());
-    assert_eq!((reader.nic.links.len(), owner.nic.links.len()), (1, 1));
+    assert_eq!((reader.nic.connections.len(), owner.nic.connections.len()), (1, 1));
 
     reader.nic.remove(handle);
     owner.nic.remove(back);
     settle([&mut owner]);
-    assert!([reader, owner].iter().all(|end| end.nic.links.is_empty() && end.nic.peers.is_empty()));
+    assert!(
+        [reader, owner]
+            .iter()
+            .all(|end| end.nic.connections.is_empty() && end.nic.peers.is_empty())
+    );
 }
 
 #[test]
@@ -175,7 +179,7 @@ fn a_connection_that_breaks_the_rules_is_dropped() {
         let socket = owner.dial(hello);
         socket::send(&socket, kind, body, None).unwrap();
         settle([&mut owner]);
-        assert!(owner.nic.links.is_empty() && owner.nic.peers.is_empty(), "kind {kind}");
+        assert!(owner.nic.connections.is_empty() && owner.nic.peers.is_empty(), "kind {kind}");
     }
     assert!(owner.packets.is_empty());
 
@@ -186,7 +190,7 @@ fn a_connection_that_breaks_the_rules_is_dropped() {
         socket::send(&greedy, READ, read.as_flattened(), None).unwrap();
         settle([&mut owner]);
     }
-    assert!(owner.nic.links.is_empty());
+    assert!(owner.nic.connections.is_empty());
 }
 
 #[test]
@@ -195,7 +199,7 @@ fn silent_connections_do_not_pile_up_or_keep_a_peer_out() {
     let _silent: Vec<_> = (0..2 * MAX_STRANGERS).map(|_| owner.dial(false)).collect();
     reader.send(handle, b"hello", None).unwrap();
     settle([&mut owner]);
-    assert_eq!((owner.packets.len(), owner.nic.links.len()), (1, MAX_STRANGERS + 1));
+    assert_eq!((owner.packets.len(), owner.nic.connections.len()), (1, MAX_STRANGERS + 1));
 }
 
 #[test]
@@ -203,7 +207,7 @@ fn a_kernel_that_refuses_long_frames_gets_short_ones() {
     let (mut reader, mut owner, handle) = pair();
     reader.send(handle, b"hello", None).unwrap();
     settle([&mut owner]);
-    let socket = &owner.nic.links.values().next().unwrap().link.socket;
+    let socket = &owner.nic.connections.values().next().unwrap().connection.socket;
     rustix::net::sockopt::set_socket_send_buffer_size(socket, 50_000).unwrap();
     let (source, _exposed) = owner.expose(pattern(MIB));
     reader.nic.read(handle, source, landing(MIB).chunk(0..MIB, 0), ReadId(1)).unwrap();

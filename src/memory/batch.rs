@@ -8,8 +8,8 @@ use std::{fmt, io, slice};
 
 use bytes::Bytes;
 
-use super::carving::Piece;
 use super::deferred::Deferred;
+use super::huge_pages::HugePagePart;
 use super::mapping::{FileMode, Mapping};
 use super::pool::Pooled;
 use super::quota::Quota;
@@ -32,7 +32,7 @@ pub struct Meta {
 pub(super) enum Storage {
     Heap(#[expect(dead_code, reason = "held for its destructor")] Vec<u8>),
     Mapped(Mapping),
-    Carved(Piece),
+    HugePagePart(HugePagePart),
     Shared(SealedFile),
     /// A private mapping of a memfd.
     View(Mapping, #[expect(dead_code, reason = "held for its destructor")] Quota),
@@ -129,7 +129,7 @@ impl Batch {
     /// Says whether this is the only handle, to memory that no other process sees a write to.
     fn make_writable(&mut self) -> bool {
         match Arc::get_mut(&mut self.storage).map(|storage| &mut **storage) {
-            Some(Storage::Heap(_) | Storage::Carved(_) | Storage::Pooled(_)) => true,
+            Some(Storage::Heap(_) | Storage::HugePagePart(_) | Storage::Pooled(_)) => true,
             Some(Storage::Mapped(mapping) | Storage::View(mapping, _)) => mapping.allow_writes(),
             Some(Storage::Guarded(inner, _)) => inner.make_writable(),
             Some(Storage::Shared(_) | Storage::Foreign(_)) | None => false,
@@ -251,9 +251,9 @@ impl Batch {
     pub(super) unsafe fn discard(&self) {
         let mapping = match &**self.storage {
             Storage::Mapped(mapping) => mapping,
-            Storage::Carved(piece) => {
-                piece.mapping.split_huge_pages();
-                &piece.mapping
+            Storage::HugePagePart(part) => {
+                part.mapping.split_huge_pages();
+                &part.mapping
             }
             Storage::Shared(shared) => {
                 shared.close();

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::{fmt, io, slice};
 
 use super::batch::Storage;
-use super::carving::Piece;
+use super::huge_pages::HugePagePart;
 use super::mapping::{Mapping, check_len};
 use super::shared::{SealedFile, UnsealedFile};
 use super::{ALIGN, Batch, Meta, headroom};
@@ -19,7 +19,7 @@ const SHARED_FROM: usize = 1 << 20;
 enum Memory {
     Heap(Vec<u8>),
     Mapped(Mapping),
-    Carved(Piece),
+    HugePagePart(HugePagePart),
     Shared(UnsealedFile),
     /// See [`BatchMut::from_unique`].
     Unique(Batch),
@@ -61,10 +61,10 @@ impl BatchMut {
         Ok(Self { memory, len, shareable })
     }
 
-    /// `len` is within the piece.
-    pub(super) fn carved(piece: Piece, len: usize) -> Self {
-        assert!(len <= piece.mapping.len());
-        Self { memory: Memory::Carved(piece), len, shareable: false }
+    /// `len` is within the part.
+    pub(super) fn in_huge_page(part: HugePagePart, len: usize) -> Self {
+        assert!(len <= part.mapping.len());
+        Self { memory: Memory::HugePagePart(part), len, shareable: false }
     }
 
     /// # Safety
@@ -113,7 +113,7 @@ impl BatchMut {
         match self.memory {
             Memory::Heap(heap) => frozen(Storage::Heap(heap)),
             Memory::Mapped(mapping) => frozen(Storage::Mapped(mapping)),
-            Memory::Carved(piece) => frozen(Storage::Carved(piece)),
+            Memory::HugePagePart(part) => frozen(Storage::HugePagePart(part)),
             Memory::Unique(batch) => batch.with_meta(Meta { size: len as u64, ..Meta::default() }),
             Memory::Shared(file) => match file.seal() {
                 Ok(sealed) => frozen(Storage::Shared(sealed)),
@@ -155,7 +155,7 @@ impl BatchMut {
         match &self.memory {
             Memory::Heap(_) => unreachable!("a vector is borrowed as a slice"),
             Memory::Mapped(mapping)
-            | Memory::Carved(Piece { mapping, .. })
+            | Memory::HugePagePart(HugePagePart { mapping, .. })
             | Memory::Shared(UnsealedFile { mapping, .. }) => mapping.start(),
             Memory::Unique(batch) => batch.start(),
         }

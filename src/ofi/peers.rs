@@ -8,7 +8,7 @@ use super::providers::Provider;
 use crate::error::{Error, ErrorKind, Result};
 use crate::nic::Handle;
 
-pub(super) struct Peer {
+pub(super) struct AddressEntry {
     /// Its `fi_addr_t`.
     pub address: u64,
     pub sends: usize,
@@ -21,7 +21,7 @@ pub(super) struct Peer {
     name: Vec<u8>,
 }
 
-impl Peer {
+impl AddressEntry {
     pub fn is_idle(&self) -> bool {
         self.sends == 0 && self.reads == 0
     }
@@ -52,13 +52,13 @@ impl Budget {
 /// Each name is in the provider's vector once, however often it was inserted here.
 #[derive(Default)]
 pub(super) struct Peers {
-    by_handle: FxHashMap<Handle, Peer>,
+    by_handle: FxHashMap<Handle, AddressEntry>,
     by_name: FxHashMap<Vec<u8>, Handle>,
     handles_made: u64,
 }
 
 impl Peers {
-    pub fn get(&mut self, handle: Handle) -> Option<&mut Peer> {
+    pub fn get(&mut self, handle: Handle) -> Option<&mut AddressEntry> {
         self.by_handle.get_mut(&handle)
     }
 
@@ -100,7 +100,7 @@ impl Peers {
         })?;
         self.handles_made += 1;
         let handle = Handle(self.handles_made);
-        let peer = Peer {
+        let peer = AddressEntry {
             address,
             sends: 0,
             unsent_bytes: 0,
@@ -120,7 +120,7 @@ impl Peers {
         endpoint: &mut impl Endpoint,
         provider: &Provider,
         handle: Handle,
-        change: impl FnOnce(&mut Peer),
+        change: impl FnOnce(&mut AddressEntry),
     ) {
         let Some(peer) = self.by_handle.get_mut(&handle) else { return };
         change(peer);

@@ -81,7 +81,11 @@ impl Output {
         let path = follow_links(path)?;
         let mode = if readers == Readers::Usual && older.is_none() { 0o666 } else { 0o600 };
         // A file with no name leaves nothing behind even after SIGKILL. NFS has no such files.
-        let output = Self::unnamed(&path, mode).or_else(|_| Self::named(&path, mode))?;
+        let output = Self::unnamed(&path, mode).or_else(|plain| {
+            // The second error names the draft, which means nothing to the user.
+            Self::named(&path, mode)
+                .map_err(|it| if it.kind() == plain.kind() { plain } else { it })
+        })?;
         if let Some(older) = older.filter(|_| readers == Readers::Usual) {
             // Only root may give a file away, but anyone may pass it to a group of their own.
             _ = fchown(&output.file, None, Some(older.gid()));

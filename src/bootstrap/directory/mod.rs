@@ -10,18 +10,18 @@
 //! job, the call is a file of a fixed name. Otherwise rank 0's own answer serves as the call, and
 //! the others look for one from a related process.
 
-mod board;
 mod files;
 mod job;
+mod job_files;
 mod round;
 
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use self::board::Board;
 use self::files::Claim;
 use self::job::Job;
+use self::job_files::JobFiles;
 use self::round::Round;
 use super::launcher::Place;
 use super::{Bootstrap, Gather, Options, failure};
@@ -77,9 +77,10 @@ impl Gather for Directory {
         let tag = self.tag.map(|tag| tag.wrapping_add(1));
         let run = || {
             // A rank may wait once for the answers, and once more until its verdict has been read.
-            let board = Board::open(&self.path, &job.id, timeout.saturating_mul(2))?;
+            let job_files = JobFiles::open(&self.path, &job.id, timeout.saturating_mul(2))?;
             let me = Claim { tag: tag.unwrap_or(nonce), rank, ranks, nonce, lineage: job.lineage };
-            Round { board, job, options, me, is_first: tag.is_none(), answer: mine, timeout }.run()
+            Round { job_files, job, options, me, is_first: tag.is_none(), answer: mine, timeout }
+                .run()
         };
         let (tag, all) = run().map_err(|error: io::Error| {
             failure(format!("cannot use the bootstrap directory {:?}: {error}", self.path))

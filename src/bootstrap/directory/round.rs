@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use super::board::Board;
 use super::files::{CALL, Claim, Outcome, decode_verdict, encode_verdict, verdict_name};
 use super::job::Job;
+use super::job_files::JobFiles;
 use crate::bootstrap::{Options, absent, failure};
 use crate::codec::Reader;
 use crate::error::Error;
@@ -38,7 +38,7 @@ impl Patience {
 }
 
 pub(super) struct Round<'a> {
-    pub board: Board,
+    pub job_files: JobFiles,
     pub job: &'a Job,
     pub options: &'a Options,
     /// In the first round, only rank 0 knows the tag. The others fill it in from the call.
@@ -58,14 +58,14 @@ impl Round<'_> {
         if self.is_first {
             self.remove_leftovers()?;
         }
-        let _answer = self.board.post(&self.me.name(), self.answer)?;
+        let _answer = self.job_files.post(&self.me.name(), self.answer)?;
         let posts_call = self.is_first && self.job.by_id;
         if posts_call {
-            self.board.replace(CALL, &tag.to_le_bytes())?;
+            self.job_files.replace(CALL, &tag.to_le_bytes())?;
         }
         let outcome = self.lead();
         if posts_call && self.posted_call()? == Some(tag) {
-            self.board.remove(CALL);
+            self.job_files.remove(CALL);
         }
         Ok((tag, outcome?))
     }
@@ -81,11 +81,11 @@ impl Round<'_> {
     }
 
     fn posted_call(&self) -> io::Result<Option<u64>> {
-        Ok(self.board.read(CALL)?.and_then(|bytes| Reader(&bytes).u64()))
+        Ok(self.job_files.read(CALL)?.and_then(|bytes| Reader(&bytes).u64()))
     }
 
     fn all_claims(&self) -> io::Result<Vec<Claim>> {
-        Ok(self.board.list()?.iter().filter_map(|name| Claim::parse(name)).collect())
+        Ok(self.job_files.list()?.iter().filter_map(|name| Claim::parse(name)).collect())
     }
 
     fn claims(&self, tag: u64) -> io::Result<HashSet<Claim>> {
@@ -99,26 +99,26 @@ impl Round<'_> {
     /// Removes the claims of processes that are known to have ended, and gives the rest.
     fn without_dead(&self, claims: impl IntoIterator<Item = Claim>) -> HashSet<Claim> {
         let (dead, live): (HashSet<_>, _) = claims.into_iter().partition(|it| self.is_dead(it));
-        dead.iter().for_each(|claim| self.board.remove(&claim.name()));
+        dead.iter().for_each(|claim| self.job_files.remove(&claim.name()));
         live
     }
 
     fn verdict(&self, tag: u64) -> io::Result<Option<Outcome>> {
-        let bytes = self.board.read(&verdict_name(tag))?;
+        let bytes = self.job_files.read(&verdict_name(tag))?;
         Ok(bytes.and_then(|bytes| decode_verdict(&bytes, self.me.nonce)))
     }
 
     /// Removes what killed runs have left, and nothing of another family's that may be in use.
     fn remove_leftovers(&self) -> io::Result<()> {
-        self.board.remove_expired()?;
+        self.job_files.remove_expired()?;
         let replaced = if self.job.by_id { self.posted_call()? } else { None };
         let claims = self.all_claims()?;
         let (stale, rest): (Vec<&Claim>, Vec<_>) =
             claims.iter().partition(|claim| Some(claim.tag) == replaced || self.is_dead(claim));
         for claim in stale {
-            self.board.remove(&claim.name());
+            self.job_files.remove(&claim.name());
             if rest.iter().all(|other| other.tag != claim.tag) {
-                self.board.remove(&verdict_name(claim.tag));
+                self.job_files.remove(&verdict_name(claim.tag));
             }
         }
         Ok(())
@@ -193,7 +193,7 @@ impl Round<'_> {
         if let Some(error) = size_disagreement(&claims) {
             return Ok(Some(Err(error)));
         }
-        let answers = claims.iter().map(|claim| self.board.read(&claim.name()));
+        let answers = claims.iter().map(|claim| self.job_files.read(&claim.name()));
         Ok(answers.collect::<io::Result<Option<_>>>()?.map(Ok))
     }
 
@@ -202,7 +202,7 @@ impl Round<'_> {
         let mut patience = self.patience(self.timeout);
         let (mut answered, mut relative) = (None, None);
         loop {
-            self.board.refresh()?;
+            self.job_files.refresh()?;
             // Before the verdict, since rank 0 withdraws its call after reading one.
             let call = if self.is_first { self.call(&mut relative)? } else { Some(self.me.tag) };
             if let Some((tag, _)) = answered
@@ -214,7 +214,8 @@ impl Round<'_> {
                 return Ok((0, Err(error)));
             }
             if call != answered.as_ref().map(|(tag, _)| *tag) {
-                let answer = |tag| self.board.post(&Claim { tag, ..self.me }.name(), self.answer);
+                let answer =
+                    |tag| self.job_files.post(&Claim { tag, ..self.me }.name(), self.answer);
                 answered = call.map(|tag| answer(tag).map(|file| (tag, file))).transpose()?;
                 if call.is_some() {
                     patience.wait_for_sleepers();
@@ -234,7 +235,7 @@ impl Round<'_> {
     fn call(&self, relative: &mut Option<Claim>) -> io::Result<Option<u64>> {
         if let Some(call) = *relative
             && !self.is_dead(&call)
-            && self.board.read(&call.name())?.is_some()
+            && self.job_files.read(&call.name())?.is_some()
         {
             return Ok(Some(call.tag));
         }
@@ -300,7 +301,8 @@ impl Round<'_> {
         mut unread: HashSet<Claim>,
         outcome: Outcome,
     ) -> io::Result<Outcome> {
-        let verdict = self.board.post(&verdict_name(tag), &encode_verdict(&unread, &outcome))?;
+        let verdict =
+            self.job_files.post(&verdict_name(tag), &encode_verdict(&unread, &outcome))?;
         if verdict.is_none() {
             return Ok(self.verdict(tag)?.unwrap_or(outcome));
         }
@@ -318,7 +320,7 @@ impl Round<'_> {
             }
             outcome => outcome,
         };
-        unread.iter().for_each(|claim| self.board.remove(&claim.name()));
+        unread.iter().for_each(|claim| self.job_files.remove(&claim.name()));
         Ok(outcome)
     }
 }

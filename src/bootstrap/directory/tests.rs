@@ -18,13 +18,13 @@ fn member(path: &Path, job: &str, rank: u32, ranks: u32) -> Bootstrap<'static> {
     if job.is_empty() { bootstrap } else { bootstrap.job(job) }
 }
 
-fn board(path: &Path, job: &str) -> Board {
+fn job_files(path: &Path, job: &str) -> JobFiles {
     let name = Some(job).filter(|name| !name.is_empty());
-    Board::open(path, &Job::identify(name, None, 0, 0).id, LONG).unwrap()
+    JobFiles::open(path, &Job::identify(name, None, 0, 0).id, LONG).unwrap()
 }
 
-fn claims(board: &Board) -> usize {
-    board.list().unwrap().iter().filter_map(|name| Claim::parse(name)).count()
+fn claims(job_files: &JobFiles) -> usize {
+    job_files.list().unwrap().iter().filter_map(|name| Claim::parse(name)).count()
 }
 
 fn until(condition: impl Fn() -> bool) {
@@ -53,11 +53,11 @@ fn errors(members: &[(u32, u32, Duration)]) -> Vec<String> {
     let path = directory.path();
     let mut errors = Vec::new();
     for job in ["", "named"] {
-        let board = board(path, job);
+        let job_files = job_files(path, job);
         thread::scope(|scope| {
             let mut threads = Vec::<thread::ScopedJoinHandle<_>>::new();
             for &(rank, ranks, timeout) in members {
-                until(|| claims(&board) >= threads.len());
+                until(|| claims(&job_files) >= threads.len());
                 threads
                     .push(scope.spawn(move || meet(path, job, rank, ranks, timeout).unwrap_err()));
             }
@@ -88,12 +88,12 @@ fn jobs_with_names_share_a_directory_again_and_again_and_leave_it_empty() {
 fn a_whole_round_left_by_an_earlier_run_is_not_believed() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path();
-    let (board, lineage) = (board(path, "job"), Default::default());
+    let (job_files, lineage) = (job_files(path, "job"), Default::default());
     let claim = |rank| Claim { tag: 7, rank, ranks: 2, nonce: rank.into(), lineage };
     let claims = HashSet::from([0, 1].map(claim));
-    board.replace(CALL, &7u64.to_le_bytes()).unwrap();
-    board.replace(&verdict_name(7), &encode_verdict(&claims, &Ok(vec![vec![1]; 2]))).unwrap();
-    claims.iter().for_each(|claim| board.replace(&claim.name(), &[1]).unwrap());
+    job_files.replace(CALL, &7u64.to_le_bytes()).unwrap();
+    job_files.replace(&verdict_name(7), &encode_verdict(&claims, &Ok(vec![vec![1]; 2]))).unwrap();
+    claims.iter().for_each(|claim| job_files.replace(&claim.name(), &[1]).unwrap());
     for file in fs::read_dir(path).unwrap() {
         assert_eq!(file.unwrap().metadata().unwrap().permissions().mode() & 0o777, 0o600);
     }
@@ -147,16 +147,17 @@ fn rank_0_is_not_blamed_while_it_waits_for_a_rank_that_stopped_after_answering()
     let second = Duration::from_secs(2);
     for timeouts in [[second, LONG], [2 * second, second]] {
         let directory = tempfile::tempdir().unwrap();
-        let (path, board) = (directory.path(), board(directory.path(), "job"));
+        let (path, job_files) = (directory.path(), job_files(directory.path(), "job"));
         thread::scope(|scope| {
             let ranks = [0, 1].map(|rank| {
                 scope
                     .spawn(move || meet(path, "job", rank, 3, timeouts[rank as usize]).unwrap_err())
             });
-            until(|| claims(&board) == 2);
-            let claim = board.list().unwrap().iter().find_map(|name| Claim::parse(name)).unwrap();
+            until(|| claims(&job_files) == 2);
+            let claim =
+                job_files.list().unwrap().iter().find_map(|name| Claim::parse(name)).unwrap();
             let stopped = Claim { rank: 2, nonce: 2, ..claim };
-            board.replace(&stopped.name(), b"\x01job 0 2").unwrap();
+            job_files.replace(&stopped.name(), b"\x01job 0 2").unwrap();
             for error in ranks.map(|rank| rank.join().unwrap()) {
                 assert!(
                     error.peer() == Some(Rank(2)) && !error.message().contains("nor"),
@@ -171,14 +172,14 @@ fn rank_0_is_not_blamed_while_it_waits_for_a_rank_that_stopped_after_answering()
 fn a_cancelled_rank_leaves_and_its_retry_joins_those_who_waited() {
     for (job, leaver) in [("", 0), ("", 1), ("named", 0), ("named", 1)] {
         let directory = tempfile::tempdir().unwrap();
-        let (path, board) = (directory.path(), board(directory.path(), job));
+        let (path, job_files) = (directory.path(), job_files(directory.path(), job));
         let flag = Arc::new(AtomicBool::new(false));
         thread::scope(|scope| {
             scope.spawn(|| meet(path, job, 1 - leaver, 3, LONG).unwrap());
             let first_try = scope.spawn(|| {
                 member(path, job, leaver, 3).cancel_on(flag.clone()).exchange(Ok(b"stale"), LONG)
             });
-            until(|| claims(&board) == 2);
+            until(|| claims(&job_files) == 2);
             flag.store(true, Relaxed);
             assert_eq!(first_try.join().unwrap().unwrap_err().message(), "`open` was interrupted");
             scope.spawn(|| meet(path, job, 2, 3, LONG).unwrap());
@@ -191,7 +192,7 @@ fn a_cancelled_rank_leaves_and_its_retry_joins_those_who_waited() {
 #[test]
 fn another_jobs_files_are_removed_once_they_have_expired() {
     let directory = tempfile::tempdir().unwrap();
-    let (path, other) = (directory.path(), board(directory.path(), "other"));
+    let (path, other) = (directory.path(), job_files(directory.path(), "other"));
     other.replace("expired", b"").unwrap();
     fs::write(path.join("batch-transport.notes.txt"), "").unwrap();
     for file in fs::read_dir(path).unwrap() {

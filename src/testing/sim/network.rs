@@ -24,7 +24,7 @@ pub(super) type PortId = usize;
 /// An endpoint's name, which a later process may have too.
 pub(super) type Name = u64;
 /// From one port to another.
-type Way = (PortId, PortId);
+type Direction = (PortId, PortId);
 
 pub(super) struct Read {
     pub context: Context,
@@ -68,7 +68,7 @@ pub(super) struct Network {
     pub attachments: FxHashMap<Vec<u8>, Batch>,
     listeners: FxHashMap<Name, PortId>,
     connections: FxHashMap<(PortId, Name), PortId>,
-    lanes: BTreeMap<Way, Lane>,
+    lanes: BTreeMap<Direction, Lane>,
 }
 
 impl Network {
@@ -99,36 +99,37 @@ impl Network {
         targets.any(|it| it.buffer.span().start < span.end && span.start < it.buffer.span().end)
     }
 
-    pub fn ship(&mut self, world: &World, way: Way, cargo: Cargo) {
-        self.lanes.entry(way).or_default().cargo.push_back(cargo);
-        self.start(world, way);
+    pub fn ship(&mut self, world: &World, direction: Direction, cargo: Cargo) {
+        self.lanes.entry(direction).or_default().cargo.push_back(cargo);
+        self.start(world, direction);
     }
 
     /// Gets every lane moving that can, after a pause or a fault has ended or a port has closed.
     pub fn stir(&mut self, world: &World) {
-        for way in self.lanes.keys().copied().collect::<Vec<_>>() {
-            self.start(world, way);
+        for direction in self.lanes.keys().copied().collect::<Vec<_>>() {
+            self.start(world, direction);
         }
     }
 
-    fn strikes(&self, world: &World, kind: Kind, (from, to): Way) -> bool {
+    fn strikes(&self, world: &World, kind: Kind, (from, to): Direction) -> bool {
         let (from, to) = (&self.ports[from], &self.ports[to]);
         world.faults.strikes(kind, [from.rank, to.rank], from.rail)
     }
 
     /// Whether the first thing in a lane can move now. Deals with a lane that has a closed end.
-    fn can_move(&mut self, world: &World, way: Way) -> bool {
-        if self.strikes(world, Kind::Cut, way) {
+    fn can_move(&mut self, world: &World, direction: Direction) -> bool {
+        if self.strikes(world, Kind::Cut, direction) {
             return false;
         }
-        let (from, to) = (&self.ports[way.0], &self.ports[way.1]);
-        let first = self.lanes[&way].cargo.front();
+        let (from, to) = (&self.ports[direction.0], &self.ports[direction.1]);
+        let first = self.lanes[&direction].cargo.front();
         // What a process sent before it closed still arrives.
         let is_last_word = to.is_open && matches!(first, Some(Cargo::Packet { .. }));
         if !(from.is_open && to.is_open || is_last_word) {
-            let goodbyes = self.lanes.get(&(way.1, way.0)).and_then(|back| back.cargo.front());
+            let goodbyes =
+                self.lanes.get(&(direction.1, direction.0)).and_then(|back| back.cargo.front());
             if !(from.is_open && matches!(goodbyes, Some(Cargo::Packet { .. }))) {
-                self.reset(world, way);
+                self.reset(world, direction);
             }
             return false;
         }
@@ -143,68 +144,81 @@ impl Network {
         }
     }
 
-    fn start(&mut self, world: &World, way: Way) {
-        if self.lanes[&way].is_moving || !self.can_move(world, way) {
+    fn start(&mut self, world: &World, direction: Direction) {
+        if self.lanes[&direction].is_moving || !self.can_move(world, direction) {
             return;
         }
-        let lane = self.lanes.get_mut(&way).expect("just seen");
+        let lane = self.lanes.get_mut(&direction).expect("just seen");
         if world.setup.provider.medium == Medium::Rdma && lane.cargo.len() > 1 && one_in(4) {
             lane.cargo.swap(0, 1);
         }
         let mut time = Duration::from_nanos(fastrand::u64(500..20_000));
         if let Cargo::Bytes { read, .. } = &lane.cargo[0]
             && let Some(slow) = world.setup.slow.filter(|_| !world.faults.are_over())
-            && [way.0, way.1].iter().any(|&port| self.ports[port].rank == slow.rank)
-            && slow.rail.is_none_or(|rail| rail == self.ports[way.0].rail)
+            && [direction.0, direction.1].iter().any(|&port| self.ports[port].rank == slow.rank)
+            && slow.rail.is_none_or(|rail| rail == self.ports[direction.0].rail)
         {
             time += slow.per_unit * read.target.span().len() as u32 / (2 * world.setup.unit as u32);
         }
         lane.is_moving = true;
-        world.after(time, None, move |world| world.network.borrow_mut().arrive(world, way));
+        world.after(time, None, move |world| world.network.borrow_mut().arrive(world, direction));
     }
 
-    fn arrive(&mut self, world: &World, way: Way) {
-        self.lanes.get_mut(&way).expect("lanes stay").is_moving = false;
-        if !self.can_move(world, way) {
+    fn arrive(&mut self, world: &World, direction: Direction) {
+        self.lanes.get_mut(&direction).expect("lanes stay").is_moving = false;
+        if !self.can_move(world, direction) {
             return;
         }
-        match self.lanes.get_mut(&way).and_then(|lane| lane.cargo.pop_front()).expect("it moves") {
+        match self
+            .lanes
+            .get_mut(&direction)
+            .and_then(|lane| lane.cargo.pop_front())
+            .expect("it moves")
+        {
             Cargo::Hello => {
-                for (from, to) in [way, (way.1, way.0)] {
+                for (from, to) in [direction, (direction.1, direction.0)] {
                     self.connections.insert((from, self.ports[to].name), to);
                 }
             }
-            Cargo::Packet { bytes, send } => self.on_packet(world, way, bytes, send),
-            Cargo::Request(read) => self.on_request(world, way, read),
-            Cargo::Bytes { read, source, sent } => self.on_bytes(world, way, read, source, sent),
+            Cargo::Packet { bytes, send } => self.on_packet(world, direction, bytes, send),
+            Cargo::Request(read) => self.on_request(world, direction, read),
+            Cargo::Bytes { read, source, sent } => {
+                self.on_bytes(world, direction, read, source, sent)
+            }
         }
-        self.start(world, way);
+        self.start(world, direction);
     }
 
-    fn on_packet(&mut self, world: &World, way: Way, bytes: Vec<u8>, send: Option<Context>) {
-        if let Some(context) = send.filter(|_| self.ports[way.0].is_open) {
-            let Operation { head, buffer, .. } = self.ports[way.0].operations[&context];
+    fn on_packet(
+        &mut self,
+        world: &World,
+        direction: Direction,
+        bytes: Vec<u8>,
+        send: Option<Context>,
+    ) {
+        if let Some(context) = send.filter(|_| self.ports[direction.0].is_open) {
+            let Operation { head, buffer, .. } = self.ports[direction.0].operations[&context];
             let is_intact =
                 head.into_iter().chain([buffer]).flat_map(Lent::to_vec).eq(bytes.iter().copied());
             world.require(is_intact, || "a send's buffer changed before its completion".into());
-            self.complete(world, way.0, Entry { context, result: Ok(0), mourns: None });
+            self.complete(world, direction.0, Entry { context, result: Ok(0), mourns: None });
         }
-        if self.strikes(world, Kind::Flaky, way) {
+        if self.strikes(world, Kind::Flaky, direction) {
             if one_in(3) {
                 let (late, delay) = (bytes.clone(), any_scale_up_to(world.setup.config.lease * 4));
                 world.faults.prolong(Kind::Flaky, delay);
                 world.after(delay, None, move |world| {
-                    world.network.borrow_mut().deliver(world, way, late);
+                    world.network.borrow_mut().deliver(world, direction, late);
                 });
             }
             if one_in(3) {
-                return trace!("lost {way:?}: {}", describe(&bytes));
+                return trace!("lost {direction:?}: {}", describe(&bytes));
             }
         }
-        self.deliver(world, way, bytes);
+        self.deliver(world, direction, bytes);
     }
 
-    pub fn deliver(&mut self, world: &World, (from, to): Way, bytes: Vec<u8>) {
+    pub fn deliver(&mut self, world: &World, (from, to): Direction, bytes: Vec<u8>) {
         let (from, port) = (&self.ports[from], &self.ports[to]);
         trace!("{} to {} on rail {}: {}", from.rank, port.rank, port.rail, describe(&bytes));
         if port.is_open {
@@ -231,9 +245,9 @@ impl Network {
         }
     }
 
-    fn on_request(&mut self, world: &World, way: Way, read: Read) {
+    fn on_request(&mut self, world: &World, direction: Direction, read: Read) {
         let (Remote { address, key }, len) = (read.source, read.target.span().len());
-        let mut regions = self.ports[way.1].regions.values();
+        let mut regions = self.ports[direction.1].regions.values();
         let region = regions.find(|it| it.key == key && it.is_enabled && it.batch.is_some());
         let source = region.and_then(|region| {
             let is_virtual = world.setup.attributes.mr_mode.virtual_addresses;
@@ -245,26 +259,26 @@ impl Network {
         });
         // A new process may well be given the keys of the last. That is left out only where the
         // reader could not have known of the restart, against which there is no defence.
-        let is_let_through = match self.keys.get(&key) == Some(&way.1) {
+        let is_let_through = match self.keys.get(&key) == Some(&direction.1) {
             true => !world.setup.revokes_keys,
             false => read.is_warned && world.setup.attributes.mr_mode.provider_keys,
         };
-        let fails = self.strikes(world, Kind::BadReads, way)
-            || self.strikes(world, Kind::Flaky, way) && one_in(8);
+        let fails = self.strikes(world, Kind::BadReads, direction)
+            || self.strikes(world, Kind::Flaky, direction) && one_in(8);
         if fails || source.is_none() && !is_let_through {
-            self.fail(world, way, read.context, libc::EINVAL);
+            self.fail(world, direction, read.context, libc::EINVAL);
             if world.setup.provider.connects {
-                self.reset(world, way);
+                self.reset(world, direction);
             }
         } else {
-            self.ship(world, (way.1, way.0), Cargo::Bytes { read, source, sent: 0 });
+            self.ship(world, (direction.1, direction.0), Cargo::Bytes { read, source, sent: 0 });
         }
     }
 
     fn on_bytes(
         &mut self,
         world: &World,
-        way: Way,
+        direction: Direction,
         read: Read,
         source: Option<(WeakBatch, usize)>,
         sent: usize,
@@ -284,20 +298,24 @@ impl Network {
                 world.report.borrow_mut().poisoned_reads += 1;
             }
         }
-        if world.setup.corrupts && self.strikes(world, Kind::Flaky, way) && one_in(8) {
+        if world.setup.corrupts && self.strikes(world, Kind::Flaky, direction) && one_in(8) {
             read.target.write(sent, &[POISON]);
         }
         if end < len {
-            let lane = self.lanes.get_mut(&way).expect("lanes stay");
+            let lane = self.lanes.get_mut(&direction).expect("lanes stay");
             return lane.cargo.push_front(Cargo::Bytes { read, source, sent: end });
         }
-        let (owner, reader) = (&self.ports[way.0], &self.ports[way.1]);
+        let (owner, reader) = (&self.ports[direction.0], &self.ports[direction.1]);
         trace!("{} read {len} bytes from {} on rail {}", reader.rank, owner.rank, owner.rail);
         world.oracle.borrow_mut().on_progress(world, reader.process, owner.rank);
-        self.complete(world, way.1, Entry { context: read.context, result: Ok(0), mourns: None });
+        self.complete(
+            world,
+            direction.1,
+            Entry { context: read.context, result: Ok(0), mourns: None },
+        );
     }
 
-    fn fail(&mut self, world: &World, (from, to): Way, context: Context, error: i32) {
+    fn fail(&mut self, world: &World, (from, to): Direction, context: Context, error: i32) {
         trace!("an operation of {} for {} fails", self.ports[from].rank, self.ports[to].rank);
         let mourns = (!self.ports[to].is_open).then_some(to);
         self.complete(world, from, Entry { context, result: Err(error), mourns });
@@ -324,10 +342,10 @@ impl Network {
     }
 
     /// Breaks a connection. Its reads fail, and its packets are lost, some with a success.
-    fn reset(&mut self, world: &World, way: Way) {
-        let is_dead = !self.ports[way.0].is_open || !self.ports[way.1].is_open;
+    fn reset(&mut self, world: &World, direction: Direction) {
+        let is_dead = !self.ports[direction.0].is_open || !self.ports[direction.1].is_open;
         let is_silent = is_dead && world.setup.dies_silently && !world.faults.are_over();
-        for (from, to) in [way, (way.1, way.0)] {
+        for (from, to) in [direction, (direction.1, direction.0)] {
             let name = self.ports[to].name;
             if self.connections.get(&(from, name)) == Some(&to) {
                 self.connections.remove(&(from, name));
@@ -359,9 +377,9 @@ impl Network {
 
     /// Breaks the connections between the ports for which `is_hit` holds.
     pub fn reset_where(&mut self, world: &World, is_hit: impl Fn(&Port, &Port) -> bool) {
-        for way in self.lanes.keys().copied().collect::<Vec<_>>() {
-            if is_hit(&self.ports[way.0], &self.ports[way.1]) {
-                self.reset(world, way);
+        for direction in self.lanes.keys().copied().collect::<Vec<_>>() {
+            if is_hit(&self.ports[direction.0], &self.ports[direction.1]) {
+                self.reset(world, direction);
             }
         }
     }

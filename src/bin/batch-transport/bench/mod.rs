@@ -3,10 +3,10 @@
 mod content;
 mod exchange;
 mod generations;
+mod idle_owner;
 mod launch;
 mod plan;
 mod report;
-mod standing;
 mod team;
 
 use std::path::PathBuf;
@@ -208,7 +208,7 @@ fn measure(
     process::reset_peak_memory();
     let measured = if plan.pattern == Pattern::Pair && !path.mapped {
         generations.advance();
-        standing::measure(team, plan, generations.content(0), &bar)?
+        idle_owner::measure(team, plan, generations.content(0), &bar)?
     } else {
         generations::measure(team, plan, generations, &bar)?
     };

@@ -12,7 +12,7 @@ const PREFIX: &str = "batch-transport.";
 /// Far more than the clocks of two hosts differ by.
 const CLOCK_MARGIN: Duration = Duration::from_secs(3600);
 
-pub(super) struct Board {
+pub(super) struct JobFiles {
     directory: PathBuf,
     prefix: String,
     /// The owner that our files get, which a file server may have mapped from our user id.
@@ -30,15 +30,15 @@ impl Drop for Posted {
     }
 }
 
-impl Board {
+impl JobFiles {
     pub fn open(directory: &Path, job: &str, needed_for: Duration) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
         let job = twox_hash::XxHash3_64::oneshot(job.as_bytes());
         let prefix = format!("{PREFIX}{job:016x}.");
         let expiry = SystemTime::now().checked_add(needed_for);
-        let mut board = Self { directory: directory.into(), prefix, owner: 0, expiry };
-        board.owner = board.draft(&[])?.as_file().metadata()?.uid();
-        Ok(board)
+        let mut job_files = Self { directory: directory.into(), prefix, owner: 0, expiry };
+        job_files.owner = job_files.draft(&[])?.as_file().metadata()?.uid();
+        Ok(job_files)
     }
 
     fn path(&self, name: &str) -> PathBuf {

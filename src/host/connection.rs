@@ -29,7 +29,7 @@ const REFUSED: u8 = 5;
 /// Longer frames copy faster, but the kernel needs contiguous memory for all but 64 KiB of one.
 const DATA_LEN: usize = 192 << 10;
 const SHORT_DATA_LEN: usize = 64 << 10;
-/// Frames that one link may send, or receive, before the others have their turn.
+/// Frames that one connection may send, or receive, before the others have their turn.
 pub(super) const TURN: usize = 4;
 pub(super) const MAX_READS: usize = 256;
 const MAX_QUEUED: usize = 16;
@@ -47,7 +47,7 @@ struct Reading {
     id: ReadId,
 }
 
-pub(super) struct Link {
+pub(super) struct Connection {
     pub socket: OwnedFd,
     /// `None` until the peer has said hello.
     pub peer: Option<Name>,
@@ -59,7 +59,7 @@ pub(super) struct Link {
     serving: VecDeque<(Remote, u64)>,
 }
 
-impl Link {
+impl Connection {
     pub fn new(socket: OwnedFd, peer: Option<Name>) -> Self {
         let (queue, reading, serving) = Default::default();
         Self { socket, peer, queue, reading, serving }
@@ -107,7 +107,7 @@ impl Link {
                 self.queue.push_back(Queued { kind, body: copy, shared });
                 Ok(())
             }
-            // A closed link goes once the peer's last frames have been received.
+            // A closed connection goes once the peer's last frames have been received.
             Err(Errno::AGAIN | Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => {
                 Err(Refusal::Busy)
             }

@@ -13,36 +13,36 @@ use crate::error::Result;
 use crate::fork::Origin;
 use crate::lock;
 
-const CARVED: Range<usize> = 64 << 10..HUGE_PAGE;
-/// Each piece may cost the process one of its 65,530 mappings.
-const MAX_PIECES: usize = 8192;
+const LENGTHS: Range<usize> = 64 << 10..HUGE_PAGE;
+/// Each part may cost the process one of its 65,530 mappings.
+const MAX_PARTS: usize = 8192;
 /// The address space that is taken at a time. Its huge pages appear as they are first written.
 const BLOCK: usize = 16 * HUGE_PAGE;
-/// Freeing a piece breaks up its neighbours' huge page, so this much of the latest to be dropped
+/// Freeing a part breaks up its neighbours' huge page, so this much of the latest to be dropped
 /// stays mapped.
 const SLACK: usize = 4 * HUGE_PAGE;
 
-/// The memory that no batch has. It lives only while a piece does.
+/// The memory that no batch has. It lives only while a part does.
 #[derive(Default)]
-struct Stock {
+struct Unused {
     uncut: Option<Mapping>,
     dropped: VecDeque<Mapping>,
 }
 
 #[derive(Default)]
-pub(crate) struct Carver(Mutex<Weak<Mutex<Stock>>>);
+pub(crate) struct HugePageAllocator(Mutex<Weak<Mutex<Unused>>>);
 
-impl Carver {
+impl HugePageAllocator {
     /// Zeroed pages that no earlier batch had.
     pub fn allocate(&self, len: usize) -> Result<BatchMut> {
         let mut current = lock(&self.0);
-        if !CARVED.contains(&len) || current.strong_count() >= MAX_PIECES {
+        if !LENGTHS.contains(&len) || current.strong_count() >= MAX_PARTS {
             drop(current);
             return BatchMut::zeroed(len);
         }
-        let stock = current.upgrade().unwrap_or_default();
-        *current = Arc::downgrade(&stock);
-        let uncut = lock(&stock).uncut.take();
+        let unused = current.upgrade().unwrap_or_default();
+        *current = Arc::downgrade(&unused);
+        let uncut = lock(&unused).uncut.take();
         let mut mapping = match uncut {
             Some(uncut) if uncut.len() >= len => uncut,
             too_short => {
@@ -50,15 +50,15 @@ impl Carver {
                 Mapping::anonymous(BLOCK)?
             }
         };
-        lock(&stock).uncut = Some(mapping.split_off(whole_pages(len)));
-        Ok(BatchMut::carved(Piece { mapping, stock, origin: Origin::here() }, len))
+        lock(&unused).uncut = Some(mapping.split_off(whole_pages(len)));
+        Ok(BatchMut::in_huge_page(HugePagePart { mapping, unused, origin: Origin::here() }, len))
     }
 
     /// Frees all that no batch has.
     pub fn clear(&self) {
-        let stock = lock(&self.0).upgrade();
-        let Stock { uncut, dropped } =
-            stock.map(|stock| std::mem::take(&mut *lock(&stock))).unwrap_or_default();
+        let unused = lock(&self.0).upgrade();
+        let Unused { uncut, dropped } =
+            unused.map(|unused| std::mem::take(&mut *lock(&unused))).unwrap_or_default();
         free(uncut.into_iter().chain(dropped));
     }
 }
@@ -67,28 +67,28 @@ fn free(parts: impl IntoIterator<Item = Mapping>) {
     parts.into_iter().for_each(|part| part.split_huge_pages());
 }
 
-pub(super) struct Piece {
+pub(super) struct HugePagePart {
     pub mapping: Mapping,
-    stock: Arc<Mutex<Stock>>,
+    unused: Arc<Mutex<Unused>>,
     origin: Origin,
 }
 
-impl Drop for Piece {
+impl Drop for HugePagePart {
     fn drop(&mut self) {
         // In a forked child, a thread that no longer exists may hold the lock.
         if !self.origin.is_here() {
             return;
         }
-        let mut stock = lock(&self.stock);
-        stock.dropped.push_front(self.mapping.split_off(0));
+        let mut unused = lock(&self.unused);
+        unused.dropped.push_front(self.mapping.split_off(0));
         let mut total = 0;
         let is_kept = |part: &&Mapping| {
             total += part.len();
             total <= SLACK
         };
-        let kept = stock.dropped.iter().take_while(is_kept).count();
-        let oldest = stock.dropped.split_off(kept);
-        drop(stock);
+        let kept = unused.dropped.iter().take_while(is_kept).count();
+        let oldest = unused.dropped.split_off(kept);
+        drop(unused);
         free(oldest);
     }
 }
@@ -98,26 +98,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pieces_start_zeroed_and_outlast_their_neighbours() {
-        let (carver, mut kept) = (Carver::default(), Vec::new());
+    fn parts_start_zeroed_and_outlast_their_neighbours() {
+        let (huge_pages, mut kept) = (HugePageAllocator::default(), Vec::new());
         // Several blocks' worth, of lengths that do not divide one.
         for number in 1..=120_u8 {
-            let len = CARVED.start + usize::from(number) * 16_001;
-            let mut batch = carver.allocate(len).unwrap();
+            let len = LENGTHS.start + usize::from(number) * 16_001;
+            let mut batch = huge_pages.allocate(len).unwrap();
             assert!(*batch == vec![0; len]);
             batch.fill(number);
             kept.extend((number % 2 == 0).then(|| (number, batch.freeze())));
         }
-        carver.clear();
-        assert_eq!(lock(&carver.0).strong_count(), kept.len());
+        huge_pages.clear();
+        assert_eq!(lock(&huge_pages.0).strong_count(), kept.len());
         assert!(kept.iter().all(|(number, batch)| **batch == vec![*number; batch.len()]));
     }
 
     #[test]
-    fn batches_past_the_most_pieces_are_ordinary_ones() {
-        let carver = Carver::default();
+    fn batches_past_the_most_parts_are_ordinary_ones() {
+        let huge_pages = HugePageAllocator::default();
         let _all: Vec<_> =
-            (0..=MAX_PIECES).map(|_| carver.allocate(CARVED.start).unwrap()).collect();
-        assert_eq!(lock(&carver.0).strong_count(), MAX_PIECES);
+            (0..=MAX_PARTS).map(|_| huge_pages.allocate(LENGTHS.start).unwrap()).collect();
+        assert_eq!(lock(&huge_pages.0).strong_count(), MAX_PARTS);
     }
 }
