@@ -5,6 +5,7 @@
 
 mod delivery;
 mod fetches;
+mod handover;
 mod helpers;
 mod runtime;
 mod spin;
@@ -17,6 +18,8 @@ mod tests;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
+// `handover` takes these from here, so that its model can put loom's in their place.
+use std::{sync, thread};
 
 use rustc_hash::FxHashSet;
 

@@ -7,7 +7,8 @@ mod slot;
 mod wakers;
 
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
+// `slot` takes `sync` from here, so that its model can put loom's in its place.
+use std::sync::{self, Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 

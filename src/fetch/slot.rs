@@ -1,11 +1,13 @@
 //! Where a value waits for the caller: a fetch's result, or the buffers that it lent.
+//!
+//! `tests/handover` compiles this file a second time, with loom's types as `super::sync`.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::Instant;
 
 use super::Wakers;
+use super::sync::atomic::{AtomicBool, Ordering};
+use super::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use crate::error::{Error, Result};
 use crate::fork::Origin;
 use crate::lock;
@@ -31,7 +33,7 @@ impl<T> Slot<T> {
         Self { ready, state, filled, origin: Origin::here() }
     }
 
-    /// In a forked child, nothing more will come.
+    /// Whether waiting is over. In a forked child it always is, since no thread there sets a value.
     pub fn is_ready(&self) -> bool {
         self.ready.load(Ordering::Acquire) || !self.origin.is_here()
     }
@@ -58,6 +60,8 @@ impl<T> Slot<T> {
     }
 
     /// Wakes `waker` when the value comes. If it `is_only_one`, earlier wakers are forgotten.
+    ///
+    /// Ask [`is_ready`](Self::is_ready) afterwards: a value that has just come wakes nobody.
     pub(super) fn add_waker(&self, waker: &Waker, is_only_one: bool) {
         if !self.is_ready() {
             let mut state = lock(&self.state);
