@@ -203,6 +203,17 @@ def corners(versions: list[str]) -> Targets:
         yield Target(label, small, (large,), 0.05, "share")
 
 
+def tokio(versions: list[str]) -> Targets:
+    """`.await` in a task on tokio at 64 B, against `wait`"""
+    for version in versions:
+        program = Feature("await", "tcp", version)
+        waited = Metric(program, field="wait_us")
+        for runtime in ("multi-thread", "current-thread"):
+            awaited = Metric(program, field=f"{runtime.replace('-', '_')}_us")
+            label = f"tcp on {version}, 64 B awaited on {runtime} tokio, against wait"
+            yield Target(label, awaited, (waited,), 0.75)
+
+
 def shm(versions: list[str]) -> Targets:
     """libfabric's shm provider on 2.6, against MPI and the floor"""
     if "2.6" in versions:
@@ -288,7 +299,5 @@ def delay(versions: list[str]) -> Targets:
 
 Group = Callable[[list[str]], Targets]
 CORE: list[Group] = [tcp, footprint, stream, rows, host, rails]
-GROUPS: dict[str, Group] = {
-    group.__name__: group
-    for group in [*CORE, tuned, reno, corners, shm, auto, engine, scale, exchange, ucx, delay]
-}
+OTHERS: list[Group] = [tuned, reno, corners, tokio, shm, auto, engine, scale, exchange, ucx, delay]
+GROUPS: dict[str, Group] = {group.__name__: group for group in CORE + OTHERS}

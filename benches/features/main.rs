@@ -6,6 +6,7 @@
 //!
 //! It starts its own ranks, of which rank 0 owns the batches, and prints one line of JSON.
 
+mod awaiting;
 mod footprint;
 mod rows;
 mod speed;
@@ -52,6 +53,8 @@ enum Scenario {
     FirstFetch,
     /// 64 B fetches beside a running fetch of 1 GiB from the same owner
     Beside,
+    /// 64 B fetches awaited in a task on tokio, against `wait`
+    Await,
     /// The requester's peak memory for one fetch of 1 GiB
     OneFetch,
     /// Peak memory while prefetching 16 batches of 64 MiB under a budget of 256 MiB
@@ -88,6 +91,7 @@ fn run(scenario: Scenario) -> Result {
         Scenario::Rows => with_batches(team, &rows::SIZES, rows::rows),
         Scenario::FirstFetch => with_batches(team, &[GIB], speed::first_fetch),
         Scenario::Beside => with_batches(team, &[GIB, 64], speed::beside),
+        Scenario::Await => with_batches(team, &[64], awaiting::against_wait),
         Scenario::OneFetch => with_batches(team, &[GIB], footprint::one_fetch),
         Scenario::Prefetch => with_batches(team, &[64 * MIB; 16], footprint::prefetch),
         Scenario::Idle => footprint::idle(team),

@@ -5,6 +5,8 @@
 //! a moment after it: it sleeps on its doorbell alone, and leaves the NICs to the callers. Anyone
 //! who needs progress but will not poll *hands over*, which ends the standing by.
 //!
+//! A blocked caller's turn lasts for many steps of the engine. An async task's lasts for one.
+//!
 //! `tests/handover` compiles this file a second time, to check it under loom. There, everything
 //! that is imported from `super` or `crate` is a stand-in, so take no atomics from `std` directly.
 
@@ -30,7 +32,7 @@ const IN_TURN: u64 = u64::MAX - 1;
 /// A caller has its turn, and must hand over when that ends.
 const IN_LAST_TURN: u64 = u64::MAX;
 
-/// What the hand-over needs of an engine. `Engine` explains each method.
+/// What the hand-over needs of an engine. `Engine` explains the methods that it shares.
 pub(super) trait Pollable {
     fn step(&mut self) -> Result<bool>;
     fn flush(&mut self) -> Result<()>;
@@ -38,6 +40,8 @@ pub(super) trait Pollable {
     fn now(&self) -> Duration;
     fn due_at(&self) -> Duration;
     fn is_moving_bytes(&self) -> bool;
+    /// How many fetches and barriers have yet to end.
+    fn unfinished(&self) -> usize;
 }
 
 /// An engine and its [`Watch`], behind one lock.
@@ -89,6 +93,9 @@ pub(super) struct Handover {
     sleepers: AtomicUsize,
     /// Commands that wait for the lock. A thread that polls in a loop would otherwise starve them.
     contenders: AtomicUsize,
+    /// The last command left at most one fetch unfinished, and no bytes moving. It is only a hint,
+    /// which spares the tasks of a busy transport the lock.
+    is_quiet: AtomicBool,
     is_interrupted: AtomicBool,
     is_stopping: AtomicBool,
     /// Wakes the polling thread, which then reads all of the above again.
@@ -102,6 +109,7 @@ impl Handover {
             stand_by_until: AtomicU64::new(0),
             sleepers: AtomicUsize::new(0),
             contenders: AtomicUsize::new(0),
+            is_quiet: AtomicBool::new(false),
             is_interrupted: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
             doorbell: Doorbell::new()?,
@@ -122,6 +130,7 @@ impl Handover {
             drop(contender);
             let result = command(engine);
             engine.flush()?;
+            self.is_quiet.store(engine.unfinished() <= 1 && !engine.is_moving_bytes(), Relaxed);
             if watch.0.take_if(|wakes_at| engine.due_at() < *wakes_at).is_some() {
                 self.doorbell.ring();
             }
@@ -156,6 +165,33 @@ impl Handover {
             ended = os::uptime();
         }
         ended.saturating_sub(began)
+    }
+
+    /// Takes a turn of one step for a task that awaits a fetch, and says whether another would pay.
+    /// If not, the task must hand over. `began` keeps the time of the first step for this fetch.
+    ///
+    /// Only a fetch that is alone gets steps. With several, the polling thread serves them better,
+    /// and the others would be left waiting while it stood by after the last step.
+    pub fn step_for_task(
+        &self,
+        lock: &impl EngineLock,
+        began: &mut Option<Duration>,
+        is_ready: impl Fn() -> bool,
+    ) -> bool {
+        if !self.is_quiet.load(Relaxed) || !self.begin_turn() {
+            return false;
+        }
+        let stepped = self.step(lock, true, |engine, _| {
+            let has_others = engine.unfinished() > usize::from(!is_ready());
+            (engine.now(), has_others || engine.is_moving_bytes())
+        });
+        let (now, is_busy) = stepped.unwrap_or((Duration::ZERO, true));
+        // The spin counts from the first step, so that peers' traffic cannot prolong it.
+        let goes_on = !is_busy
+            && !is_ready()
+            && self.spinner.begin(*began.get_or_insert(now)).goes_on(now, false);
+        self.end_turn(now, is_busy);
+        goes_on
     }
 
     /// Has the polling thread take over: at once, or when the current turn ends.
@@ -205,23 +241,37 @@ impl Handover {
     ) -> Result<Polled> {
         let mut spin = self.spinner.begin(active_at);
         loop {
-            if self.contenders.load(Relaxed) > 0 {
-                self.let_commands_in();
-            }
-            let (at, is_moving_bytes) = lock.locked(|engine, watch| {
-                // A step may disarm a NIC, whose descriptor would then never wake the polling thread.
-                if watch.0.take().is_some() && is_caller {
-                    self.doorbell.ring();
-                }
-                if engine.step()? {
+            let (at, is_moving_bytes) = self.step(lock, is_caller, |engine, was_active| {
+                if was_active {
                     spin.active_at = engine.now();
                 }
-                Ok((engine.now(), engine.is_moving_bytes()))
+                (engine.now(), engine.is_moving_bytes())
             })?;
             if is_done(at) || !spin.goes_on(at, is_moving_bytes) {
                 return Ok(Polled { at, active_at: spin.active_at, is_moving_bytes });
             }
         }
+    }
+
+    /// Steps the engine once. Still under the lock, `inspect` is told whether a NIC had anything.
+    #[inline(always)]
+    fn step<L: EngineLock, R>(
+        &self,
+        lock: &L,
+        is_caller: bool,
+        inspect: impl FnOnce(&L::Engine, bool) -> R,
+    ) -> Result<R> {
+        if self.contenders.load(Relaxed) > 0 {
+            self.let_commands_in();
+        }
+        lock.locked(|engine, watch| {
+            // A step may disarm a NIC, whose descriptor would then never wake the polling thread.
+            if watch.0.take().is_some() && is_caller {
+                self.doorbell.ring();
+            }
+            let was_active = engine.step()?;
+            Ok(inspect(engine, was_active))
+        })
     }
 
     #[cold]

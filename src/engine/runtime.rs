@@ -278,6 +278,10 @@ impl Pollable for DynEngine {
     fn is_moving_bytes(&self) -> bool {
         Engine::is_moving_bytes(self)
     }
+
+    fn unfinished(&self) -> usize {
+        self.state.fetches.len() + self.state.barrier_futures.len()
+    }
 }
 
 fn panicked(panic: &(dyn std::any::Any + Send)) -> Error {
@@ -319,6 +323,10 @@ impl Driver for Runtime {
         if let Some(owner) = owner {
             lock(&self.blocked).of(owner).blocked += blocked;
         }
+    }
+
+    fn step(&self, slot: &Slot, began: &mut Option<Duration>) -> bool {
+        self.handover.step_for_task(self, began, || slot.is_ready())
     }
 
     fn leave(&self) {

@@ -156,8 +156,8 @@ impl<B: 'static> FetchInto<B> {
 impl<B: 'static> Future for FetchInto<B> {
     type Output = Result<Filled<B>, Unfilled<B>>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.fetch.poll_with(context, true).map(|()| self.take())
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.fetch.poll_actively(context).map(|()| self.take())
     }
 }
 

@@ -27,10 +27,13 @@ use crate::request::Request;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FetchId(pub u64);
 
-/// The engine behind a fetch, which a blocked caller may drive itself.
+/// The engine behind a fetch, which a caller who waits may drive itself.
 pub(crate) trait Driver: Send + Sync {
     /// Returns when `slot` is resolved or `until` has passed. A barrier has no `owner`.
     fn wait(&self, slot: &Slot, owner: Option<Rank>, until: Option<Instant>);
+    /// Perhaps steps the engine once for a task that awaits `slot`, and says whether the task should
+    /// come back at once for another step. `began` is the driver's to keep between those calls.
+    fn step(&self, slot: &Slot, began: &mut Option<Duration>) -> bool;
     /// The caller will not drive: it has left a waker, or will ask again.
     fn leave(&self);
     fn cancel(&self, owner: Rank, fetch: FetchId);
@@ -47,14 +50,27 @@ impl Drop for CancelOnDrop {
     }
 }
 
+/// How a task that awaits a fetch gets its result.
+enum Awaiting {
+    /// It steps the engine each time it is polled, and has done since the given time.
+    Stepping(Option<Duration>),
+    /// It leaves a waker. There is no way back from this, which bounds the stepping.
+    Passive,
+}
+
 /// A fetch in flight. Block on it with [`wait`](Self::wait), or `.await` it on any runtime.
 ///
 /// The bytes move whether or not anyone waits. Dropping it cancels the fetch and returns at once.
+///
+/// While it is its transport's only fetch, awaiting it polls the network from the task, which saves
+/// two switches between threads. The task then wakes itself after each look, for at most 250 µs.
+/// [`poll_ready`](Self::poll_ready) never does that.
 #[must_use = "dropping a fetch cancels it"]
 pub struct Fetch {
     slot: Arc<Slot>,
     owner: Option<Rank>,
     driver: Option<(Weak<dyn Driver>, FetchId)>,
+    awaiting: Awaiting,
     on_cancel: Option<Box<dyn FnOnce() + Send + Sync>>,
 }
 
@@ -72,7 +88,9 @@ impl Fetch {
         destination: Option<Destination>,
     ) -> (Self, Resolver) {
         let (slot, owner) = (Arc::new(Slot::new()), about.as_ref().map(|(owner, _)| *owner));
-        let fetch = Self { slot: slot.clone(), owner, driver: None, on_cancel: None };
+        // A barrier waits for other ranks' programs, which is seldom short.
+        let awaiting = if owner.is_some() { Awaiting::Stepping(None) } else { Awaiting::Passive };
+        let fetch = Self { slot: slot.clone(), owner, driver: None, awaiting, on_cancel: None };
         (fetch, Resolver { slot, about, destination })
     }
 
@@ -135,6 +153,26 @@ impl Fetch {
         self.poll_with(context, false)
     }
 
+    /// Like `Future::poll`, but it neither steps the engine nor wakes the task before the end.
+    pub(crate) fn poll_passively(&mut self, context: &mut Context<'_>) -> Poll<Result<Batch>> {
+        self.poll_with(context, true).map(|()| self.slot.take_result())
+    }
+
+    /// Polls for the task that owns the fetch, and leaves the result in the slot.
+    fn poll_actively(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        if !self.slot.is_ready()
+            && let Awaiting::Stepping(began) = &mut self.awaiting
+            && let Some(driver) = self.driver.as_ref().and_then(|(driver, _)| driver.upgrade())
+            && driver.step(&self.slot, began)
+        {
+            // The slot gets no waker, which a helper thread would have to run.
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        self.awaiting = Awaiting::Passive;
+        self.poll_with(context, true)
+    }
+
     fn poll_with(&self, context: &mut Context<'_>, is_only_task: bool) -> Poll<()> {
         self.slot.add_waker(context.waker(), is_only_task);
         if self.is_ready() { Poll::Ready(()) } else { Poll::Pending }
@@ -144,8 +182,8 @@ impl Fetch {
 impl Future for Fetch {
     type Output = Result<Batch>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_with(context, true).map(|()| self.slot.take_result())
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_actively(context).map(|()| self.slot.take_result())
     }
 }
 

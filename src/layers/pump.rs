@@ -32,8 +32,9 @@ impl Step {
     pub fn poll(&mut self, waker: &Waker) -> Option<&mut Result<Batch>> {
         if let Self::Running(fetch) = self {
             // A consumer that is blocked on the fetch advances the plan when it lets go.
-            let fetch = std::pin::Pin::new(Arc::get_mut(fetch)?);
-            if let Poll::Ready(result) = fetch.poll(&mut Context::from_waker(waker)) {
+            let fetch = Arc::get_mut(fetch)?;
+            // Not `Future::poll`: waking itself would advance the plan again at once, in a loop.
+            if let Poll::Ready(result) = fetch.poll_passively(&mut Context::from_waker(waker)) {
                 *self = Self::Done(result);
             }
         }

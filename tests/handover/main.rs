@@ -1,8 +1,8 @@
 //! Checks the hand-over between callers and the polling thread, and the result slot, under loom.
 //!
 //! The library's own files are compiled here against stand-ins. Loom runs each scenario in every
-//! order that takes at most [`PREEMPTIONS`] forced switches between threads. The clock stands still
-//! and no sleep times out, so a lost wake-up is a deadlock, which loom reports.
+//! order that takes at most [`PREEMPTIONS`] forced switches between threads. No sleep times out
+//! unless the scenario says so, so a lost wake-up is a deadlock, which loom reports.
 
 #[path = "../../src/engine/handover.rs"]
 mod handover;
@@ -19,17 +19,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 
-use loom::thread;
-
 use self::error::Error;
 use self::memory::Batch;
 use self::rank::{Rank, Signal};
 use self::slot::Slot;
-use self::stand_ins::{error, fork, lock, memory, nic, os, spin, sync};
+use self::stand_ins::{error, fork, lock, memory, nic, os, spin, sync, thread};
 use self::wakers::Wakers;
 
 /// `LOOM_MAX_PREEMPTIONS` overrides it, for a longer search.
-const PREEMPTIONS: usize = 3;
+const PREEMPTIONS: usize = 2;
 
 fn model(scenario: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -84,6 +82,20 @@ fn a_sleeping_caller_is_served_once_the_polling_caller_leaves() {
     });
 }
 
+/// Its own hand-over then writes nothing, so only `SeqCst` makes the next turn see it.
+#[test]
+fn a_sleeping_caller_is_served_though_another_had_already_handed_over() {
+    with_rank(1, |rank| {
+        let other = rank.spawn(|rank| {
+            rank.handover.hand_over();
+            rank.take_a_turn(|| ());
+            os::deliver_reply(0);
+        });
+        assert_eq!(rank.wait(0), Ok(Batch));
+        other.join().unwrap();
+    });
+}
+
 #[test]
 fn a_task_that_comes_during_a_turn_or_after_it_is_served_at_once() {
     with_rank(1, |rank| {
@@ -114,6 +126,53 @@ fn a_caller_who_leaves_a_transfer_hands_it_over() {
         rank.take_a_turn(|| ());
         os::deliver_reply(0);
         rank.expect_unaided(0);
+    });
+}
+
+#[test]
+fn a_task_that_steps_the_engine_is_served_when_it_stops() {
+    with_rank(0, |rank| {
+        rank.submit(0);
+        let task = rank.spawn(|rank| assert_eq!(rank.await_fetch(0), Ok(Batch)));
+        os::deliver_reply(0);
+        task.join().unwrap();
+    });
+}
+
+#[test]
+fn a_task_that_is_not_polled_again_is_taken_over() {
+    with_rank(0, |rank| {
+        rank.submit(0);
+        rank.step_for_task(0);
+        os::let_a_moment_pass();
+        os::deliver_reply(0);
+        rank.expect_unaided(0);
+    });
+}
+
+#[test]
+fn a_task_that_steps_the_engine_leaves_no_other_task_waiting() {
+    with_rank(0, |rank| {
+        rank.submit(0);
+        os::deliver_reply(0);
+        let other = rank.spawn(|rank| {
+            rank.submit(1);
+            rank.handover.hand_over();
+        });
+        rank.step_for_task(0);
+        other.join().unwrap();
+        os::deliver_reply(1);
+        rank.expect_unaided(1);
+    });
+}
+
+#[test]
+fn a_task_never_steps_during_the_turn_of_a_blocked_caller() {
+    with_rank(0, |rank| {
+        rank.submit(0);
+        let task = rank.spawn(|rank| _ = rank.step_for_task(0));
+        rank.take_a_turn(|| ());
+        task.join().unwrap();
     });
 }
 

@@ -21,7 +21,7 @@ const NEXT_TICK: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct Engine {
-    /// By number. `None` once resolved.
+    /// By number. `None` unless in flight.
     fetches: Vec<Option<Rc<Slot>>>,
     /// Fetches that the next step resolves with no reply, as it does at a deadline.
     pub due: Vec<usize>,
@@ -62,6 +62,10 @@ impl Pollable for Engine {
 
     fn is_moving_bytes(&self) -> bool {
         self.is_moving_bytes
+    }
+
+    fn unfinished(&self) -> usize {
+        self.fetches.iter().flatten().count()
     }
 }
 
@@ -105,12 +109,12 @@ impl EngineLock for Rank {
 }
 
 impl Rank {
-    /// Starts the polling thread, with `fetches` in flight.
+    /// Starts the polling thread, with the first `fetches` of two in flight.
     pub fn start(fetches: usize) -> Rc<Self> {
         os::boot();
-        let slots = Vec::from_iter((0..fetches).map(|_| Rc::new(Slot::new())));
-        let engine =
-            Engine { fetches: slots.iter().cloned().map(Some).collect(), ..Engine::default() };
+        let slots = Vec::from_iter((0..2).map(|_| Rc::new(Slot::new())));
+        let fetches = (0..2).map(|it| (it < fetches).then(|| slots[it].clone())).collect();
+        let engine = Engine { fetches, ..Engine::default() };
         let rank = Rc::new(Self {
             handover: Handover::new().unwrap(),
             guarded: Mutex::new((Some(engine), Watch::default())),
@@ -158,6 +162,23 @@ impl Rank {
             self.handover.hand_over();
         }
         (!slot.is_ready()).then_some(woken)
+    }
+
+    /// As `Driver::step`.
+    pub fn step_for_task(&self, fetch: usize) -> bool {
+        self.handover.step_for_task(self, &mut None, || self.slots[fetch].is_ready())
+    }
+
+    /// As `.await`.
+    pub fn await_fetch(&self, fetch: usize) -> Result<Batch> {
+        while !self.slots[fetch].is_ready() && self.step_for_task(fetch) {}
+        self.poll_ready(fetch).inspect(|woken| woken.wait());
+        self.slots[fetch].take_result()
+    }
+
+    /// Starts a fetch, whose number is `fetch`.
+    pub fn submit(&self, fetch: usize) {
+        self.command(|engine| engine.fetches[fetch] = Some(self.slots[fetch].clone()));
     }
 
     /// Waits for a fetch without making a call that could move it.

@@ -84,7 +84,17 @@ pub fn lock<T>(mutex: &sync::Mutex<T>) -> sync::MutexGuard<'_, T> {
     mutex.lock().unwrap()
 }
 
-/// A kernel with a doorbell, one NIC, and a clock that stands still.
+pub mod thread {
+    pub use loom::thread::spawn;
+
+    /// Only a poll that lets commands in yields. It must give up, or two could yield to each other
+    /// for ever.
+    pub fn yield_now() {
+        super::os::use_up_courtesy();
+    }
+}
+
+/// A kernel with a doorbell, one NIC, and a clock that moves only when it is told to.
 pub mod os {
     use std::cell::{Cell, RefCell};
     use std::os::fd::{AsRawFd, RawFd};
@@ -147,9 +157,14 @@ pub mod os {
     /// Lets the timeout of standing by expire. Without this, no timeout ever does.
     pub fn let_a_moment_pass() {
         signal(|devices| {
-            kernel().now.set(MOMENT);
+            kernel().now.set(uptime() + MOMENT);
             devices.has_moment_passed = true;
         });
+    }
+
+    /// Moves the clock by `COURTESY`, which is a tenth of `STAND_BY`.
+    pub fn use_up_courtesy() {
+        kernel().now.set(uptime() + Duration::from_micros(50));
     }
 
     pub fn uptime() -> Duration {
@@ -195,8 +210,8 @@ pub mod os {
     }
 }
 
-/// A spinner that allows one step for each run of polls. It also sees every such run, and so checks
-/// that no two callers poll at once.
+/// A spinner that lets a caller go on once, and otherwise ends each run of polls after one step. It
+/// sees every such run, and so checks that no two callers poll at once.
 pub mod spin {
     use std::cell::Cell;
     use std::time::Duration;
@@ -208,24 +223,26 @@ pub mod spin {
     #[derive(Default)]
     pub struct Spinner {
         has_caller: Cell<bool>,
+        has_spun: Cell<bool>,
     }
 
     impl Spinner {
         pub fn begin(&self, active_at: Duration) -> Spin<'_> {
             let has_caller = (!IS_POLLING_THREAD.with(Cell::get)).then_some(&self.has_caller);
             assert!(!has_caller.is_some_and(|it| it.replace(true)), "two callers poll at once");
-            Spin { has_caller, active_at }
+            Spin { has_caller, has_spun: &self.has_spun, active_at }
         }
     }
 
     pub struct Spin<'a> {
         has_caller: Option<&'a Cell<bool>>,
+        has_spun: &'a Cell<bool>,
         pub active_at: Duration,
     }
 
     impl Spin<'_> {
         pub fn goes_on(&mut self, _: Duration, _: bool) -> bool {
-            false
+            self.has_caller.is_some() && !self.has_spun.replace(true)
         }
     }
 

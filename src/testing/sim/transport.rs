@@ -1,7 +1,7 @@
 //! A [`Transport`] over a simulated process, so that the layers run as they ship.
 
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::process::Pid;
 use super::world::world;
@@ -59,6 +59,11 @@ impl SimTransport {
 impl Driver for SimTransport {
     fn wait(&self, _: &Slot, _: Option<Rank>, _: Option<Instant>) {
         unreachable!("a simulated caller awaits, and never blocks");
+    }
+
+    /// Only the simulator's scheduler steps an engine.
+    fn step(&self, _: &Slot, _: &mut Option<Duration>) -> bool {
+        false
     }
 
     fn leave(&self) {}
