@@ -25,18 +25,18 @@ fn finished() -> PyErr {
 ///
 /// Counting exports would not show that the writers are gone: `numpy.ndarray(buffer=...)` releases
 /// the buffer at once, and keeps only the pointer and the exporter. So the exporter is an object of
-/// its own, whose life is the loan.
+/// its own, which lives as long as any writer.
 #[pyclass(frozen, module = "batch_transport._native")]
-struct Loan(Arc<Exposed>);
+struct Exporter(Arc<Exposed>);
 
 #[pymethods]
-impl Loan {
+impl Exporter {
     unsafe fn __getbuffer__(
         this: Bound<'_, Self>,
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        // SAFETY: the loan keeps the memory, which is not frozen while any loan lives.
+        // SAFETY: this keeps the memory, which is not frozen while any exporter lives.
         unsafe { export(&this, this.get().0.bytes().as_ptr(), true, view, flags) }
     }
 }
@@ -63,7 +63,7 @@ impl Draft {
     fn view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
         let draft = self.0.get(py)?;
         let memory = lock(draft).as_ref().ok_or_else(finished)?.memory.clone();
-        let view = PyMemoryView::from(Bound::new(py, Loan(memory))?.as_any())?;
+        let view = PyMemoryView::from(Bound::new(py, Exporter(memory))?.as_any())?;
         let buffer = ManagedBuffer::of(&view)?;
         lock(draft).as_mut().ok_or_else(finished)?.views.add(py, buffer);
         Ok(view)
@@ -82,7 +82,7 @@ impl Draft {
             draft.take().ok_or_else(finished)?
         };
         views::free_recent_drafts(py);
-        let mut batch = Arc::into_inner(memory).expect("no loan is left").into_inner();
+        let mut batch = Arc::into_inner(memory).expect("no exporter is left").into_inner();
         if !views.any_exists(py) {
             return Ok(detach_if_long(py, batch.len(), || batch.freeze()).into());
         }

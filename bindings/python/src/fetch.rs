@@ -10,8 +10,8 @@ use pyo3::prelude::*;
 
 use crate::arguments::seconds;
 use crate::batch::Batch;
-use crate::bell::Bell;
 use crate::errors::{self, OrRaise};
+use crate::notifier::Notifier;
 use crate::waiting::{Pending, Shared};
 
 /// Clones share their contents, so that an export finds the library's batch with no other handle.
@@ -111,8 +111,8 @@ impl Fetch {
         Ok(self.0.peek(py, |_| ())?.is_none())
     }
 
-    fn _poll(&self, py: Python<'_>, bell: &Bell, token: usize) -> PyResult<bool> {
-        self.0.poll(py, bell, token)
+    fn _poll(&self, py: Python<'_>, notifier: &Notifier, token: usize) -> PyResult<bool> {
+        self.0.poll(py, notifier, token)
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -151,7 +151,7 @@ impl Prefetch {
         self.0.end_if(py, |_| true);
     }
 
-    fn _poll(&self, py: Python<'_>, bell: &Bell, token: usize) -> PyResult<bool> {
-        self.0.poll(py, bell, token)
+    fn _poll(&self, py: Python<'_>, notifier: &Notifier, token: usize) -> PyResult<bool> {
+        self.0.poll(py, notifier, token)
     }
 }

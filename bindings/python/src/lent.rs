@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::courier;
+use crate::service;
 
 struct Node {
     _object: Py<PyBytes>,
@@ -47,7 +47,7 @@ impl Drop for Lent {
             // SAFETY: no other thread sees the node until the exchange succeeds.
             unsafe { (*node).next = first };
             match RETURNED.compare_exchange_weak(first, node, Release, Relaxed) {
-                Ok(_) => return courier::wake(),
+                Ok(_) => return service::wake(),
                 Err(newer) => first = newer,
             }
         }

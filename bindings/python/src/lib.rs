@@ -3,7 +3,7 @@
 //! Two rules keep interpreter exit clean:
 //!
 //! - The library's threads never enter the interpreter. They write to a descriptor that a Python
-//!   thread or an event loop watches: see [`courier`] and [`bell`].
+//!   thread or an event loop watches: see [`service`] and [`notifier`].
 //! - Nothing here calls the user's functions or iterates over their generators. Python ends a
 //!   daemon thread by unwinding it, which must not happen through Rust frames.
 //!
@@ -12,8 +12,8 @@
 mod errors;
 mod process;
 
-mod bell;
-mod courier;
+mod notifier;
+mod service;
 mod waiting;
 
 mod arguments;
@@ -46,14 +46,14 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::{Batch, unpickle_batch},
-        bell::Bell,
-        courier::{lost_logs, set_courier},
         draft::{Draft, Writer},
         fetch::{Fetch, Prefetch},
         lent::release_bytes,
+        notifier::Notifier,
         opening::Opening,
         placement::Placement,
         process::{after_fork_in_child, after_fork_in_parent, before_fork, close_at_exit},
+        service::{lost_logs, set_service_socket},
         stream::Stream,
         transport::Transport,
         views::free_drafts,
@@ -61,7 +61,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        crate::courier::install_logger();
+        crate::service::install_logger();
         crate::errors::import(module.py())?;
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
     }

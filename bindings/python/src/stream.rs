@@ -10,8 +10,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::batch::Batch;
-use crate::bell::Bell;
 use crate::errors::OrRaise;
+use crate::notifier::Notifier;
 use crate::source::{Exported, to_bytes};
 use crate::waiting::{Pending, Shared};
 
@@ -154,7 +154,7 @@ impl Stream {
         self.0.end_if(py, |_| true);
     }
 
-    fn _poll(&self, py: Python<'_>, bell: &Bell, token: usize) -> PyResult<bool> {
-        self.0.poll(py, bell, token)
+    fn _poll(&self, py: Python<'_>, notifier: &Notifier, token: usize) -> PyResult<bool> {
+        self.0.poll(py, notifier, token)
     }
 }

@@ -13,7 +13,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyMemoryView;
 
 use crate::contents::Exposed;
-use crate::{courier, lock};
+use crate::{lock, service};
 
 static GET_REFERENTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 /// Drafts that are finished or dropped, oldest first. Locked only with the GIL, so never at a fork.
@@ -58,7 +58,7 @@ impl Views {
         if self.any_exists(py) {
             let mut kept = lock(&KEPT);
             if kept.is_empty() {
-                courier::wake();
+                service::wake();
             }
             kept.push((self, memory));
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
-use crate::bell::{Bell, Listeners};
+use crate::notifier::{Listeners, Notifier};
 use crate::process::Local;
 
 /// How long a signal or a cancellation may go unnoticed. Each slice starts with a short spin.
@@ -47,7 +47,7 @@ pub trait Pending: Send + Sync {
 pub struct Shared<P> {
     pending: Local<RwLock<Option<P>>>,
     /// Held by a thread that waits to change or end it. `RwLock` alone lets a waiter win every slice.
-    turnstile: Mutex<()>,
+    next_writer: Mutex<()>,
     listeners: OnceLock<Arc<Listeners>>,
 }
 
@@ -61,8 +61,8 @@ fn write<T>(lock: &RwLock<T>) -> RwLockWriteGuard<'_, T> {
 
 impl<P: Pending> Shared<P> {
     pub fn new(pending: P) -> Self {
-        let (turnstile, listeners) = Default::default();
-        Self { pending: Local::new(RwLock::new(Some(pending))), turnstile, listeners }
+        let (next_writer, listeners) = Default::default();
+        Self { pending: Local::new(RwLock::new(Some(pending))), next_writer, listeners }
     }
 
     /// Blocks until there is a result, and calls `take` without the GIL.
@@ -74,7 +74,7 @@ impl<P: Pending> Shared<P> {
     ) -> PyResult<R> {
         let lock = self.pending.get(py)?;
         let taken = block(py, timeout, |slice| {
-            drop(crate::lock(&self.turnstile));
+            drop(crate::lock(&self.next_writer));
             if read(lock).as_ref().is_some_and(|pending| !pending.wait_timeout(slice)) {
                 return None;
             }
@@ -112,7 +112,7 @@ impl<P: Pending> Shared<P> {
     ) -> PyResult<R> {
         let lock = self.pending.get(py)?;
         let changed = py.detach(|| {
-            let _turn = crate::lock(&self.turnstile);
+            let _turn = crate::lock(&self.next_writer);
             write(lock).as_mut().map(change)
         });
         self.wake_listeners();
@@ -125,12 +125,12 @@ impl<P: Pending> Shared<P> {
         }
     }
 
-    /// Says whether [`when_ready`](Self::when_ready) would return at once. If not, `bell` rings
-    /// for `token` when it may.
-    pub fn poll(&self, py: Python<'_>, bell: &Bell, token: usize) -> PyResult<bool> {
+    /// Says whether [`when_ready`](Self::when_ready) would return at once. If not, `notifier`
+    /// reports `token` when it may.
+    pub fn poll(&self, py: Python<'_>, notifier: &Notifier, token: usize) -> PyResult<bool> {
         let is_ready = self.peek(py, |pending| {
             let listeners = self.listeners.get_or_init(Arc::default);
-            listeners.add(bell, token);
+            listeners.add(notifier, token);
             let waker = Waker::from(listeners.clone());
             pending.poll_ready(&mut Context::from_waker(&waker)).is_ready()
         });
@@ -141,7 +141,7 @@ impl<P: Pending> Shared<P> {
     pub fn end_if(&self, py: Python<'_>, should_end: fn(&mut P) -> bool) -> bool {
         let Ok(lock) = self.pending.get(py) else { return true };
         let is_gone = py.detach(|| {
-            let _turn = crate::lock(&self.turnstile);
+            let _turn = crate::lock(&self.next_writer);
             let mut pending = write(lock);
             pending.take_if(should_end);
             pending.is_none()

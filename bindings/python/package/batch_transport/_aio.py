@@ -26,15 +26,15 @@ class _Waiters:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.bell = _native.Bell()
+        self.notifier = _native.Notifier()
         self.tasks: dict[int, OrderedDict[asyncio.Future[None], None]] = {}
         self.callbacks: dict[
             int, tuple[_native.Fetch[Any], dict[_Callback, list[contextvars.Context]]]
         ] = {}
-        loop.add_reader(self.bell.fileno(), self._wake)
+        loop.add_reader(self.notifier.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for token in self.bell.take():
+        for token in self.notifier.take():
             self.wake_first_task(token)
             self.call_back_if_done(token)
 
@@ -45,7 +45,7 @@ class _Waiters:
             future.set_result(None)
 
     def call_back_if_done(self, token: int) -> None:
-        if token in self.callbacks and self.callbacks[token][0]._poll(self.bell, token):
+        if token in self.callbacks and self.callbacks[token][0]._poll(self.notifier, token):
             fetch, callbacks = self.callbacks.pop(token)
             for callback, contexts in callbacks.items():
                 for context in contexts:
@@ -71,7 +71,7 @@ async def ready(source: _native.Fetch[_T] | _native.Prefetch | _native.Stream) -
     waiters, token = _running_waiters(), id(source)
     has_waited = False
     try:
-        while not source._poll(waiters.bell, token):
+        while not source._poll(waiters.notifier, token):
             future, has_waited = waiters.loop.create_future(), True
             futures = waiters.tasks.setdefault(token, OrderedDict())
             futures[future] = None

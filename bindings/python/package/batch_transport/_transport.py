@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Self, Unpack
 
-from . import _courier, _native
+from . import _native, _service
 from ._bootstrap import Bootstrap, Communicator
 from ._files import Batches, Stream, Writer
 from ._native import Batch, Fetch
@@ -96,7 +96,7 @@ class Transport(_native.Transport):
     def close(self) -> None:
         """Stops at once, which fails the fetches of ranks that still read from this one."""
         self._close()
-        _courier.flush()
+        _service.flush()
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +131,7 @@ def open(
         for name, value in settings.items()
         if value is not None
     ]
-    _courier.start()
+    _service.start()
     opening = _native.Opening(
         texts, bootstrap._kind, bootstrap._rank, bootstrap._ranks, bootstrap._path, bootstrap._job
     )
@@ -146,4 +146,4 @@ def open(
     finally:
         # A traceback would keep it, and with it a transport that nobody can close.
         del opening
-        _courier.flush()
+        _service.flush()

@@ -1,4 +1,4 @@
-//! Sends log records to the thread of `package/batch_transport/_courier.py`, from any thread.
+//! Sends log records to the service thread of `package/batch_transport/_service.py`, from any thread.
 //!
 //! A datagram socket is the queue: it is bounded, and has no lock for a fork to catch.
 
@@ -14,7 +14,7 @@ static LOST: AtomicU64 = AtomicU64::new(0);
 
 /// Takes over a socket, which must stay open for good. With -1, nothing is sent.
 #[pyfunction]
-pub fn set_courier(socket: RawFd) {
+pub fn set_service_socket(socket: RawFd) {
     SOCKET.store(socket, Relaxed);
 }
 
@@ -26,12 +26,12 @@ pub fn lost_logs() -> u64 {
 
 fn send(datagram: &[u8]) -> bool {
     let socket @ 0.. = SOCKET.load(Relaxed) else { return false };
-    // SAFETY: `set_courier`'s caller never closes the socket.
+    // SAFETY: `set_service_socket`'s caller never closes the socket.
     let socket = unsafe { BorrowedFd::borrow_raw(socket) };
     rustix::net::send(socket, datagram, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).is_ok()
 }
 
-/// Has the courier look for memory to free. If the socket is full, it is about to do so anyway.
+/// Has the service thread look for memory to free. If the socket is full, it is about to do so anyway.
 pub fn wake() {
     send(&[]);
 }

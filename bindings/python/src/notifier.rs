@@ -11,30 +11,30 @@ use crate::lock;
 
 struct Shared {
     descriptor: OwnedFd,
-    rung: Mutex<Vec<usize>>,
+    tokens: Mutex<Vec<usize>>,
 }
 
 /// Becomes readable when something that was polled with it may be ready.
 #[pyclass(frozen, module = "batch_transport._native")]
-pub struct Bell(Arc<Shared>);
+pub struct Notifier(Arc<Shared>);
 
 #[pymethods]
-impl Bell {
+impl Notifier {
     #[new]
     fn new() -> std::io::Result<Self> {
         let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self(Arc::new(Shared { descriptor, rung: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { descriptor, tokens: Mutex::default() })))
     }
 
     fn fileno(&self) -> RawFd {
         self.0.descriptor.as_raw_fd()
     }
 
-    /// Silences the bell, and gives the tokens that it rang for.
+    /// Makes the descriptor unreadable, and gives the tokens of what may be ready.
     fn take(&self) -> Vec<usize> {
-        // It fails only if nobody has rung.
+        // It fails only if nothing was written.
         let _ = rustix::io::read(&self.0.descriptor, &mut [0; 8]);
-        std::mem::take(&mut lock(&self.0.rung))
+        std::mem::take(&mut lock(&self.0.tokens))
     }
 }
 
@@ -44,22 +44,22 @@ pub struct Listeners(Mutex<Vec<(Weak<Shared>, usize)>>);
 
 impl Listeners {
     /// All of a loop's tasks share one entry, so only waking may remove it.
-    pub fn add(&self, bell: &Bell, token: usize) {
+    pub fn add(&self, notifier: &Notifier, token: usize) {
         let mut listeners = lock(&self.0);
-        let bell = Arc::downgrade(&bell.0);
-        listeners.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&bell));
-        listeners.push((bell, token));
+        let notifier = Arc::downgrade(&notifier.0);
+        listeners.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&notifier));
+        listeners.push((notifier, token));
     }
 }
 
 impl Wake for Listeners {
     fn wake(self: Arc<Self>) {
         let listeners = std::mem::take(&mut *lock(&self.0));
-        for (bell, token) in listeners {
-            let Some(bell) = bell.upgrade() else { continue };
-            lock(&bell.rung).push(token);
+        for (notifier, token) in listeners {
+            let Some(notifier) = notifier.upgrade() else { continue };
+            lock(&notifier.tokens).push(token);
             // It fails only if the count is full, and then it is readable already.
-            let _ = rustix::io::write(&bell.descriptor, &1_u64.to_ne_bytes());
+            let _ = rustix::io::write(&notifier.descriptor, &1_u64.to_ne_bytes());
         }
     }
 }

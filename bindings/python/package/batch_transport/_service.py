@@ -1,4 +1,4 @@
-"""A thread that does in Python what the library's own threads must not, and the process's hooks.
+"""The service thread, which does in Python what the library's threads must not, and process hooks.
 
 It passes their log records to `logging`, releases the `bytes` objects that they have finished with,
 and frees the memory of drafts whose last view has gone.
@@ -20,7 +20,7 @@ _LONGEST_RECORD = 1 << 16
 _INTERVAL = 0.25
 
 
-class _Courier:
+class _Service:
     def __init__(self) -> None:
         self._inbox, outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         # Whatever `socket.setdefaulttimeout` says.
@@ -28,8 +28,8 @@ class _Courier:
         # Keeps records in order. A handler may itself open or close a transport.
         self._delivering = threading.RLock()
         self._is_stopped = False
-        _native.set_courier(outbox.detach())
-        threading.Thread(target=self._run, name="batch-transport-courier", daemon=True).start()
+        _native.set_service_socket(outbox.detach())
+        threading.Thread(target=self._run, name="batch-transport-service", daemon=True).start()
 
     def _run(self) -> None:
         arrivals = select.poll()
@@ -64,38 +64,38 @@ class _Courier:
             self._is_stopped = True
 
     def abandon(self) -> None:
-        _native.set_courier(-1)
+        _native.set_service_socket(-1)
         self._inbox.close()
 
 
-_courier: _Courier | None = None
+_service: _Service | None = None
 _starting = threading.Lock()
 
 
 def start() -> None:
-    global _courier
+    global _service
     with _starting:
-        _courier = _courier or _Courier()
+        _service = _service or _Service()
 
 
 def flush() -> None:
     """Logs on this thread the records that are waiting."""
-    if _courier:
-        _courier.deliver()
+    if _service:
+        _service.deliver()
 
 
 def _at_exit() -> None:
     _native.close_at_exit()
-    if _courier:
-        _courier.stop()
+    if _service:
+        _service.stop()
 
 
 def _in_child() -> None:
-    global _courier, _starting
+    global _service, _starting
     _native.after_fork_in_child()
-    if _courier:
-        _courier.abandon()
-    _courier, _starting = None, threading.Lock()
+    if _service:
+        _service.abandon()
+    _service, _starting = None, threading.Lock()
 
 
 atexit.register(_at_exit)
