@@ -52,7 +52,7 @@ def through_batch_transport(sizes: list[int], rank: int, folder: str) -> None:
             transport.publish(key, whole[key * SHIFT :][:size], version=size)
         # After the last size, the shutdown barrier does the waiting.
         if size != sizes[-1]:
-            transport.request(1, "measured", min_version=size).wait()
+            transport.request(1, "measured", version=size).wait()
 
     def fetch(size: int) -> None:
         def sample(key: int) -> tuple[int, bool]:
@@ -61,7 +61,7 @@ def through_batch_transport(sizes: list[int], rank: int, folder: str) -> None:
             return perf_counter_ns() - start, batch == whole[key * SHIFT :][:size]
 
         whole = content(size)
-        transport.request(0, SLICES - 1, min_version=size, end=0).wait()
+        transport.request(0, SLICES - 1, version=size, end=0).wait()
         measure(size, sample)
         transport.publish("measured", b"", version=size)
 

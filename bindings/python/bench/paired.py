@@ -25,13 +25,12 @@ LARGE = max(SIZES)
 LEAST_SPEED, MOST_ADDED_US = 0.95, 5
 
 
-def install(profile: str) -> Path:
-    """Gives a Python that has this checkout's package and mpi4py."""
-    tools.install("mpirun.openmpi")
+def install(profile: str, *packages: str) -> Path:
+    """Gives a Python that has this checkout's package and `packages`."""
     venv = tools.BUILT / "python"
     tools.prepare([sys.executable, "-m", "venv", venv])
     pip: Command = [venv / "bin/pip", "install", "--quiet", "--disable-pip-version-check"]
-    tools.prepare([*pip, "mpi4py"])
+    tools.prepare([*pip, *packages])
     tools.prepare(["env", f"MATURIN_PEP517_ARGS=--profile {profile}", *pip, tools.ROOT])
     return venv / "bin/python"
 
@@ -56,6 +55,11 @@ def estimate(values: list[float]) -> str:
     return f"{median(values):.2f}" + (f" ({bounds[0]:.2f} to {bounds[1]:.2f})" if bounds else "")
 
 
+def verdict(values: list[float], bound: float, is_met: bool) -> str:
+    low, high = interval(values) or (bound, bound)
+    return ("met" if is_met else "**missed**") + (", within noise" if low <= bound <= high else "")
+
+
 def row(size: int, python: list[float], rust: list[float], mpi: list[float]) -> list[str]:
     def speed(peer: list[float]) -> list[float]:
         return [theirs / ours for ours, theirs in zip(python, peer, strict=True)]
@@ -67,17 +71,13 @@ def row(size: int, python: list[float], rust: list[float], mpi: list[float]) -> 
     else:
         judged, bound, target = added, MOST_ADDED_US, f"adds < {MOST_ADDED_US} µs"
         is_met = median(judged) < bound
-    low, high = interval(judged) or (bound, bound)
-    result = ("met" if is_met else "**missed**") + (
-        ", within noise" if low <= bound <= high else ""
-    )
     return [
         SIZES[size],
         *(shown(median(times), "median_us") for times in (python, rust, mpi)),
         "" if size == LARGE else estimate(added),
         estimate(speed(rust)),
         estimate(speed(mpi)),
-        f"{target}: {result}",
+        f"{target}: {verdict(judged, bound, is_met)}",
     ]
 
 
@@ -90,7 +90,8 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    version, python = arguments.libfabric, install(arguments.profile)
+    tools.install("mpirun.openmpi")
+    version, python = arguments.libfabric, install(arguments.profile, "mpi4py")
     setting = Setting(arguments.profile, network.CONGESTION.read_text().strip(), None)
     programs: dict[str, Callable[[], list[Record]]] = {
         "Python": lambda: through_python(python, version),

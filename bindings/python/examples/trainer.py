@@ -43,27 +43,26 @@ def train(transport: bt.Transport, model: Path, steps: int) -> None:
             if tensor.dtype.kind == "f":
                 tensor *= 0.99
 
-        # Only so that each worker sees every version. Without it, a slow one would skip some.
-        reports = [(worker, "checked") for worker in WORKERS]
-        for report in transport.request_many(reports, min_version=version):
-            report.wait()
+        # The next publish replaces this version, so every worker must have finished with it.
+        transport.barrier().wait()
 
 
 def work(transport: bt.Transport, steps: int) -> None:
     for version in range(1, steps + 1):
-        index = json.loads(bytes(transport.request(TRAINER, "index", min_version=version).wait()))
+        index = json.loads(bytes(transport.request(TRAINER, "index", version=version).wait()))
         start, size = time.perf_counter(), 0
-        batches = transport.prefetch([(TRAINER, name) for name in index], budget=256 << 20)
+        requests = [(TRAINER, name) for name in index]
+        batches = transport.prefetch(requests, budget=256 << 20, version=version)
         for (name, (dtype, shape, crc)), batch in zip(index.items(), batches, strict=True):
             tensor = np.frombuffer(memoryview(batch), dtype).reshape(shape)  # with no copy
             if batch.version != version or zlib.crc32(tensor.data) != crc:
                 raise RuntimeError(f"{name} is not what the trainer published")
             size += tensor.nbytes
-        transport.publish("checked", b"", version=version)
         say(
             f"worker {transport.rank}: version {version} is right: {len(index)} tensors, "
             f"{size / 1e6:.1f} MB in {time.perf_counter() - start:.2f} s"
         )
+        transport.barrier().wait()
     total = transport.stats().total
     share = total.fabric_bytes / max(total.fetched_bytes, 1)
     say(f"worker {transport.rank}: {total.fetched_bytes} bytes, {share:.0%} through libfabric")

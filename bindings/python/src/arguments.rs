@@ -1,15 +1,13 @@
-//! Keys, ranks, times and request options, from what Python passes.
+//! Keys, ranks, times and lists, from what Python passes.
 
 use std::time::Duration;
 
-use batch_transport::{Key, Rank, Request};
+use batch_transport::{Key, Rank};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyString};
+use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
 
 use crate::errors::{invalid, named};
-
-const OPTIONS: &str = "start, end, min_version, generation, checksum, hold, max_len and deadline";
 
 /// An integer that fits the unsigned type `T`, or an error that names the argument.
 pub fn whole<T: TryFrom<u64>>(name: &str, value: &Bound<'_, PyAny>) -> PyResult<T> {
@@ -28,7 +26,7 @@ pub fn whole<T: TryFrom<u64>>(name: &str, value: &Bound<'_, PyAny>) -> PyResult<
     }
 }
 
-fn wrong_type(name: &str, wanted: &str, value: &Bound<'_, PyAny>) -> PyErr {
+pub fn wrong_type(name: &str, wanted: &str, value: &Bound<'_, PyAny>) -> PyErr {
     match value.get_type().name() {
         Ok(found) => PyTypeError::new_err(format!("{name} must be {wanted}, not {found}")),
         Err(error) => error,
@@ -62,56 +60,46 @@ pub fn seconds(py: Python<'_>, name: &str, seconds: Option<f64>) -> PyResult<Opt
     }
 }
 
-pub fn request(
-    owner: &Bound<'_, PyAny>,
-    key: &Bound<'_, PyAny>,
-    options: Option<&Bound<'_, PyDict>>,
-) -> PyResult<Request> {
-    let mut request = Request::new(rank(owner)?, self::key(key)?);
-    let (set, mut span) = (&mut request.options, batch_transport::Span::default());
-    for (name, value) in options.into_iter().flatten() {
-        let name = name.cast::<PyString>()?.to_str()?;
-        let number = || (!value.is_none()).then(|| whole(name, &value)).transpose();
-        match name {
-            "start" => span.start = number()?.unwrap_or(0),
-            "end" => span.end = number()?,
-            "min_version" => set.min_version = number()?,
-            "generation" => set.generation = number()?,
-            "max_len" => set.max_len = number()?,
-            "checksum" => set.checksum = value.is_truthy()?,
-            "hold" => set.hold = value.is_truthy()?,
-            "deadline" => set.deadline = seconds(value.py(), name, value.extract()?)?,
-            _ => {
-                let message = format!("unknown option {name:?}; the options are {OPTIONS}");
-                return Err(PyTypeError::new_err(message));
-            }
-        }
-    }
-    Ok(if set.hold { request.hold() } else { request.select(span) })
-}
-
-/// An owner, a key and options.
-pub type Spelled<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyDict>);
-
-/// Converts each item, where extracting a `Vec` would abort for lack of memory.
-pub fn each<'py, T>(
-    items: &Bound<'py, PyList>,
-    convert: impl Fn(Bound<'py, PyAny>) -> PyResult<T>,
-) -> PyResult<Vec<T>> {
+/// An empty vector with room for `len` items, where `with_capacity` would abort for lack of memory.
+pub fn reserved<T>(py: Python<'_>, len: usize) -> PyResult<Vec<T>> {
     let mut all = Vec::new();
-    all.try_reserve_exact(items.len()).map_err(|_| {
-        let message = format!("no memory for a list of {} requests or ranges", items.len());
-        named(items.py(), "OutOfMemoryError", &message)
+    all.try_reserve_exact(len).map_err(|_| {
+        let message = format!("no memory for a list of {len} requests, ranges or buffers");
+        named(py, "OutOfMemoryError", &message)
     })?;
-    for item in items {
-        all.push(convert(item)?);
-    }
     Ok(all)
 }
 
-pub fn requests(spelled: &Bound<'_, PyList>) -> PyResult<Vec<Request>> {
-    each(spelled, |item| {
-        let (owner, key, options): Spelled<'_> = item.extract()?;
-        request(&owner, &key, Some(&options))
-    })
+/// A list or a tuple. Iterating over anything else might run the user's code.
+pub enum Items<'a, 'py> {
+    List(&'a Bound<'py, PyList>),
+    Tuple(&'a Bound<'py, PyTuple>),
+}
+
+impl<'a, 'py> Items<'a, 'py> {
+    pub fn of(value: &'a Bound<'py, PyAny>) -> Option<Self> {
+        value.cast().map(Self::List).ok().or_else(|| value.cast().map(Self::Tuple).ok())
+    }
+
+    pub fn len(&self) -> usize {
+        match self {
+            Self::List(list) => list.len(),
+            Self::Tuple(tuple) => tuple.len(),
+        }
+    }
+
+    pub fn convert<T>(
+        &self,
+        convert: impl Fn(Bound<'py, PyAny>) -> PyResult<T>,
+    ) -> PyResult<Vec<T>> {
+        let (py, items): (_, &mut dyn Iterator<Item = _>) = match self {
+            Self::List(list) => (list.py(), &mut list.iter()),
+            Self::Tuple(tuple) => (tuple.py(), &mut tuple.iter()),
+        };
+        let mut all = reserved(py, self.len())?;
+        for item in items {
+            all.push(convert(item)?);
+        }
+        Ok(all)
+    }
 }

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView, PySlice};
 use pyo3::{IntoPyObjectExt, ffi};
 
+use crate::arguments::{Items, reserved};
 use crate::contents::{Contents, Reading};
 use crate::errors::OrRaise;
 use crate::lent;
@@ -146,7 +147,7 @@ pub fn unpickle_batch(
     };
     // Even `bytes` are copied now. An export would copy them anyway, and a process with no
     // transport has no thread that would release them.
-    let copied = || copy(data.py(), &Data::of(data)?, BatchMut::zeroed).map(Batch::from);
+    let copied = || copy(data.py(), &[Data::of(data)?], BatchMut::zeroed).map(Batch::from);
     let batch = batch.map_or_else(copied, Ok)?;
     Ok(Batch { meta: Meta { size, version, generation }, ..batch })
 }
@@ -195,7 +196,8 @@ impl io::Write for Expect<'_> {
     }
 }
 
-/// The bytes of `data` as they are now, for good. A copy goes into memory from `allocate`.
+/// The bytes of `data`, a buffer or a list of them, as they are now, for good. A copy goes into
+/// memory from `allocate`.
 ///
 /// Only `bytes`, and a `Batch` that was never exported, are sure not to change. A read-only flag
 /// says nothing, since it may be on a view of memory that another object writes.
@@ -203,6 +205,14 @@ pub fn snapshot(
     data: &Bound<'_, PyAny>,
     allocate: impl FnOnce(usize) -> Result<BatchMut> + Send,
 ) -> PyResult<batch_transport::Batch> {
+    if let Some(buffers) = Items::of(data) {
+        let buffers = buffers.convert(Ok)?;
+        let mut sources = reserved(data.py(), buffers.len())?;
+        for buffer in &buffers {
+            sources.push(Data::of(buffer)?);
+        }
+        return copy(data.py(), &sources, allocate);
+    }
     if let Ok(bytes) = data.cast_exact::<PyBytes>()
         && bytes.as_bytes().len() >= LONG
     {
@@ -210,19 +220,21 @@ pub fn snapshot(
     }
     match Data::of(data)? {
         Data::Batch(Reading::Immutable(batch)) => Ok(batch),
-        source => copy(data.py(), &source, allocate),
+        source => copy(data.py(), &[source], allocate),
     }
 }
 
 fn copy(
     py: Python<'_>,
-    source: &Data<'_>,
+    sources: &[Data<'_>],
     allocate: impl FnOnce(usize) -> Result<BatchMut> + Send,
 ) -> PyResult<batch_transport::Batch> {
+    let len = sources.iter().map(Data::len).fold(0, usize::saturating_add);
     let copy = || -> io::Result<_> {
-        let mut copy = allocate(source.len())?;
-        source.write_to(&mut &mut copy[..])?;
+        let mut copy = allocate(len)?;
+        let mut rest = &mut copy[..];
+        sources.iter().try_for_each(|source| source.write_to(&mut rest))?;
         Ok(copy.freeze())
     };
-    detach_if_long(py, source.len(), copy).or_raise(py)
+    detach_if_long(py, len, copy).or_raise(py)
 }

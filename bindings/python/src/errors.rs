@@ -1,11 +1,11 @@
 //! The library's errors as the exceptions of `package/batch_transport/_errors.py`.
 
-use batch_transport::{Error, ErrorKind, Key};
+use batch_transport::{Error, ErrorKind};
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::process;
+use crate::{process, report};
 
 static CLASSES: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
 
@@ -57,14 +57,7 @@ fn exception(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
     }
     let exception = instance(py, class_name(error.kind()), &error.to_string())?;
     exception.setattr("peer", error.peer().map(|peer| peer.0))?;
-    match error.key() {
-        None => {}
-        Some(Key::Int(key)) => exception.setattr("key", key)?,
-        Some(Key::Name(name)) => match str::from_utf8(name) {
-            Ok(text) => exception.setattr("key", text)?,
-            Err(_) => exception.setattr("key", &name[..])?,
-        },
-    }
+    exception.setattr("key", error.key().map(|key| report::key(py, key)).transpose()?)?;
     Ok(PyErr::from_value(exception))
 }
 

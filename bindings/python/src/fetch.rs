@@ -1,22 +1,25 @@
-//! Fetches in flight: one, several ranges, or a prefetched sequence.
+//! `Fetch`: the future of a request, of a barrier, and of getting a destination back.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use batch_transport::{FetchRanges, Result};
+use batch_transport::{Barrier, FetchRanges, Result};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::arguments::seconds;
 use crate::batch::Batch;
 use crate::errors::{self, OrRaise};
+use crate::loan::{Filling, Loan};
 use crate::notifier::Notifier;
+use crate::process::Local;
 use crate::waiting::{Pending, Shared};
 
 /// Clones share their contents, so that an export finds the library's batch with no other handle.
 #[derive(Clone)]
 pub enum Outcome {
+    Nothing,
     One(Batch),
     Many(Vec<Batch>),
 }
@@ -24,6 +27,10 @@ pub enum Outcome {
 pub enum Progress {
     One(batch_transport::Fetch),
     Ranges(FetchRanges),
+    /// With a count, the result is a list of that many batches, for `request_ranges`.
+    Into(Filling, Option<usize>),
+    Barrier(Barrier),
+    Reclaim(Arc<Loan>),
     Done(Result<Outcome>),
 }
 
@@ -32,17 +39,29 @@ impl Progress {
         match self {
             Self::One(fetch) => fetch.is_ready(),
             Self::Ranges(fetch) => fetch.is_ready(),
+            Self::Into(filling, _) => filling.fetch().is_ready(),
+            Self::Barrier(barrier) => barrier.is_ready(),
+            Self::Reclaim(loan) => loan.wait_timeout(Duration::ZERO),
             Self::Done(_) => true,
         }
     }
 
     /// The result of a fetch that is ready, which it keeps for the next caller.
     fn outcome(&mut self) -> Result<Outcome> {
-        let outcome = match std::mem::replace(self, Self::Done(Ok(Outcome::Many(Vec::new())))) {
+        let outcome = match std::mem::replace(self, Self::Done(Ok(Outcome::Nothing))) {
             Self::One(fetch) => fetch.wait().map(|batch| Outcome::One(batch.into())),
             Self::Ranges(fetch) => {
                 fetch.wait().map(|all| Outcome::Many(all.into_iter().map(Batch::from).collect()))
             }
+            Self::Into(filling, count) => filling.wait().map(|meta| {
+                let empty = Batch::from(batch_transport::Batch::default().with_meta(meta));
+                match count {
+                    None => Outcome::One(empty),
+                    Some(count) => Outcome::Many(vec![empty; count]),
+                }
+            }),
+            Self::Barrier(barrier) => barrier.wait().map(|()| Outcome::Nothing),
+            Self::Reclaim(_) => Ok(Outcome::Nothing),
             Self::Done(outcome) => outcome,
         };
         *self = Self::Done(outcome.clone());
@@ -55,6 +74,9 @@ impl Pending for Progress {
         match self {
             Self::One(fetch) => fetch.wait_timeout(timeout),
             Self::Ranges(fetch) => fetch.wait_timeout(timeout),
+            Self::Into(filling, _) => filling.fetch().wait_timeout(timeout),
+            Self::Barrier(barrier) => barrier.wait_timeout(timeout),
+            Self::Reclaim(loan) => loan.wait_timeout(timeout),
             Self::Done(_) => true,
         }
     }
@@ -63,6 +85,9 @@ impl Pending for Progress {
         match self {
             Self::One(fetch) => fetch.poll_ready(context),
             Self::Ranges(fetch) => fetch.poll_ready(context),
+            Self::Into(filling, _) => filling.fetch().poll_ready(context),
+            Self::Barrier(barrier) => barrier.poll_ready(context),
+            Self::Reclaim(loan) => loan.poll_ready(context),
             Self::Done(_) => Poll::Ready(()),
         }
     }
@@ -75,11 +100,45 @@ impl Pending for Progress {
 /// A fetch in flight. `wait` for it or `await` it, as often as you like. The bytes move whether or
 /// not anyone waits, and dropping it cancels it.
 #[pyclass(frozen, generic, module = "batch_transport")]
-pub struct Fetch(Shared<Progress>);
+pub struct Fetch {
+    // Declared first, so that a dropped fetch is cancelled before its loan is looked at.
+    progress: Shared<Progress>,
+    loan: Option<ReleaseOnDrop>,
+}
+
+struct ReleaseOnDrop(Local<Arc<Loan>>);
+
+impl ReleaseOnDrop {
+    fn release(&self, py: Python<'_>) {
+        if !self.0.is_inherited() {
+            self.0.even_if_inherited().release(py);
+        }
+    }
+}
+
+impl Drop for ReleaseOnDrop {
+    fn drop(&mut self) {
+        // Only the interpreter drops a fetch, so this thread has the GIL already.
+        Python::try_attach(|py| self.release(py));
+    }
+}
+
+impl Fetch {
+    /// Releases the destination, if there is one and nothing more can land in it.
+    fn release(&self, py: Python<'_>) {
+        self.loan.iter().for_each(|loan| loan.release(py));
+    }
+}
 
 impl From<Progress> for Fetch {
     fn from(progress: Progress) -> Self {
-        Self(Shared::new(progress))
+        let loan = match &progress {
+            Progress::Into(filling, _) => Some(filling.loan()),
+            Progress::Reclaim(loan) => Some(loan),
+            _ => None,
+        };
+        let loan = loan.map(|loan| ReleaseOnDrop(Local::new(loan.clone())));
+        Self { progress: Shared::new(progress), loan }
     }
 }
 
@@ -90,7 +149,10 @@ impl Fetch {
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let timeout = seconds(py, "timeout", timeout)?;
-        match self.0.when_ready(py, timeout, Progress::outcome)?.or_raise(py)? {
+        let outcome = self.progress.when_ready(py, timeout, Progress::outcome);
+        self.release(py);
+        match outcome?.or_raise(py)? {
+            Outcome::Nothing => Ok(py.None()),
             Outcome::One(batch) => batch.into_py_any(py),
             Outcome::Many(all) => all.into_py_any(py),
         }
@@ -98,60 +160,36 @@ impl Fetch {
 
     /// Whether `wait` would return or raise at once.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.0.peek(py, Progress::is_ready)?.unwrap_or(true))
+        Ok(self.progress.peek(py, Progress::is_ready)?.unwrap_or(true))
     }
 
     /// Stops the fetch unless it has ended, and says whether it is cancelled.
     fn cancel(&self, py: Python<'_>) -> bool {
-        self.0.end_if(py, |progress| !progress.is_ready())
+        let is_cancelled = self.progress.end_if(py, |progress| !progress.is_ready());
+        self.release(py);
+        is_cancelled
+    }
+
+    /// Cancels the fetch unless it has ended. Gives a fetch of `None` that ends when nothing more
+    /// will be written to `into`, which after an error or a cancellation may be later.
+    fn reclaim(&self, py: Python<'_>) -> PyResult<Self> {
+        if !self.cancel(py) {
+            // The result stays for `wait`, and taking it ends the loan.
+            drop(self.progress.when_ready(py, None, Progress::outcome)?);
+            self.release(py);
+        }
+        Ok(Self::from(match &self.loan {
+            Some(loan) => Progress::Reclaim(loan.0.get(py)?.clone()),
+            None => Progress::Done(Ok(Outcome::Nothing)),
+        }))
     }
 
     /// Whether `cancel` has stopped it.
     fn cancelled(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.0.peek(py, |_| ())?.is_none())
+        Ok(self.progress.peek(py, |_| ())?.is_none())
     }
 
     fn _poll(&self, py: Python<'_>, notifier: &Notifier, token: usize) -> PyResult<bool> {
-        self.0.poll(py, notifier, token)
-    }
-
-    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        // The module is loaded, and the coroutine is only made here: no Python code runs yet.
-        let coroutine =
-            this.py().import("batch_transport._aio")?.call_method1("outcome", (this,))?;
-        coroutine.call_method0("__await__")
-    }
-}
-
-impl Pending for batch_transport::Prefetch {
-    fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.wait_timeout(timeout)
-    }
-
-    fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
-        self.poll_ready(context)
-    }
-
-    fn ended(_: Python<'_>) -> PyErr {
-        PyValueError::new_err("the prefetch is closed")
-    }
-}
-
-/// The source of the `batch_transport.Batches` that `prefetch` gives.
-#[pyclass(frozen, module = "batch_transport._native")]
-pub struct Prefetch(pub Shared<batch_transport::Prefetch>);
-
-#[pymethods]
-impl Prefetch {
-    fn next(&self, py: Python<'_>) -> PyResult<Option<Batch>> {
-        Ok(self.0.take_next(py, Iterator::next)?.transpose().or_raise(py)?.map(Batch::from))
-    }
-
-    fn close(&self, py: Python<'_>) {
-        self.0.end_if(py, |_| true);
-    }
-
-    fn _poll(&self, py: Python<'_>, notifier: &Notifier, token: usize) -> PyResult<bool> {
-        self.0.poll(py, notifier, token)
+        self.progress.poll(py, notifier, token)
     }
 }

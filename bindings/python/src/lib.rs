@@ -11,6 +11,7 @@
 
 mod errors;
 mod process;
+mod report;
 
 mod notifier;
 mod service;
@@ -23,13 +24,18 @@ mod source;
 mod views;
 
 mod batch;
+mod destination;
 mod draft;
 mod fetch;
+mod loan;
 mod placement;
+mod prefetch;
+mod request;
+mod selection;
+mod start;
 mod stream;
 
 mod opening;
-mod report;
 mod transport;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -47,11 +53,13 @@ mod _native {
     use crate::{
         batch::{Batch, unpickle_batch},
         draft::{Draft, Writer},
-        fetch::{Fetch, Prefetch},
+        fetch::Fetch,
         lent::release_bytes,
+        loan::release_destinations,
         notifier::Notifier,
         opening::Opening,
         placement::Placement,
+        prefetch::Prefetch,
         process::{after_fork_in_child, after_fork_in_parent, before_fork, close_at_exit},
         service::{lost_logs, set_service_socket},
         stream::Stream,

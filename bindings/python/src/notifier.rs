@@ -57,9 +57,14 @@ impl Wake for Listeners {
         let listeners = std::mem::take(&mut *lock(&self.0));
         for (notifier, token) in listeners {
             let Some(notifier) = notifier.upgrade() else { continue };
-            lock(&notifier.tokens).push(token);
-            // It fails only if the count is full, and then it is readable already.
-            let _ = rustix::io::write(&notifier.descriptor, &1_u64.to_ne_bytes());
+            let mut tokens = lock(&notifier.tokens);
+            tokens.push(token);
+            // The loop takes all the tokens at once, so only the first needs to wake it.
+            if tokens.len() == 1 {
+                drop(tokens);
+                // It fails only if the count is full, and then it is readable already.
+                let _ = rustix::io::write(&notifier.descriptor, &1_u64.to_ne_bytes());
+            }
         }
     }
 }

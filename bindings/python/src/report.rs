@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use batch_transport::{Counters, Info, Stats};
+use batch_transport::{Counters, Info, Key, Stats};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -13,6 +14,17 @@ macro_rules! fields {
         $(fields.set_item(stringify!($field), &$of.$field)?;)+
         fields
     }};
+}
+
+/// A key as users write it: a name is `str` if it is UTF-8.
+pub fn key(py: Python<'_>, key: &Key) -> PyResult<Py<PyAny>> {
+    match key {
+        Key::Int(key) => key.into_py_any(py),
+        Key::Name(name) => match str::from_utf8(name) {
+            Ok(text) => text.into_py_any(py),
+            Err(_) => name[..].into_py_any(py),
+        },
+    }
 }
 
 pub fn info<'py>(py: Python<'py>, info: &Info) -> PyResult<Bound<'py, PyDict>> {

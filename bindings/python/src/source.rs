@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::{io, ptr, slice};
 
 use batch_transport::BatchMut;
@@ -10,7 +11,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, invalid};
 
 /// Shorter work keeps the GIL, which can take milliseconds to get back from a busy thread.
 pub const LONG: usize = 64 << 10;
@@ -31,6 +32,38 @@ pub fn to_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyByt
 
 fn holds_pointers() -> PyErr {
     PyTypeError::new_err("the buffer holds pointers to objects or strings; serialize them first")
+}
+
+pub fn read_only(object: &Bound<'_, PyAny>) -> PyErr {
+    let name = object.get_type().name().map(|name| name.to_string()).unwrap_or_default();
+    invalid(object.py(), format!("`into` must be writable, and this {name} is read-only"))
+}
+
+/// Whether it is one of this package's drafts or writers.
+fn is_unfinished(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let class = object.get_type();
+    Ok(class.hasattr("finish")? && class.module()?.to_str()?.starts_with("batch_transport"))
+}
+
+/// How a buffer stores its items, if they are integers.
+#[derive(Clone, Copy)]
+pub struct Integers {
+    /// From 1 to 8 bytes.
+    pub len: usize,
+    pub is_signed: bool,
+    pub is_big_endian: bool,
+}
+
+/// An export that may outlive the call that made it. Dropping it leaks the buffer.
+pub struct Held(ManuallyDrop<Box<ffi::Py_buffer>>);
+
+// SAFETY: only `release` touches the view, and it has the GIL.
+unsafe impl Send for Held {}
+
+impl Held {
+    pub fn release(self, _: Python<'_>) {
+        drop(Exported(ManuallyDrop::into_inner(self.0), PhantomData));
+    }
 }
 
 /// An exported buffer, which can neither move nor be resized while this lives.
@@ -65,6 +98,12 @@ impl<'py> Exported<'py> {
                  device `tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()`",
             ));
         }
+        if is_unfinished(object)? {
+            return Err(PyTypeError::new_err(
+                "a draft or a writer is not a buffer; call finish() first, and publish the Batch \
+                 that it gives. To fill a draft, use its view()",
+            ));
+        }
         // NumPy has no format for dates or for other packages' types, but exports them without one.
         match object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()) {
             Ok(false) => Self::request(object, flags & !ffi::PyBUF_FORMAT),
@@ -76,6 +115,19 @@ impl<'py> Exported<'py> {
     /// Any buffer of plain data, in any layout.
     pub fn readable(object: &Bound<'py, PyAny>) -> PyResult<Self> {
         Self::get(object, ffi::PyBUF_FULL_RO)
+    }
+
+    /// Any buffer of plain data that a fetch may write to, in any layout.
+    pub fn writable(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        // Exporters refuse to be written with exceptions of various types.
+        Self::get(object, ffi::PyBUF_FULL)
+            .map_err(|refusal| Self::readable(object).map_or(refusal, |_| read_only(object)))
+    }
+
+    pub fn hold(self) -> Held {
+        let this = ManuallyDrop::new(self);
+        // SAFETY: `this` is not dropped, so the box has one owner.
+        Held(ManuallyDrop::new(unsafe { ptr::read(&this.0) }))
     }
 
     /// Has `fill` write the first bytes of a writable buffer, in C order, and say how many.
@@ -105,11 +157,33 @@ impl<'py> Exported<'py> {
         Ok(filled)
     }
 
-    fn holds_objects(&self) -> bool {
+    /// In the syntax of the `struct` module, and empty if the exporter gave none.
+    fn format(&self) -> &[u8] {
         // SAFETY: a format is null or a C string, and lives as long as the export.
         let format = (!self.0.format.is_null()).then(|| unsafe { CStr::from_ptr(self.0.format) });
+        format.unwrap_or_default().to_bytes()
+    }
+
+    pub fn integers(&self) -> Option<Integers> {
+        let (code, order) = self.format().split_last()?;
+        let is_big_endian = match order {
+            b"" | b"@" | b"=" => cfg!(target_endian = "big"),
+            b"<" => false,
+            b">" | b"!" => true,
+            _ => return None,
+        };
+        let (len, is_signed) = (self.0.itemsize as usize, code.is_ascii_lowercase());
+        let is_integer = b"bBhHiIlLqQnN".contains(code) && (1..=8).contains(&len);
+        is_integer.then_some(Integers { len, is_signed, is_big_endian })
+    }
+
+    pub fn shape(&self) -> &[isize] {
+        self.per_axis(self.0.shape)
+    }
+
+    fn holds_objects(&self) -> bool {
         // The names of a record's fields stand between colons.
-        let codes = format.unwrap_or_default().to_bytes().split(|&byte| byte == b':').step_by(2);
+        let codes = self.format().split(|&byte| byte == b':').step_by(2);
         codes.flatten().any(|&code| code == b'O')
     }
 
@@ -137,7 +211,16 @@ impl<'py> Exported<'py> {
         self.layout().0.is_empty().then_some(self.0.buf.cast())
     }
 
-    fn for_each_run(&self, mut visit: impl FnMut(*mut [u8]) -> io::Result<()>) -> io::Result<()> {
+    /// How many runs [`for_each_run`](Self::for_each_run) visits.
+    pub fn run_count(&self) -> usize {
+        self.len().checked_div(self.layout().1).unwrap_or(0)
+    }
+
+    /// Visits the contiguous runs of bytes, in C order.
+    pub fn for_each_run(
+        &self,
+        mut visit: impl FnMut(*mut [u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         if self.len() == 0 {
             return Ok(());
         }
@@ -157,7 +240,9 @@ impl<'py> Exported<'py> {
         };
         let mut axes: Vec<_> = shape.iter().zip(strides).enumerate().map(axis).collect();
         let mut run = if axes.is_empty() { self.0.len } else { self.0.itemsize };
-        while let Some(last) = axes.pop_if(|last| last.suboffset < 0 && last.stride == run) {
+        let extends =
+            |axis: &Axis, run| axis.suboffset < 0 && (axis.stride == run || axis.len == 1);
+        while let Some(last) = axes.pop_if(|last| extends(last, run)) {
             run *= last.len;
         }
         (axes, run as usize)

@@ -1,22 +1,23 @@
 //! The base class of `batch_transport.Transport`.
 
-use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
 
-use batch_transport::Address;
+use batch_transport::{Address, Publication};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
-use crate::arguments::{self, Spelled, whole};
+use crate::arguments::{self, Items, whole};
 use crate::draft::{Draft, Writer};
 use crate::errors::{OrRaise, invalid};
-use crate::fetch::{Fetch, Prefetch, Progress};
+use crate::fetch::{Fetch, Progress};
 use crate::opening::{Opening, in_background};
+use crate::prefetch::Prefetch;
 use crate::process::{self, Local};
+use crate::request::{Parsed, Spelled};
 use crate::source::detach_if_long;
 use crate::stream::Stream;
 use crate::waiting::Shared;
-use crate::{batch, lent, lock, report, views};
+use crate::{batch, lent, lock, report, selection, start, views};
 
 type Any<'py> = Bound<'py, PyAny>;
 type Dict<'py> = Bound<'py, PyDict>;
@@ -65,16 +66,27 @@ impl Transport {
         Ok(())
     }
 
-    /// Publishes the bytes that the buffer `data` has now, in C order, in place of any under `key`.
-    /// They are copied, unless `data` is `bytes`, or a `Batch` whose buffer nothing has asked for.
-    #[pyo3(signature = (key, data, *, version=None))]
-    fn publish(&self, key: &Any<'_>, data: &Any<'_>, version: Option<&Any<'_>>) -> PyResult<()> {
+    /// Publishes the bytes that `data`, a buffer or a list of them, has now, in C order. They are
+    /// copied, unless `data` is `bytes`, or a `Batch` whose buffer nothing has asked for.
+    ///
+    /// The batch replaces the key's versions from `version` (0) up, so a lower number than the last
+    /// starts the count again. The key keeps its newest `keep` (1) versions, this one included.
+    #[pyo3(signature = (key, data, *, version=None, keep=None))]
+    fn publish(
+        &self,
+        key: &Any<'_>,
+        data: &Any<'_>,
+        version: Option<&Any<'_>>,
+        keep: Option<&Any<'_>>,
+    ) -> PyResult<()> {
         let py = key.py();
         let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
         let version = version.map_or(Ok(0), |version| whole("version", version))?;
+        let keep = keep.map_or(Ok(1), |keep| whole("keep", keep))?;
         let batch = batch::snapshot(data, |len| transport.allocate(len))?;
+        let publication = Publication::new(key, batch).version(version).keep(keep);
         let stored =
-            detach_if_long(py, batch.len(), || transport.publish_version(key, version, batch));
+            detach_if_long(py, publication.batch.len(), || transport.publish_with(publication));
         lent::release_bytes(py);
         stored.or_raise(py)
     }
@@ -86,7 +98,14 @@ impl Transport {
         detach_if_long(py, size, || transport.allocate(size)).map(Draft::new).or_raise(py)
     }
 
-    /// Unpublishes `key`, and says whether it was there. Its readers finish.
+    /// The keys that this rank has published and not removed, in order: integers, then names. A
+    /// name is `str` if it is UTF-8.
+    fn keys(&self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        let transport = self.0.get(py)?;
+        py.detach(|| transport.keys()).iter().map(|key| report::key(py, key)).collect()
+    }
+
+    /// Unpublishes every version of `key`, and says whether it had any. Its readers finish.
     fn remove(&self, py: Python<'_>, key: &Any<'_>) -> PyResult<bool> {
         let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
         let existed = py.detach(|| transport.remove(&key));
@@ -111,40 +130,42 @@ impl Transport {
         key: &Any<'_>,
         options: Option<&Dict<'_>>,
     ) -> PyResult<Fetch> {
-        // It never blocks, so it keeps the GIL.
-        let request = arguments::request(owner, key, options)?;
-        Ok(Progress::One(self.0.get(owner.py())?.fetch(request)).into())
+        let py = owner.py();
+        start::one(py, self.0.get(py)?, Parsed::new(owner, key, options)?, None)
+    }
+
+    /// Enters the job's next barrier. The fetch gives `None` when every rank has entered, or raises
+    /// an error whose `peer` is a rank that never will. Cancelling it only stops the waiting.
+    fn barrier(&self, py: Python<'_>) -> PyResult<Fetch> {
+        Ok(Progress::Barrier(self.0.get(py)?.barrier()).into())
     }
 
     fn _request_many(&self, py: Python<'_>, requests: List<'_>) -> PyResult<Vec<Fetch>> {
-        let (transport, requests) = (self.0.get(py)?, arguments::requests(&requests)?);
-        let fetches = py.detach(|| transport.fetch_many(requests));
-        Ok(fetches.into_iter().map(|fetch| Progress::One(fetch).into()).collect())
+        let parsed =
+            Items::List(&requests).convert(|item| Parsed::from_spelled(&item.extract()?))?;
+        start::many(py, self.0.get(py)?, parsed)
     }
 
-    fn _request_ranges(
-        &self,
-        py: Python<'_>,
-        request: Spelled<'_>,
-        ranges: List<'_>,
-    ) -> PyResult<Fetch> {
-        let request = arguments::request(&request.0, &request.1, Some(&request.2))?;
-        let ranges = arguments::each(&ranges, |range| {
-            let (start, end): (Any<'_>, Option<Any<'_>>) = range.extract()?;
-            let end = end.map(|end| whole::<u64>("a range's end", &end)).transpose()?;
-            Ok((Included(whole("a range's start", &start)?), end.map_or(Unbounded, Excluded)))
-        })?;
-        Ok(Progress::Ranges(self.0.get(py)?.fetch_ranges(request, ranges)).into())
+    fn _request_ranges(&self, request: Spelled<'_>, ranges: &Any<'_>) -> PyResult<Fetch> {
+        let py = ranges.py();
+        if request.2.get_item("strided")?.is_some_and(|strided| !strided.is_none()) {
+            return Err(invalid(py, "`request_ranges` takes no `strided`; give it to `request`"));
+        }
+        let (parsed, spans) = (Parsed::from_spelled(&request)?, selection::spans(ranges)?);
+        start::ranges(py, self.0.get(py)?, parsed, &spans)
     }
 
     fn _prefetch(&self, requests: List<'_>, budget: &Any<'_>) -> PyResult<Prefetch> {
-        let (transport, requests) = (self.0.get(budget.py())?, arguments::requests(&requests)?);
+        let py = budget.py();
+        let parse = |item: Any<'_>| Parsed::from_spelled(&item.extract()?)?.without_into(py);
+        let (transport, requests) = (self.0.get(py)?, Items::List(&requests).convert(parse)?);
         Ok(Prefetch(Shared::new(transport.prefetch(requests, whole("budget", budget)?))))
     }
 
     fn _stream(&self, request: Spelled<'_>, piece_len: Option<&Any<'_>>) -> PyResult<Stream> {
-        let transport = self.0.get(request.0.py())?;
-        let request = arguments::request(&request.0, &request.1, Some(&request.2))?;
+        let py = request.0.py();
+        let (transport, request) =
+            (self.0.get(py)?, Parsed::from_spelled(&request)?.without_into(py)?);
         Ok(match piece_len {
             Some(len) => transport.stream_with(request, whole("piece_len", len)?).into(),
             None => transport.stream(request).into(),

@@ -165,7 +165,8 @@ def test_three_workers_check_every_version_of_the_trainers_tensors():
 def test_the_examples_in_the_manual_run():
     page = (Path(__file__).parents[3] / "docs/python.md").read_text()
     examples = [block.split("```")[0] for block in page.split("```python\n")[1:]]
-    first, *rest = examples
+    # test_torch.py runs the others.
+    first, *rest = (example for example in examples if "import torch" not in example)
     assert sorted(run(first, launcher=[*MPIRUN, "-n", "2"])) == ["0 got [1 1 1]", "1 got [0 0 0]"]
     assert len(rest) > 5
     run("transport = bt.open()\n" + "\n".join(rest))

@@ -70,7 +70,8 @@ def test_an_error_has_its_type_peer_and_key(transport, peer, key):
         (1, "data", {"generation": 1}, bt.ChangedError, "data"),
         (1, "data", {"min_version": 1, "deadline": 0.05}, bt.FetchTimeoutError, "deadline"),
         (1, "data", {"deadline": float("nan")}, bt.InvalidInputError, "deadline"),
-        (1, "data", {"version": 1}, TypeError, "min_version"),
+        (1, "data", {"versions": 1}, TypeError, "min_version"),
+        (1, "data", {"version": 0, "min_version": 0}, bt.InvalidInputError, "not both"),
     ],
 )
 def test_a_bad_request_says_what_is_wrong(transport, peer, owner, key, options, error, message):

@@ -11,6 +11,8 @@ from processes import MIB, PROVIDER, Process, run, until
 BLOCKING = {
     "wait": "transport.request(1, 'never', min_version=0).wait()",
     "ranges": "transport.request_ranges(1, 'never', [(0, 1)], min_version=0).wait()",
+    "into": "transport.request(1, 'never', version=0, into=bytearray(8)).wait()",
+    "barrier": "transport.barrier().wait()",
     "read": "transport.stream(1, 'never', min_version=0).read()",
     "readline": "transport.stream(1, 'never', min_version=0).readline()",
     "prefetch": "next(transport.prefetch([(1, 'never')], MIB, min_version=0))",

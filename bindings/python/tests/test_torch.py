@@ -7,6 +7,7 @@ import contextlib
 import copy
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -179,3 +180,19 @@ def test_the_error_for_a_tensor_says_what_to_publish_instead():
         advice = str(caught.value).split("`")[-2]
         transport.publish("weights", eval(advice, {"tensor": weights, "torch": torch}))
         assert transport.request(0, "weights").wait() == b"\x80\x3f" * 6
+
+
+def test_the_manuals_example_runs(job):
+    page = (Path(__file__).parents[3] / "docs/python.md").read_text()
+    exec(page[page.index("import torch") :].split("```")[0], {"transport": job[0]})
+
+
+def test_a_bf16_tensor_is_published_and_filled_through_a_view_of_its_bytes(job):
+    transport, _ = job
+    weights = torch.randn(64, 32, dtype=torch.bfloat16)
+    out = torch.zeros(64, 96, dtype=torch.bfloat16)
+    transport.publish("weights", weights.view(torch.uint8).numpy())
+    transport.request(0, "weights", into=out[:, 32:64].view(torch.uint8).numpy()).wait()
+    assert torch.equal(out[:, 32:64], weights) and not out[:, :32].any()
+    with pytest.raises(TypeError, match="numpy"):
+        transport.request(0, "weights", into=out)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextvars
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from . import _native
@@ -86,16 +86,17 @@ async def ready(source: _native.Fetch[_T] | _native.Prefetch | _native.Stream) -
             waiters.wake_first_task(token)
 
 
-async def outcome(fetch: _native.Fetch[_T]) -> _T:
-    """The body of `Fetch.__await__`. As with a future, cancelling the task cancels the fetch."""
-    import asyncio
+def __await__(self: _native.Fetch[_T]) -> Generator[Any, None, _T]:
+    """As with a future, cancelling the task cancels the fetch, unless `asyncio.shield` has it."""
+    if not self.done():
+        import asyncio
 
-    try:
-        await ready(fetch)
-    except asyncio.CancelledError:
-        fetch.cancel()
-        raise
-    return fetch.wait()
+        try:
+            yield from ready(self).__await__()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+    return self.wait()
 
 
 def result(self: _native.Fetch[_T]) -> _T:
@@ -120,7 +121,13 @@ def add_done_callback(
     self: _native.Fetch[Any], callback: _Callback, /, *, context: contextvars.Context | None = None
 ) -> None:
     """Has the running event loop call `callback(fetch)` when the fetch has ended."""
-    waiters = _running_waiters()
+    try:
+        waiters = _running_waiters()
+    except RuntimeError:
+        raise RuntimeError(
+            "add_done_callback needs a running asyncio event loop, which calls the callback; "
+            "without one, use wait() or done()"
+        ) from None
     _, callbacks = waiters.callbacks.setdefault(id(self), (self, {}))
     contexts = callbacks.setdefault(callback, [])
     contexts.append(contextvars.copy_context() if context is None else context)
@@ -140,6 +147,6 @@ def remove_done_callback(self: _native.Fetch[Any], callback: _Callback, /) -> in
     return removed
 
 
-# What `asyncio.wait` and its callers need of a future. The native module may not call Python code.
-for _method in (result, exception, add_done_callback, remove_done_callback):
+# What `await` and `asyncio.wait` need of a future. The native module may not call Python code.
+for _method in (__await__, result, exception, add_done_callback, remove_done_callback):
     setattr(_native.Fetch, _method.__name__, _method)

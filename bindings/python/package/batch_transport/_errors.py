@@ -34,15 +34,15 @@ class UnknownRankError(Error, LookupError):
 
 
 class ChangedError(Error):
-    """The generation that was asked for is gone."""
+    """The version or generation that was asked for is gone."""
 
 
 class OutOfRangeError(Error):
-    """A range ends past the end of the batch."""
+    """A selection ends past the end of the batch."""
 
 
 class TooLargeError(Error):
-    """The bytes are more than the request's `max_len`."""
+    """The bytes are more than the request's `max_len`, or than its `into` holds."""
 
 
 class ChecksumError(Error):
@@ -54,7 +54,7 @@ class ClosingError(Error):
 
 
 class InvalidInputError(Error, ValueError):
-    """A setting, an address or an argument is not valid."""
+    """A setting, an address or an argument is not valid, or the bytes do not fill `into`."""
 
 
 class LimitError(Error):

@@ -1,7 +1,7 @@
 """The service thread, which does in Python what the library's threads must not, and process hooks.
 
-It passes their log records to `logging`, releases the `bytes` objects that they have finished with,
-and frees the memory of drafts whose last view has gone.
+It passes their log records to `logging`, releases the `bytes` objects and the destinations that
+they have finished with, and frees the memory of drafts whose last view has gone.
 """
 
 import atexit
@@ -51,6 +51,7 @@ class _Service:
                 except BlockingIOError:
                     return
                 _native.release_bytes()
+                _native.release_destinations()
                 if record:
                     level, _, message = record.decode(errors="replace").partition(" ")
                     _logger.log(int(level), "%s", message)

@@ -1,14 +1,14 @@
 """Opening a transport, and the methods that are not on the hot path."""
 
 from collections.abc import Iterable
-from typing import Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from . import _native, _service
 from ._bootstrap import Bootstrap, Communicator
 from ._files import Batches, Stream, Writer
 from ._native import Batch, Fetch
 from ._reports import Counters, Info, Rail, Stats
-from ._types import Key, Options, Request, Settings
+from ._types import Array, Key, Options, RangesOptions, Request, Settings
 
 
 def _spelled(requests: Iterable[Request], shared: Options) -> list[tuple[int, Key, Options]]:
@@ -23,6 +23,12 @@ def _spelled(requests: Iterable[Request], shared: Options) -> list[tuple[int, Ke
     return [spell(request) for request in requests]
 
 
+def _is_integer_array(value: Any) -> bool:
+    return hasattr(value, "__array_interface__") and (
+        value.__array_interface__["typestr"][1] in "iu" and len(value) > 0
+    )
+
+
 class Transport(_native.Transport):
     """One rank's end of a job: a store of its own batches, and a way to fetch everyone's.
 
@@ -33,19 +39,26 @@ class Transport(_native.Transport):
     def request_many(
         self, requests: Iterable[Request], **options: Unpack[Options]
     ) -> list[Fetch[Batch]]:
-        """Starts many fetches, with few messages. Each has its own result."""
+        """Starts many fetches, with few messages. Each has its own result.
+
+        An item's own options, such as its `into`, override the shared ones.
+        """
         return self._request_many(_spelled(requests, options))
 
     def request_ranges(
         self,
         owner: int,
         key: Key,
-        ranges: Iterable[tuple[int, int | None]],
-        **options: Unpack[Options],
+        ranges: Iterable[tuple[int, int | None]] | Array,
+        **options: Unpack[RangesOptions],
     ) -> Fetch[list[Batch]]:
-        """Starts fetching several (start, end) ranges, all from one generation of a batch."""
-        spans = [(start, end) for start, end in ranges]
-        return self._request_ranges((owner, key, options), spans)
+        """Starts fetching several (start, end) ranges, all from one generation of a batch.
+
+        The result has a batch for each range. With `into`, those have no bytes.
+        """
+        if not _is_integer_array(ranges):
+            ranges = [(start, end) for start, end in cast(Iterable[Any], ranges)]
+        return self._request_ranges((owner, key, options), ranges)
 
     def size_of(self, owner: int, key: Key) -> int:
         """Blocks for the size of a batch, without fetching its bytes."""

@@ -6,14 +6,34 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict
 #: An integer below 2**64, or a name of up to 255 bytes. A `str` names what its UTF-8 does.
 Key: TypeAlias = int | str | bytes
 
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of a request."""
+    class Array(Protocol):
+        """NumPy declares its arrays to be buffers only from Python 3.12."""
+
+        @property
+        def __array_interface__(self) -> Any: ...
+
+    Data: TypeAlias = Buffer | Array
+else:
+    Array = Data = Any
+
+#: A buffer, or a list or tuple of buffers whose bytes follow one another.
+Buffers: TypeAlias = Data | Sequence[Data]
+
+
+class RangesOptions(TypedDict, total=False):
+    """The keyword arguments of `request_ranges`, which has its ranges already."""
 
     #: Fetch only the bytes from `start` up to `end`. Past the batch's end is `OutOfRangeError`.
     start: int | None
     end: int | None
-    #: Wait until the key exists at this version or later; 0 waits until it exists.
+    #: Write the bytes to these buffers, which they must fill exactly. See `Fetch.reclaim`.
+    into: Buffers | None
+    #: Wait for exactly this version, as for one iteration. `ChangedError` once it has gone.
+    version: int | None
+    #: Take the newest version, once it is at least this; 0 waits until the key exists.
     min_version: int | None
     #: Accept only this `Batch.generation`, which must be published or held.
     generation: int | None
@@ -25,6 +45,16 @@ class Options(TypedDict, total=False):
     max_len: int | None
     #: Fail with `FetchTimeoutError` after this many seconds, progress or not.
     deadline: float | None
+
+
+class Options(RangesOptions, total=False):
+    """The keyword arguments of a request."""
+
+    #: Fetch `count` pieces of `length` bytes, each `stride` after the last: (start, length,
+    #: stride, count).
+    strided: tuple[int, int, int, int] | None
+    #: Fetch these ranges, one after another: (start, end) pairs, or an integer array of N rows.
+    ranges: Sequence[tuple[int, int]] | Array | None
 
 
 #: An owner and a key, perhaps with options of its own.
@@ -48,17 +78,3 @@ class Settings(TypedDict, total=False):
     bootstrap_timeout: float | str | None
     pool_idle: float | str | None
     max_held: int | str | None
-
-
-if TYPE_CHECKING:
-    from typing_extensions import Buffer
-
-    class Array(Protocol):
-        """NumPy declares its arrays to be buffers only from Python 3.12."""
-
-        @property
-        def __array_interface__(self) -> Any: ...
-
-    Data: TypeAlias = Buffer | Array
-else:
-    Data = Any

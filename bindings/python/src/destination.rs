@@ -1,0 +1,101 @@
+//! The buffers of `into=`, and what can be checked about them before a fetch starts.
+
+use std::ptr::NonNull;
+
+use batch_transport::limits::MAX_PIECES;
+use pyo3::prelude::*;
+
+use crate::arguments::{Items, reserved};
+use crate::batch::Batch;
+use crate::errors::{invalid, named};
+use crate::source::{Exported, Held, read_only};
+
+/// Contiguous bytes of an exported buffer. Whoever lends it keeps the export until it is back.
+pub struct Run(NonNull<[u8]>);
+
+// SAFETY: the memory belongs to no thread, and needs no GIL.
+unsafe impl Send for Run {}
+
+impl AsMut<[u8]> for Run {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the export keeps the bytes writable. Python code that uses them meanwhile sees or
+        // leaves a mix of old and new, as with `readinto` on another thread.
+        unsafe { self.0.as_mut() }
+    }
+}
+
+/// Writable buffers, which a fetch fills one after another, each in C order.
+pub struct Destination<'py> {
+    exports: Vec<Exported<'py>>,
+    /// None is empty.
+    runs: Vec<Run>,
+}
+
+impl<'py> Destination<'py> {
+    /// From one buffer, or a list or tuple of them.
+    pub fn new(into: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let py = into.py();
+        let export = |buffer: Bound<'py, PyAny>| match buffer.is_instance_of::<Batch>() {
+            // Asking a batch for its buffer might copy it.
+            true => Err(read_only(&buffer)),
+            false => Exported::writable(&buffer),
+        };
+        let exports = match Items::of(into) {
+            Some(buffers) => {
+                check_count(py, buffers.len()).and_then(|()| buffers.convert(export))?
+            }
+            None => vec![export(into.clone())?],
+        };
+        let count = exports.iter().map(Exported::run_count).fold(0, usize::saturating_add);
+        check_count(py, count)?;
+        let mut runs = reserved(py, count)?;
+        for export in &exports {
+            export.for_each_run(|run| {
+                runs.extend(NonNull::new(run).map(Run));
+                Ok(())
+            })?;
+        }
+        Ok(Self { exports, runs })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.exports.iter().map(|export| export.len() as u64).fold(0, u64::saturating_add)
+    }
+
+    /// The memory, and the exports that must outlive every write to it.
+    pub fn into_parts(self) -> (Vec<Run>, Vec<Held>) {
+        (self.runs, self.exports.into_iter().map(Exported::hold).collect())
+    }
+}
+
+fn check_count(py: Python<'_>, count: usize) -> PyResult<()> {
+    if count <= MAX_PIECES {
+        return Ok(());
+    }
+    let message = format!(
+        "`into` has {count} contiguous pieces, and the limit is {MAX_PIECES}; fetch into a \
+         contiguous array and copy from that"
+    );
+    Err(named(py, "LimitError", &message))
+}
+
+/// Refuses the destinations of one call if any byte is in them twice.
+pub fn check_disjoint<'a, 'py: 'a>(
+    py: Python<'py>,
+    all: impl Iterator<Item = &'a Destination<'py>> + Clone,
+) -> PyResult<()> {
+    let bounds = |run: &Run| [run.0.addr().get(), run.0.addr().get() + run.0.len()];
+    let runs = all.flat_map(|destination| &destination.runs).map(bounds);
+    if runs.clone().flatten().is_sorted() {
+        return Ok(());
+    }
+    let mut sorted = reserved(py, runs.clone().count())?;
+    sorted.extend(runs);
+    sorted.sort_unstable();
+    match sorted.as_flattened().is_sorted() {
+        true => Ok(()),
+        false => {
+            Err(invalid(py, "the buffers of `into` overlap; each byte may be given only once"))
+        }
+    }
+}
