@@ -87,7 +87,8 @@ async def measure(transport: bt.Transport, blocks: list[memoryview], rounds: int
         requests: list[bt.Request] = [
             (0, number, {"into": slot}) for number, slot in zip(numbers, slots, strict=True)
         ]
-        for fetch in transport.request_many(requests):
+        # As the manual advises: the last one ends about last, so the loop seldom wakes.
+        for fetch in reversed(transport.request_many(requests)):
             await fetch
 
     async def with_sock_recv_into(numbers: list[int]) -> None:
