@@ -18,7 +18,7 @@ fn pair(settings: &str) -> (MutexGuard<'static, ()>, [Process; 2]) {
 }
 
 #[test]
-fn case_09_a_batch_of_3_03_gib_at_a_chunk_of_1_gib_takes_exactly_four_reads() {
+fn a_batch_of_3_03_gib_at_a_chunk_of_1_gib_takes_exactly_four_reads() {
     const LEN: u64 = 303 * GIB / 100;
     let (_turn, [owner, reader]) = pair("chunk=1GiB timeout=300 lease=300");
     owner.put(1, LEN, 10);
@@ -27,7 +27,7 @@ fn case_09_a_batch_of_3_03_gib_at_a_chunk_of_1_gib_takes_exactly_four_reads() {
 }
 
 #[test]
-fn case_09_a_batch_past_2_gib_arrives_in_its_own_size_plus_64_mib() {
+fn a_batch_past_2_gib_arrives_in_its_own_size_plus_64_mib() {
     const LEN: u64 = (1 << 31) + 1;
     let (_turn, [owner, reader]) = pair("");
     owner.put(1, LEN, 10);
@@ -39,7 +39,7 @@ fn case_09_a_batch_past_2_gib_arrives_in_its_own_size_plus_64_mib() {
 }
 
 #[test]
-fn case_09_a_batch_past_4_gib_streams_in_under_128_mib_and_arrives_whole() {
+fn a_batch_past_4_gib_streams_in_under_128_mib_and_arrives_whole() {
     const LEN: u64 = (1 << 32) + 1;
     let (_turn, [owner, reader]) = pair("provider=tcp");
     owner.put(1, LEN, 10);
@@ -82,7 +82,7 @@ fn a_prefetch_stays_within_its_budget_plus_64_mib() {
 }
 
 #[test]
-fn case_15_a_million_fetches_with_one_held_open_leave_memory_flat() {
+fn a_million_fetches_with_one_held_open_leave_memory_flat() {
     const KEYS: u64 = 100;
     const HELD: u64 = KEYS;
     fn len(key: u64) -> u64 {

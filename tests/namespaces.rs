@@ -68,7 +68,7 @@ fn cut_mid_read(owner: &Process, reader: &Process, rail: usize) {
 }
 
 #[test]
-fn case_05_a_reader_throttled_to_many_leases_finishes_a_removed_batch() {
+fn a_reader_throttled_to_many_leases_finishes_a_removed_batch() {
     const LEASE: Duration = Duration::from_millis(800);
     let [owner, reader] = linked(&["40mbit"], &format!("lease={LEASE:?} timeout=2"));
     owner.put(1, BIG, 10);
@@ -81,7 +81,7 @@ fn case_05_a_reader_throttled_to_many_leases_finishes_a_removed_batch() {
 }
 
 #[test]
-fn case_17_a_link_cut_past_the_timeout_gives_an_error_and_works_once_restored() {
+fn a_link_cut_past_the_timeout_gives_an_error_and_works_once_restored() {
     let [owner, reader] = linked(&["200mbit"], "timeout=2 lease=1");
     owner.put(1, BIG, 10);
     cut_mid_read(&owner, &reader, 0);
@@ -95,7 +95,7 @@ fn case_17_a_link_cut_past_the_timeout_gives_an_error_and_works_once_restored() 
 }
 
 #[test]
-fn case_17_a_link_restored_within_the_timeout_lets_the_fetch_resume() {
+fn a_link_restored_within_the_timeout_lets_the_fetch_resume() {
     let [owner, reader] = linked(&["200mbit"], "");
     owner.put(1, BIG, 10);
     cut_mid_read(&owner, &reader, 0);

@@ -75,7 +75,7 @@ fn assert_advice(message: &str, limit: u64) {
 }
 
 #[test]
-fn case_10_too_little_locked_memory_to_open_gives_the_limit_the_need_and_the_fix() {
+fn too_little_locked_memory_to_open_gives_the_limit_the_need_and_the_fix() {
     for limit in [64 * KIB, 8 * MIB] {
         let message = limited(limit).start().run(|rank| {
             let settings = format!("{VERBS} interface=rxe0");
@@ -86,7 +86,7 @@ fn case_10_too_little_locked_memory_to_open_gives_the_limit_the_need_and_the_fix
 }
 
 #[test]
-fn case_10_a_batch_past_the_locked_memory_limit_is_refused_and_smaller_ones_work() {
+fn a_batch_past_the_locked_memory_limit_is_refused_and_smaller_ones_work() {
     const LIMIT: u64 = 96 * MIB;
     let settings = format!("{VERBS} interface=rxe0");
     let (root, user) = (Launch::new().start(), limited(LIMIT).start());

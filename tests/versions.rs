@@ -32,7 +32,7 @@ fn mixed_pair(provider: &str) -> [(Process, String); 2] {
 }
 
 #[test]
-fn case_16_incompatible_libfabric_versions_are_refused_at_connect_naming_both() {
+fn incompatible_libfabric_versions_are_refused_at_connect_naming_both() {
     let [(old, old_version), (new, new_version)] = mixed_pair("tcp;ofi_rxm");
     for message in [old.refusal_of(1, new.address()), new.refusal_of(0, old.address())] {
         assert!(message.contains(&old_version) && message.contains(&new_version), "{message}");

@@ -10,7 +10,7 @@ use crate::on_both_paths;
 use crate::support::*;
 
 on_both_paths!(
-    case_07_futures_dropped_mid_read_leave_canaries_intact,
+    futures_dropped_mid_read_leave_canaries_intact,
     dropping_the_transport_mid_read_is_safe_and_bounded,
     panicking_mid_read_is_safe_and_bounded,
     forgetting_a_fetch_mid_read_is_safe_and_bounded,
@@ -25,7 +25,7 @@ fn is_intact(canary: &[u8]) -> bool {
     canary.chunks(4096).all(|page| page == &[CANARY; 4096][..page.len()])
 }
 
-fn case_07_futures_dropped_mid_read_leave_canaries_intact(path: Path) {
+fn futures_dropped_mid_read_leave_canaries_intact(path: Path) {
     const LEN: usize = 96 << 10;
     const AT_ONCE: usize = 32;
     let [owner, reader] = path.job("chunk=32KiB window=96");

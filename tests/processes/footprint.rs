@@ -6,8 +6,8 @@ use crate::on_both_paths;
 use crate::support::*;
 
 on_both_paths!(
-    case_06_a_killed_readers_batch_is_freed_once_removed,
-    case_08_an_idle_or_waiting_rank_takes_under_one_percent_of_a_core,
+    a_killed_readers_batch_is_freed_once_removed,
+    an_idle_or_waiting_rank_takes_under_one_percent_of_a_core,
     clear_returns_memory_to_the_system,
     replaced_short_batches_do_not_pile_up,
     an_idle_pool_shrinks,
@@ -20,7 +20,7 @@ fn until_memory_falls_to(rank: &Process, level: u64) {
     assert!(has_fallen, "{} KiB too much", (rank.memory("VmRSS") - level) / KIB);
 }
 
-fn case_06_a_killed_readers_batch_is_freed_once_removed(path: Path) {
+fn a_killed_readers_batch_is_freed_once_removed(path: Path) {
     const LEN: u64 = 2 * BIG;
     let [owner, reader] = path.job("lease=2");
     owner.put(1, LEN, 10);
@@ -36,7 +36,7 @@ fn case_06_a_killed_readers_batch_is_freed_once_removed(path: Path) {
     }
 }
 
-fn case_08_an_idle_or_waiting_rank_takes_under_one_percent_of_a_core(path: Path) {
+fn an_idle_or_waiting_rank_takes_under_one_percent_of_a_core(path: Path) {
     const SPELL: Duration = Duration::from_secs(2);
     let [stopped, idle, waiting] = path.job("");
     stopped.put(1, MIB, 10);

@@ -12,12 +12,12 @@ use crate::on_both_paths;
 use crate::support::*;
 
 on_both_paths!(
-    case_11_a_fork_mid_fetch_leaves_the_parents_bytes_right,
-    case_11_a_spawned_child_holds_none_of_our_descriptors,
-    case_12_signal_handlers_and_the_environment_stay_as_they_were,
+    a_fork_mid_fetch_leaves_the_parents_bytes_right,
+    a_spawned_child_holds_none_of_our_descriptors,
+    signal_handlers_and_the_environment_stay_as_they_were,
 );
 
-fn case_11_a_fork_mid_fetch_leaves_the_parents_bytes_right(path: Path) {
+fn a_fork_mid_fetch_leaves_the_parents_bytes_right(path: Path) {
     fn fork_and_drop_everything(rank: &mut Local) {
         // SAFETY: the child only uses the library, which must notice the fork, and exits.
         let child = unsafe { libc::fork() };
@@ -43,7 +43,7 @@ fn case_11_a_fork_mid_fetch_leaves_the_parents_bytes_right(path: Path) {
     newcomer.expect(&owner, 1, BIG, 10);
 }
 
-fn case_11_a_spawned_child_holds_none_of_our_descriptors(path: Path) {
+fn a_spawned_child_holds_none_of_our_descriptors(path: Path) {
     fn inherited(_: &mut Local) -> String {
         os::run("ls /proc/self/fd")
     }
@@ -93,7 +93,7 @@ impl Surroundings {
     }
 }
 
-fn case_12_signal_handlers_and_the_environment_stay_as_they_were(path: Path) {
+fn signal_handlers_and_the_environment_stay_as_they_were(path: Path) {
     extern "C" fn handler(_: c_int) {}
     let owner = path.rank(0, "");
     owner.put(1, MIB, 10);

@@ -8,12 +8,12 @@ use crate::on_both_paths;
 use crate::support::*;
 
 on_both_paths!(
-    case_01_an_owner_killed_before_its_reply_gives_an_error,
-    case_01_an_owner_killed_while_idle_gives_an_error,
-    case_01_an_owner_killed_mid_read_gives_an_error,
-    case_02_an_owner_stopped_before_its_reply_times_out_and_serves_again,
-    case_02_an_owner_stopped_mid_read_times_out_and_serves_again,
-    case_03_a_rank_restarted_on_its_port_is_reached_only_by_its_new_address,
+    an_owner_killed_before_its_reply_gives_an_error,
+    an_owner_killed_while_idle_gives_an_error,
+    an_owner_killed_mid_read_gives_an_error,
+    an_owner_stopped_before_its_reply_times_out_and_serves_again,
+    an_owner_stopped_mid_read_times_out_and_serves_again,
+    a_rank_restarted_on_its_port_is_reached_only_by_its_new_address,
     one_stuck_owner_starves_nobody,
 );
 
@@ -45,7 +45,7 @@ fn only_the_victim_is_lost(healthy: &Process, reader: &Process, may_finish: bool
     reader.expect(healthy, 1, BIG, 11);
 }
 
-fn case_01_an_owner_killed_before_its_reply_gives_an_error(path: Path) {
+fn an_owner_killed_before_its_reply_gives_an_error(path: Path) {
     let [victim, healthy, reader] = two_owners(path, "");
     victim.stop();
     reader.start_fetch(&victim, 1);
@@ -53,7 +53,7 @@ fn case_01_an_owner_killed_before_its_reply_gives_an_error(path: Path) {
     only_the_victim_is_lost(&healthy, &reader, false);
 }
 
-fn case_01_an_owner_killed_while_idle_gives_an_error(path: Path) {
+fn an_owner_killed_while_idle_gives_an_error(path: Path) {
     let [victim, healthy, reader] = two_owners(path, "");
     reader.meet(&victim);
     reader.expect(&victim, 1, BIG, 10);
@@ -62,7 +62,7 @@ fn case_01_an_owner_killed_while_idle_gives_an_error(path: Path) {
     only_the_victim_is_lost(&healthy, &reader, false);
 }
 
-fn case_01_an_owner_killed_mid_read_gives_an_error(path: Path) {
+fn an_owner_killed_mid_read_gives_an_error(path: Path) {
     let [victim, healthy, reader] = two_owners(path, "");
     path.stall_mid_read(&victim, &reader, 1);
     victim.kill();
@@ -86,7 +86,7 @@ fn late_answers_harm_nothing(owner: &Process, healthy: &Process, reader: &Proces
     });
 }
 
-fn case_02_an_owner_stopped_before_its_reply_times_out_and_serves_again(path: Path) {
+fn an_owner_stopped_before_its_reply_times_out_and_serves_again(path: Path) {
     let [owner, healthy, reader] = two_owners(path, "");
     reader.meet(&owner);
     owner.stop();
@@ -98,7 +98,7 @@ fn case_02_an_owner_stopped_before_its_reply_times_out_and_serves_again(path: Pa
     late_answers_harm_nothing(&owner, &healthy, &reader);
 }
 
-fn case_02_an_owner_stopped_mid_read_times_out_and_serves_again(path: Path) {
+fn an_owner_stopped_mid_read_times_out_and_serves_again(path: Path) {
     let [owner, healthy, reader] = two_owners(path, "chunk=1GiB");
     path.stall_mid_read(&owner, &reader, 1);
     if path.owner_serves_reads() {
@@ -112,7 +112,7 @@ fn case_02_an_owner_stopped_mid_read_times_out_and_serves_again(path: Path) {
     late_answers_harm_nothing(&owner, &healthy, &reader);
 }
 
-fn case_03_a_rank_restarted_on_its_port_is_reached_only_by_its_new_address(path: Path) {
+fn a_rank_restarted_on_its_port_is_reached_only_by_its_new_address(path: Path) {
     let settings = format!("timeout={TIMEOUT:?}");
     let [a, b, c, old] = path.job(&settings);
     let others = [a, b, c];

@@ -9,10 +9,10 @@ use crate::on_both_paths;
 use crate::support::*;
 
 on_both_paths!(
-    case_04_a_reader_paused_within_its_lease_finishes_a_replaced_batch,
-    case_04_a_reader_paused_past_its_lease_gets_the_replacement_whole,
-    case_04_a_reader_paused_past_its_lease_is_told_of_a_removal,
-    case_05_a_slow_consumer_keeps_a_removed_batch_for_many_leases,
+    a_reader_paused_within_its_lease_finishes_a_replaced_batch,
+    a_reader_paused_past_its_lease_gets_the_replacement_whole,
+    a_reader_paused_past_its_lease_is_told_of_a_removal,
+    a_slow_consumer_keeps_a_removed_batch_for_many_leases,
     one_stuck_reader_starves_nobody,
 );
 
@@ -28,7 +28,7 @@ fn reuse_memory(owner: &Process) {
     (2..4).for_each(|key| owner.put(key, BIG, 90 + key));
 }
 
-fn case_04_a_reader_paused_within_its_lease_finishes_a_replaced_batch(path: Path) {
+fn a_reader_paused_within_its_lease_finishes_a_replaced_batch(path: Path) {
     let [owner, reader] = paused_reader(path, "lease=600");
     owner.put(1, BIG, 11);
     reuse_memory(&owner);
@@ -37,7 +37,7 @@ fn case_04_a_reader_paused_within_its_lease_finishes_a_replaced_batch(path: Path
     owner.until_clean();
 }
 
-fn case_04_a_reader_paused_past_its_lease_gets_the_replacement_whole(path: Path) {
+fn a_reader_paused_past_its_lease_gets_the_replacement_whole(path: Path) {
     let [owner, reader] = paused_reader(path, "lease=2");
     owner.put(1, BIG, 11);
     owner.until(0, |stats, _| stats.total.pins == 0);
@@ -48,7 +48,7 @@ fn case_04_a_reader_paused_past_its_lease_gets_the_replacement_whole(path: Path)
     reader.until_clean();
 }
 
-fn case_04_a_reader_paused_past_its_lease_is_told_of_a_removal(path: Path) {
+fn a_reader_paused_past_its_lease_is_told_of_a_removal(path: Path) {
     let [owner, reader] = paused_reader(path, "lease=2");
     assert!(owner.run(|owner| owner.remove(1)));
     owner.until(0, |stats, _| stats.total.pins == 0);
@@ -59,7 +59,7 @@ fn case_04_a_reader_paused_past_its_lease_is_told_of_a_removal(path: Path) {
     owner.until_clean();
 }
 
-fn case_05_a_slow_consumer_keeps_a_removed_batch_for_many_leases(path: Path) {
+fn a_slow_consumer_keeps_a_removed_batch_for_many_leases(path: Path) {
     const PIECES: u64 = 20;
     let [owner, reader] = path.job("lease=600ms timeout=2");
     owner.put(1, PIECES * MIB, 10);

@@ -6,9 +6,9 @@ use crate::on_both_paths;
 use crate::support::*;
 
 on_both_paths!(
-    case_14_a_rank_that_fails_to_open_is_named_by_the_others,
-    case_18_a_stranger_without_the_secret_gets_no_bytes_and_releases_no_pin,
-    case_18_two_jobs_on_one_host_keep_to_their_own_batches,
+    a_rank_that_fails_to_open_is_named_by_the_others,
+    a_stranger_without_the_secret_gets_no_bytes_and_releases_no_pin,
+    two_jobs_on_one_host_keep_to_their_own_batches,
 );
 
 /// Asserts that opening is refused as unavailable, and gives the message.
@@ -21,7 +21,7 @@ fn unavailable(launch: Launch, settings: &str) -> String {
 }
 
 #[test]
-fn case_13_an_rdma_provider_on_a_host_without_rdma_is_refused_with_the_reason() {
+fn an_rdma_provider_on_a_host_without_rdma_is_refused_with_the_reason() {
     for provider in ["verbs", "efa", "cxi"] {
         let message = unavailable(Launch::new(), &format!("provider={provider}"));
         assert!(message.contains(provider) && message.contains("no active device"), "{message}");
@@ -40,7 +40,7 @@ fn a_missing_libfabric_gives_the_way_to_install_it_and_spares_the_host_backend()
     reader.expect(&owner, 1, MIB, 10);
 }
 
-fn case_14_a_rank_that_fails_to_open_is_named_by_the_others(path: Path) {
+fn a_rank_that_fails_to_open_is_named_by_the_others(path: Path) {
     let directory = tempfile::tempdir().unwrap();
     let fault = match path {
         Path::Fabric => "provider=tcp interface=absent0",
@@ -74,7 +74,7 @@ const WIRE_VERSION_AT: usize = 0;
 const SECRET_AT: usize = 1;
 
 #[test]
-fn case_16_another_provider_backend_or_wire_version_is_refused_at_connect() {
+fn another_provider_backend_or_wire_version_is_refused_at_connect() {
     let ours = Path::Fabric.rank(0, "");
     let another = if provider() == "tcp" { "provider=tcp;ofi_rxm" } else { "provider=tcp" };
     let theirs = Path::Fabric.rank(1, another);
@@ -117,7 +117,7 @@ fn a_peer_past_the_providers_limit_is_told_at_once_and_harms_nobody() {
     first.expect(&owner, 1, 8, 10);
 }
 
-fn case_18_a_stranger_without_the_secret_gets_no_bytes_and_releases_no_pin(path: Path) {
+fn a_stranger_without_the_secret_gets_no_bytes_and_releases_no_pin(path: Path) {
     let [owner, reader] = path.job("lease=600");
     owner.put(1, BIG, 10);
     owner.put(2, 10, 11);
@@ -141,7 +141,7 @@ fn case_18_a_stranger_without_the_secret_gets_no_bytes_and_releases_no_pin(path:
     reader.finish_fetch(BIG, 10);
 }
 
-fn case_18_two_jobs_on_one_host_keep_to_their_own_batches(path: Path) {
+fn two_jobs_on_one_host_keep_to_their_own_batches(path: Path) {
     let jobs = [10, 20].map(|seed| (path.job::<2>(""), seed));
     jobs.iter().for_each(|([owner, _], seed)| owner.put(1, MIB, *seed));
     jobs.iter().for_each(|([owner, reader], _)| reader.start_fetch(owner, 1));

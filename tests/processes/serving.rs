@@ -11,9 +11,9 @@ use crate::on_both_paths;
 use crate::support::*;
 
 on_both_paths!(
-    case_09_sizes_around_the_owners_chunk_length_arrive_in_that_many_reads,
-    case_20_a_rank_that_shuts_down_serves_the_rest_of_its_job,
-    case_20_a_rank_outside_a_job_shuts_down_after_its_readers,
+    sizes_around_the_owners_chunk_length_arrive_in_that_many_reads,
+    a_rank_that_shuts_down_serves_the_rest_of_its_job,
+    a_rank_outside_a_job_shuts_down_after_its_readers,
     shutdown_does_not_wait_for_a_killed_rank_for_ever,
     bytes_move_while_both_programs_compute,
     a_blocking_or_panicking_waker_does_not_hold_up_polling,
@@ -23,7 +23,7 @@ on_both_paths!(
     excess_requests_queue,
 );
 
-fn case_09_sizes_around_the_owners_chunk_length_arrive_in_that_many_reads(path: Path) {
+fn sizes_around_the_owners_chunk_length_arrive_in_that_many_reads(path: Path) {
     let chunks = [100_003, MIB];
     let ranks = [0, 1].map(|rank| path.rank(rank, &format!("chunk={}", chunks[rank as usize])));
     for (owner, reader) in [(&ranks[0], &ranks[1]), (&ranks[1], &ranks[0])] {
@@ -51,7 +51,7 @@ fn finish_shutdown(rank: &mut Local) {
     rank.take::<thread::JoinHandle<()>>().join().unwrap();
 }
 
-fn case_20_a_rank_that_shuts_down_serves_the_rest_of_its_job(path: Path) {
+fn a_rank_that_shuts_down_serves_the_rest_of_its_job(path: Path) {
     let [early, reading, late] = path.job("");
     early.put(1, BIG, 10);
     path.pause_mid_read(&early, &reading, 1);
@@ -65,7 +65,7 @@ fn case_20_a_rank_that_shuts_down_serves_the_rest_of_its_job(path: Path) {
     reading.run(finish_shutdown);
 }
 
-fn case_20_a_rank_outside_a_job_shuts_down_after_its_readers(path: Path) {
+fn a_rank_outside_a_job_shuts_down_after_its_readers(path: Path) {
     let [owner, reader] = [0, 1].map(|rank| path.rank(rank, ""));
     reader.connect(&owner);
     owner.put(1, BIG, 10);

@@ -130,7 +130,7 @@ mod footprint {
     use super::*;
 
     #[test]
-    fn case_18_garbage_on_the_port_changes_nothing() {
+    fn garbage_on_the_port_changes_nothing() {
         let [owner, reader] = PATH.job("lease=600");
         owner.put(1, BIG, 10);
         PATH.pause_mid_read(&owner, &reader, 1);
