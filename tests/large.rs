@@ -1,4 +1,5 @@
-//! Gigabytes and a million fetches between real processes. It needs about 9 GiB of memory.
+//! Gigabytes and a million fetches between real processes. It needs about 9 GiB of memory, so
+//! `cargo test` leaves it to `ci/test large`.
 
 mod support;
 

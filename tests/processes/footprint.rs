@@ -22,7 +22,7 @@ fn until_memory_falls_to(rank: &Process, level: u64) {
 
 fn a_killed_readers_batch_is_freed_once_removed(path: Path) {
     const LEN: u64 = 2 * BIG;
-    let [owner, reader] = path.job("lease=2");
+    let [owner, reader] = path.job("lease=2 timeout=4");
     owner.put(1, LEN, 10);
     path.pause_mid_read(&owner, &reader, 1);
     let with_batch = owner.memory("VmRSS");

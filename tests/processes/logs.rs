@@ -11,13 +11,13 @@ on_both_paths!(
     only_the_rank_that_died_is_called_lost,
 );
 
-fn logging(path: Path, rank: u32, ranks: Option<u32>, settings: &str) -> Process {
-    Launch::new().env("BT_TEST_LOG", "warn").start().opened(rank, ranks, &path.settings(settings))
+fn logging() -> Process {
+    Launch::new().env("BT_TEST_LOG", "warn").start()
 }
 
 fn job(path: Path, count: u32, settings: &str) -> Vec<Process> {
-    let ranks = Vec::from_iter((0..count).map(|rank| logging(path, rank, Some(count), settings)));
-    ranks.iter().for_each(|from| ranks.iter().for_each(|to| from.connect(to)));
+    let mut ranks = Vec::from_iter((0..count).map(|_| logging()));
+    Process::open_job(&mut ranks, &path.settings(settings));
     ranks
 }
 
@@ -39,10 +39,10 @@ fn a_healthy_job_warns_of_nothing(path: Path) {
 }
 
 fn readers_that_come_and_go_cause_no_warning(path: Path) {
-    let owner = logging(path, 0, None, "timeout=1 lease=1");
+    let owner = logging().opened(0, None, &path.settings("timeout=1 lease=1"));
     owner.put_allocated(1, 2 * MIB, 1);
     for rank in 1..=3 {
-        let reader = logging(path, rank, None, "");
+        let reader = logging().opened(rank, None, &path.settings(""));
         reader.connect(&owner);
         reader.expect(&owner, 1, 2 * MIB, 1);
         match rank {

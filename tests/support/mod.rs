@@ -57,13 +57,8 @@ impl Path {
 
     /// Starts a job whose ranks have each other's addresses, and have not yet used them.
     pub fn job<const N: usize>(self, settings: &str) -> [Process; N] {
-        let ranks = processes::<N>();
-        let settings = self.settings(settings);
-        let mut numbers = 0..;
-        let ranks = ranks.map(|it| it.opened(numbers.next().unwrap(), Some(N as u32), &settings));
-        for from in &ranks {
-            ranks.iter().for_each(|to| from.connect(to));
-        }
+        let mut ranks = processes::<N>();
+        Process::open_job(&mut ranks, &self.settings(settings));
         ranks
     }
 

@@ -132,16 +132,35 @@ impl Process {
     #[track_caller]
     pub fn opened(mut self, rank: u32, ranks: Option<u32>, settings: &str) -> Self {
         self.rank = rank;
-        let address = self.run_with((rank, ranks, settings.to_owned()), |local, place| {
+        self.address = Some(self.start_opening(ranks, settings).finish().parse().unwrap());
+        self
+    }
+
+    /// Opens `ranks` as one job, and gives each the addresses of all.
+    #[track_caller]
+    pub fn open_job(ranks: &mut [Self], settings: &str) {
+        ranks.iter_mut().zip(0..).for_each(|(process, rank)| process.rank = rank);
+        // All at once, since loading libfabric takes a third of a second.
+        let count = Some(ranks.len() as u32);
+        let opening = Vec::from_iter(ranks.iter().map(|it| it.start_opening(count, settings)));
+        let addresses = Vec::from_iter(opening.into_iter().map(Running::finish));
+        for (process, address) in ranks.iter_mut().zip(addresses) {
+            process.address = Some(address.parse().unwrap());
+        }
+        ranks.iter().for_each(|from| ranks.iter().for_each(|to| from.connect(to)));
+    }
+
+    /// The call gives the rank's address.
+    #[track_caller]
+    fn start_opening(&self, ranks: Option<u32>, settings: &str) -> Running<'_, String> {
+        self.spawn((self.rank, ranks, settings.to_owned()), |local, place| {
             let bootstrap = match place {
                 (rank, Some(ranks), _) => Bootstrap::manual_in_job(rank, ranks),
                 (rank, None, _) => Bootstrap::manual(rank),
             };
             local.open(&place.2, bootstrap).unwrap();
             local.address().to_string()
-        });
-        self.address = Some(address.parse().unwrap());
-        self
+        })
     }
 
     pub fn address(&self) -> &Address {
