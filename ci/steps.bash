@@ -26,25 +26,23 @@ run_steps() {
     check_steps "$@"
     for step; do
         started=$SECONDS
-        if [[ -z ${left_out-} ]]; then
-            "step_$step"
-        else
-            need=$left_out.$step
-            # Within `if` or before `||`, the step would go on after a command of it had failed.
-            set +e
-            (
-                set -e
-                BT_TEST_NEED_FILE=$need "step_$step"
-            )
-            status=$?
+        need=${left_out:+$left_out.$step}
+        # Within `if` or before `||`, the step would go on after a command of it had failed.
+        set +e
+        (
             set -e
-            if ((status == UNAVAILABLE)) && [[ -s $need ]]; then
-                echo "  $step, from where it needs $(<"$need")" >>"$left_out"
-                continue
-            fi
-            ((status == 0)) || exit $status
+            BT_TEST_NEED_FILE=${need:-${BT_TEST_NEED_FILE-}} "step_$step"
+        )
+        status=$?
+        set -e
+        if ((status == 0)); then
+            echo "$0: $step passed in $((SECONDS - started)) s"
+        elif ((status == UNAVAILABLE)) && [[ -s $need ]]; then
+            echo "  $step, from where it needs $(<"$need")" >>"$left_out"
+        else
+            echo "$0: $step failed" | tee --append "${failures:-/dev/null}" >&2
+            exit $status
         fi
-        echo "$0: $step passed in $((SECONDS - started)) s"
     done
 }
 
@@ -64,6 +62,8 @@ run_steps_beside() (
         shift
     done
     log=$(mktemp)
+    # So that the last line names the step that failed.
+    failures=$(mktemp)
     set -m
     (
         renice --priority 10 --pid $BASHPID >/dev/null 2>&1 || true
@@ -71,7 +71,7 @@ run_steps_beside() (
     ) </dev/null >"$log" 2>&1 &
     group=$!
     set +m
-    trap 'kill -- "-$group" 2>/dev/null || true; cat "$log"; rm "$log"' EXIT
+    trap 'kill -- "-$group" 2>/dev/null || true; cat "$log" "$failures"; rm "$log" "$failures"' EXIT
     run_steps "${@:2}"
     wait "$group"
 )

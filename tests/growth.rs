@@ -169,7 +169,9 @@ fn results_of_any_size_that_use_up_the_memory_give_an_error_until_they_are_dropp
         .into_iter()
         .chain([(Path::Fabric, 60_000), (Path::Fabric, 100_000), (Path::Host, 200_000)])
     {
-        let [owner, reader] = path.job("");
+        let [owner, mut reader] = path.job("");
+        // On a busy machine, each of the many fetches waits for a core.
+        reader.patience = 10 * HUNG;
         owner.put(1, len, 1);
         reader.expect(&owner, 1, len, 1);
         reader.run(|reader| {
