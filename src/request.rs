@@ -42,11 +42,14 @@ impl Options {
     fn wrong_len(&self, len: u64) -> Error {
         let room = self.max_len.into_iter().chain(self.exact_len).min().unwrap_or_default();
         if len > room {
-            let message = format!("{len} bytes do not fit in the {room} that the request allows");
+            let message =
+                format!("{len} bytes do not fit in the {room} of the request's buffer or max_len");
             return Error::new(ErrorKind::TooLarge, message);
         }
         let exact = self.exact_len.unwrap_or_default();
-        Error::invalid(format!("{len} bytes do not fill the {exact} that the request expects"))
+        Error::invalid(format!(
+            "{len} bytes do not fill the {exact} of the request's buffers or exact_len"
+        ))
     }
 }
 
@@ -111,9 +114,10 @@ impl Request {
         self.range(0..0)
     }
 
-    /// Accepts exactly this version, and waits until it is published. Once the key has gone past it
-    /// or has been removed, the fetch gives [`ErrorKind::Changed`], unless the owner
-    /// [keeps](crate::Publication::keep) it. It takes the place of `min_version`.
+    /// Accepts exactly this version, and waits until it is published. The fetch gives
+    /// [`ErrorKind::Changed`] if the key has gone past it and the owner does not
+    /// [keep](crate::Publication::keep) it, or was removed at this version or a later one. It takes
+    /// the place of `min_version`.
     #[must_use]
     pub fn version(mut self, version: u64) -> Self {
         (self.options.version, self.options.min_version) = (Some(version), None);
@@ -172,6 +176,13 @@ impl Request {
     pub fn deadline(mut self, total: Duration) -> Self {
         self.options.deadline = Some(total);
         self
+    }
+
+    #[inline]
+    pub(crate) fn limit_to_destination(&mut self) {
+        if let Some(room) = self.destination.as_ref().map(|it| it.len() as u64) {
+            self.options.max_len = Some(self.options.max_len.map_or(room, |most| most.min(room)));
+        }
     }
 
     /// For backends: how many bytes it takes from a batch of `size`, or the error that it must give

@@ -161,10 +161,9 @@ impl dyn Transport {
     fn fetch_to(&self, mut request: Request, destination: Result<Destination>) -> Fetch {
         match destination {
             Ok(destination) => {
-                let room =
-                    request.options.max_len.unwrap_or(u64::MAX).min(destination.len() as u64);
                 request.destination = Some(destination);
-                self.fetch(request.max_len(room))
+                request.limit_to_destination();
+                self.fetch(request)
             }
             Err(error) => {
                 let (fetch, resolver) = Fetch::pending(&mut request);

@@ -131,9 +131,11 @@ impl Arrived {
                 })
             }
             Bytes::InPlace { mut destination, rest, .. } => {
-                rest.into_iter().for_each(|rest| rest.scatter(&mut destination));
-                verify_in_place(&mut destination, &checksums, is_wanted)
-                    .map(|()| filled(destination))
+                match rest.is_none_or(|rest| rest.scatter(&mut destination, &is_wanted)) {
+                    true => verify_in_place(&mut destination, &checksums, is_wanted)
+                        .map(|()| filled(destination)),
+                    false => Err(called_off()),
+                }
             }
         };
         let path = if path == Path::Shared && is_copy { Path::Copied } else { path };

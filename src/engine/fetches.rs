@@ -18,7 +18,7 @@ use crate::limits::MAX_FETCHES;
 use crate::memory::{Batch, Chunk, Destination, Landed, Landing, Meta, Pool, headroom};
 use crate::protocol::action::{Checksums, Path, TaskHandle};
 use crate::protocol::wire::RequestId;
-use crate::protocol::{Context, Offer, Requester};
+use crate::protocol::{Accepted, Context, Requester};
 use crate::request::Request;
 use crate::table;
 
@@ -212,7 +212,7 @@ impl Fetches {
         requester: &mut Requester,
         (fetch, attempt): (FetchId, RequestId),
         len: usize,
-        shortest: usize,
+        copied_below: usize,
     ) {
         let Some(pending) = self.pending.get_mut(&fetch) else { return };
         let (owner, destination) = (pending.owner, pending.resolver.destination.take());
@@ -221,11 +221,11 @@ impl Fetches {
         let landing = match destination.is_none().then(|| Landing::reuse(&self.pool, len)).flatten()
         {
             Some(warm) => Ok(warm),
-            None if !is_slow => prepare(&self.pool, destination, len, shortest),
+            None if !is_slow => prepare(&self.pool, destination, len, copied_below),
             None => {
                 let (task, destination) = TaskHandle::new(destination);
                 pending.task = Some(Running::Preparing(attempt, task));
-                let work = Work::Prepare { fetch, attempt, destination, shortest };
+                let work = Work::Prepare { fetch, attempt, destination, copied_below };
                 return self.tasks.push(Task { peer: owner, len, pool: self.pool.clone(), work });
             }
         };
@@ -311,8 +311,8 @@ impl Fetches {
 
     /// `batch` has the offer's range.
     #[inline(always)]
-    pub fn deliver_offer(&mut self, cx: &mut Context, offer: Offer, batch: Batch, path: Path) {
-        let Offer { fetch, meta, checksum, pieces, .. } = offer;
+    pub fn deliver_offer(&mut self, cx: &mut Context, offer: Accepted, batch: Batch, path: Path) {
+        let Accepted { fetch, meta, checksum, pieces, .. } = offer;
         let Entry::Occupied(mut entry) = self.pending.entry(fetch) else { return };
         let pending = entry.get_mut();
         // A rank's own whole batch is the very memory that it published, aligned or not.
@@ -337,7 +337,9 @@ impl Fetches {
     }
 
     pub fn deliver_hold(&mut self, cx: &mut Context, fetch: FetchId, meta: Meta) {
-        if let Some(&Pending { owner, .. }) = self.pending.get(&fetch) {
+        if let Some(Pending { owner, resolver, .. }) = self.pending.get_mut(&fetch) {
+            let owner = *owner;
+            resolver.destination.iter_mut().for_each(|destination| destination.set_filled(0));
             let held = Batch::default().with_guard(CancelOnDrop(self.driver.clone(), owner, fetch));
             let result = Ok(held.with_meta(meta));
             self.on_delivered(cx, fetch, Delivered { result, path: Path::Copied, len: 0 });

@@ -107,6 +107,7 @@ impl State {
                             Answer::Status(self.shutdown.phase)
                         }
                         Ask::Barrier(status) => {
+                            self.barriers.on_asked_by(rank, process);
                             self.barriers.on_status(&self.cx, rank, status);
                             self.advance_barriers();
                             Answer::Barrier(self.barriers.status)
@@ -217,8 +218,8 @@ impl State {
     fn act(&mut self, action: Action) {
         let Self { cx, requester, fetches, .. } = self;
         match action {
-            Action::NeedBuffer { fetch, attempt, len, shortest } => {
-                fetches.provide_buffer(cx, requester, (fetch, attempt), len, shortest);
+            Action::NeedBuffer { fetch, attempt, len, copied_below } => {
+                fetches.provide_buffer(cx, requester, (fetch, attempt), len, copied_below);
             }
             Action::FreeBuffer { fetch, attempt } => fetches.free_buffer(fetch, attempt),
             Action::Deliver { fetch, attempt, meta, checksums, path } => {

@@ -30,7 +30,7 @@ pub(super) enum Work {
         fetch: FetchId,
         attempt: RequestId,
         destination: TaskInput<Option<Destination>>,
-        shortest: usize,
+        copied_below: usize,
     },
     /// Checks or copies bytes that have arrived.
     Deliver { fetch: FetchId, arrived: TaskInput<Arrived> },
@@ -50,10 +50,10 @@ pub(super) fn prepare(
     pool: &Arc<Pool>,
     destination: Option<Destination>,
     len: usize,
-    shortest: usize,
+    copied_below: usize,
 ) -> Result<Landing> {
     match destination {
-        Some(destination) => Landing::in_destination(pool, destination, len, shortest),
+        Some(destination) => Landing::in_destination(pool, destination, len, copied_below),
         None => Landing::allocate(pool, len),
     }
 }
@@ -121,9 +121,11 @@ impl Task {
     pub fn run(self) -> Option<Done> {
         let Self { len, pool, work, .. } = self;
         Some(match work {
-            Work::Prepare { fetch, attempt, destination, shortest } => {
-                Done::Prepared(fetch, attempt, prepare(&pool, destination.take()?, len, shortest))
-            }
+            Work::Prepare { fetch, attempt, destination, copied_below } => Done::Prepared(
+                fetch,
+                attempt,
+                prepare(&pool, destination.take()?, len, copied_below),
+            ),
             Work::Deliver { fetch, arrived } => {
                 Done::Delivered(fetch, arrived.take()?.deliver(&pool, || arrived.is_wanted()))
             }

@@ -45,7 +45,8 @@ pub struct Unfilled<B> {
 /// A buffer that a failed or cancelled fetch may still write to.
 ///
 /// It comes back when the last read has ended. From an owner that is stopped or cut off, that can
-/// take as long as the connection lasts. If this is dropped first, the transport drops the buffer.
+/// take as long as the connection lasts, and after a close that leaks its reads it never does. If
+/// this is dropped first, the transport drops the buffer.
 pub struct Loan<B> {
     slot: Arc<Slot<Deferred<Buffers>>>,
     buffer: PhantomData<fn() -> B>,
@@ -89,7 +90,7 @@ impl<B: 'static> Loan<B> {
         self.take_filled().map(|(buffer, _)| buffer)
     }
 
-    fn take_filled(&self) -> Option<(B, usize)> {
+    fn take_filled(&self) -> Option<(B, Option<usize>)> {
         let buffers = self.slot.take()?.into_inner();
         let len = buffers.filled;
         Some((buffers.into_inner()?, len))
@@ -141,9 +142,15 @@ impl<B: 'static> FetchInto<B> {
     }
 
     fn take(&self) -> Result<Filled<B>, Unfilled<B>> {
-        let lost = || Error::new(ErrorKind::Failed, "the backend has kept the buffer");
+        let lost = || {
+            let message = "the backend did not fill the buffer, or has kept it; a backend that \
+                           wraps another must pass on the request itself, and not a clone";
+            Error::new(ErrorKind::Failed, message)
+        };
         match (self.fetch.slot.take_result(), self.loan.take_filled()) {
-            (Ok(batch), Some((buffer, len))) => Ok(Filled { buffer, len, meta: batch.meta() }),
+            (Ok(batch), Some((buffer, Some(len)))) => {
+                Ok(Filled { buffer, len, meta: batch.meta() })
+            }
             (result, back) => Err(Unfilled {
                 error: result.err().unwrap_or_else(lost),
                 loan: back.is_none().then(|| self.loan.clone()),

@@ -79,6 +79,8 @@ impl Fetch {
     /// request's destination moves to that handle.
     #[inline]
     pub fn pending(request: &mut Request) -> (Self, Resolver) {
+        // A wrapping backend may have changed the limit since the buffers were lent.
+        request.limit_to_destination();
         Self::unresolved(Some((request.owner, request.key.clone())), request.destination.take())
     }
 

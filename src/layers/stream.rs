@@ -36,7 +36,7 @@ impl dyn Transport {
             0 => Stage::Failed(source.error(ErrorKind::InvalidInput, "a piece cannot be empty")),
             _ => Stage::Holding(source.hold()),
         };
-        let pieces = Pieces { source, piece_len: piece_len as u64, stage, seen: None };
+        let pieces = StreamPlan { source, piece_len: piece_len as u64, stage, seen: None };
         Stream { pump: Pump::start(pieces), position: 0, current: None }
     }
 }
@@ -50,7 +50,7 @@ impl dyn Transport {
 /// It keeps its transport open. Dropping it cancels the rest.
 #[must_use = "dropping a stream cancels it"]
 pub struct Stream {
-    pump: Pump<Pieces>,
+    pump: Pump<StreamPlan>,
     position: u64,
     /// The last piece that `Read` used. It stays when it is used up, for a seek back into it.
     current: Option<Piece>,
@@ -94,7 +94,7 @@ impl Stream {
             return Ok(heading);
         }
         self.pump.wait();
-        self.pump.take(Pieces::heading)
+        self.pump.take(StreamPlan::heading)
     }
 
     /// Where the next byte is in the current piece, if it is there.
@@ -107,7 +107,7 @@ impl Stream {
         self.pump.check_process()?;
         if self.offset().is_none() {
             self.pump.wait();
-            if let Some(piece) = self.pump.take(Pieces::pop)? {
+            if let Some(piece) = self.pump.take(StreamPlan::pop)? {
                 self.current = Some(piece);
             }
         }
@@ -220,7 +220,7 @@ enum Stage {
     Failed(Error),
 }
 
-struct Pieces {
+struct StreamPlan {
     source: Source,
     piece_len: u64,
     stage: Stage,
@@ -228,7 +228,7 @@ struct Pieces {
     seen: Option<Heading>,
 }
 
-impl Pieces {
+impl StreamPlan {
     fn heading(&mut self) -> Result<Heading> {
         match &self.stage {
             Stage::Flowing(flow) => Ok(*self.seen.insert(flow.heading)),
@@ -320,7 +320,7 @@ impl Flow {
     }
 }
 
-impl Plan for Pieces {
+impl Plan for StreamPlan {
     fn advance(&mut self, waker: &Waker) {
         while let Some(stage) = self.next_stage(waker) {
             self.stage = stage;

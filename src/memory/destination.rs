@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 
 use super::Region;
+use super::claims::Claim;
 use super::deferred::Deferred;
 use super::mapping::no_memory;
 use crate::error::{Error, ErrorKind, Result};
@@ -16,9 +17,10 @@ use crate::limits::MAX_PIECES;
 pub struct Destination(Box<Lent>);
 
 struct Lent {
-    /// None is empty.
+    /// Empty buffers are left out.
     segments: Vec<Segment>,
     len: usize,
+    claim: Option<Claim>,
     /// Both are present until it is dropped.
     buffers: Option<Buffers>,
     give_back: Option<Box<dyn FnOnce(Deferred<Buffers>) + Send>>,
@@ -37,8 +39,8 @@ pub(crate) struct Buffers {
     regions: Vec<Vec<Option<Region>>>,
     /// From a box. A `Box` would claim the memory for itself each time that it moved.
     owner: NonNull<dyn Any + Send>,
-    /// How many bytes at the start the fetch has filled.
-    pub filled: usize,
+    /// How many bytes at the start the fetch has filled, once it has.
+    pub filled: Option<usize>,
 }
 
 // SAFETY: the owner is `Send`, and only `self` by value reaches it.
@@ -75,9 +77,10 @@ impl Destination {
         give_back: impl FnOnce(Deferred<Buffers>) + Send + 'static,
     ) -> Result<Self> {
         let mut owner = NonNull::from(Box::leak(Box::new(owner)));
-        let buffers = Some(Buffers { regions: Vec::new(), owner, filled: 0 });
+        let buffers = Some(Buffers { regions: Vec::new(), owner, filled: None });
         let give_back = Some(Box::new(give_back) as _);
-        let mut this = Self(Box::new(Lent { segments: Vec::new(), len: 0, buffers, give_back }));
+        let mut this =
+            Self(Box::new(Lent { segments: Vec::new(), len: 0, claim: None, buffers, give_back }));
         // SAFETY: the box was just leaked, and is not touched again until the segments have gone.
         let list = list(unsafe { owner.as_mut() });
         if list.len() > MAX_PIECES {
@@ -91,20 +94,25 @@ impl Destination {
             segments.extend((!memory.is_empty()).then_some(Segment { offset: *len, memory }));
             *len += memory.len();
         }
-        // Safe Rust cannot lend the same memory twice, but C and Python can.
-        let address = |segment: &Segment| segment.memory.addr().get();
-        segments.sort_unstable_by_key(address);
-        let overlaps =
-            |pair: &&[Segment]| address(&pair[0]) + pair[0].memory.len() > address(&pair[1]);
-        if let Some(pair) = segments.windows(2).find(overlaps) {
-            let (a, b) = (pair[0].offset, pair[1].offset);
-            let (first, second) = (a.min(b), a.max(b));
-            let message =
-                format!("the buffers for the bytes from {first} and from {second} overlap");
-            return Err(Error::invalid(message));
-        }
-        segments.sort_unstable_by_key(|segment| segment.offset);
+        this.0.claim = Some(Claim::new(this.addresses()?)?);
         Ok(this)
+    }
+
+    /// Those of the buffers, in order, unless some overlap.
+    fn addresses(&self) -> Result<Vec<Range<usize>>> {
+        let segments = &self.0.segments;
+        let of = |it: &Segment| it.memory.addr().get()..it.memory.addr().get() + it.memory.len();
+        let mut all = Vec::new();
+        all.try_reserve_exact(segments.len()).map_err(|error| no_memory(segments.len(), error))?;
+        all.extend(segments.iter().map(of));
+        all.sort_unstable_by_key(|range| range.start);
+        let Some(pair) = all.windows(2).find(|pair| pair[0].end > pair[1].start) else {
+            return Ok(all);
+        };
+        let sharing = segments.iter().filter(|it| of(it).contains(&pair[1].start));
+        let offsets = Vec::from_iter(sharing.take(2).map(|it| it.offset.to_string()));
+        let offsets = offsets.join(" and from ");
+        Err(Error::invalid(format!("the buffers for the bytes from {offsets} overlap")))
     }
 
     /// The length of all its buffers together.
@@ -152,7 +160,7 @@ impl Destination {
     }
 
     pub(crate) fn set_filled(&mut self, len: usize) {
-        self.held().filled = len;
+        self.held().filled = Some(len);
     }
 
     /// Keeps registrations of the segments until the buffers are back with the caller.
@@ -168,6 +176,8 @@ impl Destination {
 
 impl Drop for Destination {
     fn drop(&mut self) {
+        // First, since the caller may lend the buffers again as soon as it has them.
+        self.0.claim = None;
         if let Some((give_back, buffers)) = self.0.give_back.take().zip(self.0.buffers.take()) {
             give_back(Deferred::new(buffers));
         }

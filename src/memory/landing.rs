@@ -51,7 +51,7 @@ pub(crate) struct Landing {
     /// The length of the pooled part.
     pooled_len: usize,
     /// A destination's buffers that are shorter than this are not read into.
-    shortest: usize,
+    copied_below: usize,
 }
 
 /// A buffer that no read refers to any more.
@@ -64,15 +64,17 @@ pub(crate) enum Landed {
 pub(crate) struct Unscattered {
     pub bytes: Batch,
     len: usize,
-    shortest: usize,
+    copied_below: usize,
 }
 
 impl Unscattered {
-    pub fn scatter(self, destination: &mut Destination) {
+    /// Says whether it was wanted to the end.
+    pub fn scatter(self, destination: &mut Destination, is_wanted: impl Fn() -> bool) -> bool {
         let mut bytes = &self.bytes[..];
-        for buffer in destination.buffers(0..self.len).filter(|it| it.len() < self.shortest) {
+        destination.buffers(0..self.len).filter(|it| it.len() < self.copied_below).all(|buffer| {
             buffer.copy_from_slice(bytes.split_off(..buffer.len()).expect("they were counted"));
-        }
+            is_wanted()
+        })
     }
 }
 
@@ -81,7 +83,7 @@ impl Landing {
         let areas = vec![Area::new(0, pooled.buffer().mapping.start(), &pooled.buffer().regions)];
         let memory =
             Memory { areas, lent: Mutex::default(), destination: None, pooled: Some(pooled) };
-        Self { memory: Arc::new(memory), len, pooled_len: len, shortest: 0 }
+        Self { memory: Arc::new(memory), len, pooled_len: len, copied_below: 0 }
     }
 
     /// A warm buffer from the pool, if one fits. Never slow.
@@ -96,23 +98,24 @@ impl Landing {
 
     /// The first `len` bytes of the caller's buffers. Slow if a rail registers them.
     ///
-    /// Where there are several, those under `shortest` bytes are not worth a read and a
+    /// Where there are several, those under `copied_below` bytes are not worth a read and a
     /// registration each. Their bytes land together in a buffer from the pool.
     pub fn in_destination(
         pool: &Arc<Pool>,
         mut destination: Destination,
         len: usize,
-        shortest: usize,
+        copied_below: usize,
     ) -> Result<Self> {
         destination.forget_regions();
-        let shortest = if destination.buffer_count() == 1 { 0 } else { shortest };
+        let copied_below = if destination.buffer_count() == 1 { 0 } else { copied_below };
         let lens = destination.segments(0..len).map(|segment| segment.memory.len());
-        let pooled_len = lens.filter(|&len| len < shortest).sum();
+        let pooled_len = lens.filter(|&len| len < copied_below).sum();
         let pooled = (pooled_len > 0).then(|| pool.take(pooled_len)).transpose()?;
         let (mut areas, mut registered, mut used, mut was_short) =
             (Vec::new(), Vec::new(), 0, false);
+        // Short buffers that follow one another share an area, so one read can fill many.
         for segment in destination.segments(0..len) {
-            let is_short = segment.memory.len() < shortest;
+            let is_short = segment.memory.len() < copied_below;
             if !is_short {
                 // SAFETY: the memory is writable, and the destination drops the regions first.
                 let regions = unsafe { pool.registrars().landing(segment.memory) }?;
@@ -130,7 +133,7 @@ impl Landing {
         registered.into_iter().for_each(|regions| destination.keep_regions(regions));
         let memory =
             Memory { areas, lent: Mutex::default(), destination: Some(destination), pooled };
-        Ok(Self { memory: Arc::new(memory), len, pooled_len, shortest })
+        Ok(Self { memory: Arc::new(memory), len, pooled_len, copied_below })
     }
 
     pub fn len(&self) -> usize {
@@ -167,7 +170,7 @@ impl Landing {
 
     /// The filled buffer, or `None` if a read still refers to it.
     pub fn finish(self) -> Option<Landed> {
-        let Self { memory, len, pooled_len, shortest } = self;
+        let Self { memory, len, pooled_len, copied_below } = self;
         let Memory { destination, pooled, .. } = Arc::into_inner(memory)?;
         let bytes = pooled.map(|pooled| {
             let start = pooled.buffer().mapping.start();
@@ -177,7 +180,7 @@ impl Landing {
         Some(match destination {
             None => Landed::Batch(bytes?),
             Some(it) => {
-                Landed::Destination(it, bytes.map(|bytes| Unscattered { bytes, len, shortest }))
+                Landed::Destination(it, bytes.map(|bytes| Unscattered { bytes, len, copied_below }))
             }
         })
     }

@@ -4,6 +4,7 @@
 mod batch;
 mod batch_mut;
 mod capacity;
+mod claims;
 mod deferred;
 mod destination;
 pub(crate) mod headroom;

@@ -282,12 +282,24 @@ impl Pieces {
     /// The pieces that give only these offsets.
     pub fn part(&self, offsets: Range<u64>) -> Self {
         assert!(offsets.start <= offsets.end && offsets.end <= self.len);
-        let (layout, extent) = (self.layout.clone(), self.extent.clone());
+        let extent = match offsets.end.checked_sub(1).filter(|_| !offsets.is_empty()) {
+            None => self.extent.clone(),
+            Some(last) => self.extent_of(self.locate(offsets.start).0, self.locate(last).0),
+        };
         Self {
-            layout,
+            layout: self.layout.clone(),
             skipped: self.skipped + offsets.start,
             len: offsets.end - offsets.start,
             extent,
+        }
+    }
+
+    /// The shortest range that has the pieces from index `first` to `last`.
+    fn extent_of(&self, first: usize, last: usize) -> Range<u64> {
+        let join = |a: Range<u64>, b: Range<u64>| a.start.min(b.start)..a.end.max(b.end);
+        match self.layout {
+            Layout::Stride(_) => join(self.piece(first), self.piece(last)),
+            Layout::List(_) => (first..last).map(|it| self.piece(it)).fold(self.piece(last), join),
         }
     }
 
@@ -387,8 +399,17 @@ mod tests {
                 let [a, b] = cuts.map(|cut| cut % (all.len() as u64 + 1));
                 let part = selection.part(a.min(b)..a.max(b));
                 prop_assert_eq!(bytes_of(&part), &all[a.min(b) as usize..a.max(b) as usize]);
+                let extent = part.extent().within(1000).unwrap();
+                prop_assert!(bytes_of(&part).iter().all(|byte| extent.contains(byte)));
             }
         }
+    }
+
+    #[test]
+    fn a_part_reaches_only_as_far_as_its_own_pieces() {
+        let listed = Selection::ranges((0..100).rev().map(|row| row * 10..row * 10 + 2));
+        assert_eq!(listed.part(4..8).extent(), Span::new(960..972));
+        assert_eq!(Selection::strided(0, 2, 10, 100).part(4..8).extent(), Span::new(20..32));
     }
 
     #[test]

@@ -13,8 +13,8 @@ use crate::store::Generation;
 
 pub(crate) enum Action {
     /// An attempt needs `len` bytes to read into. The answer is `Requester::on_buffer`.
-    /// The caller's buffers are read into only if they have at least `shortest` bytes.
-    NeedBuffer { fetch: FetchId, attempt: RequestId, len: usize, shortest: usize },
+    /// The caller's buffers are read into only if they have at least `copied_below` bytes.
+    NeedBuffer { fetch: FetchId, attempt: RequestId, len: usize, copied_below: usize },
     /// An attempt has been given up, and has no read left.
     FreeBuffer { fetch: FetchId, attempt: RequestId },
     /// An attempt's buffer has the fetch's result. The protocol has forgotten both.

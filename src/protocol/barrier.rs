@@ -17,6 +17,8 @@ const ASK_INTERVAL: Duration = Duration::from_millis(250);
 struct Neighbour {
     rank: Rank,
     is_parent: bool,
+    /// The process that last asked as this rank.
+    process: Option<u32>,
     heard: BarrierStatus,
     /// The news that it was last told: a count, and the fault.
     told: (u64, Option<BarrierFault>),
@@ -39,6 +41,7 @@ impl Barriers {
         let neighbour = |other: Rank| Neighbour {
             rank: other,
             is_parent: other < rank,
+            process: None,
             heard: BarrierStatus::default(),
             told: (0, None),
             asked_at: Duration::ZERO,
@@ -87,7 +90,7 @@ impl Barriers {
             Absence::ShutDown => (ErrorKind::Closing, "has shut down without entering it"),
             Absence::Restarted => (ErrorKind::PeerLost, "has restarted, and missed earlier ones"),
         };
-        let place = requester.place(cx, rank);
+        let place = requester.at_address(cx, rank);
         let message = format!("barrier {number} cannot pass, since rank {rank}{place} {cause}");
         Some(Err(Error::new(kind, message).with_peer(rank)))
     }
@@ -110,10 +113,11 @@ impl Barriers {
         (heard.entered, heard.arrived) =
             (heard.entered.max(status.entered), heard.arrived.max(status.arrived));
         neighbour.silent_since = None;
-        if status.passed <= self.status.arrived {
+        let is_ours = |it: BarrierFault| it.rank == cx.rank && it.absence == Absence::Restarted;
+        if status.passed <= self.status.arrived && !status.fault.is_some_and(is_ours) {
             self.status.passed = self.status.passed.max(status.passed);
         } else {
-            // No barrier passes without this rank, so an earlier process had its number.
+            // No barrier passes without this rank, so those were an earlier process's.
             let first = self.status.passed + 1;
             self.add_fault(Some(BarrierFault {
                 first,
@@ -122,6 +126,14 @@ impl Barriers {
             }));
         }
         self.add_fault(status.fault);
+    }
+
+    /// Notes which process asks as `rank`. This rank may never be told of a new one's address.
+    pub fn on_asked_by(&mut self, rank: Rank, process: u32) {
+        let neighbour = self.neighbours.iter_mut().flatten().find(|it| it.rank == rank);
+        if neighbour.and_then(|it| it.process.replace(process)).is_some_and(|it| it != process) {
+            self.on_replaced(rank);
+        }
     }
 
     /// `rank` is a new process, which counts barriers from the start.

@@ -24,7 +24,7 @@ pub(crate) use barrier::Barriers;
 pub(crate) use ledger::Ledger;
 pub(crate) use outbox::{Outbox, Party, QueueId};
 pub(crate) use owner::Owner;
-pub(crate) use requester::{Offer, Posting, RailPair, Received, Requester, Route};
+pub(crate) use requester::{Accepted, Posting, RailPair, Received, Requester, Route};
 pub(crate) use shutdown::Shutdown;
 
 use self::action::Path;
@@ -99,7 +99,7 @@ impl Context {
     }
 
     /// " at HOST:PORT" for a queue whose endpoint has those, to follow a rank's number in a message.
-    fn place(&self, queue: QueueId) -> String {
+    fn at_address(&self, queue: QueueId) -> String {
         self.socket_address(queue).map_or(String::new(), |address| format!(" at {address}"))
     }
 

@@ -122,7 +122,7 @@ impl Shutdown {
         is_there &= neighbour.silent_since.is_none_or(|since| cx.since(since) < cx.config.timeout);
         if !is_there && !std::mem::replace(&mut neighbour.is_lost, true) && phase != Phase::Released
         {
-            let place = requester.place(cx, rank);
+            let place = requester.at_address(cx, rank);
             log_later!(
                 Warn,
                 "rank {rank}{place} is lost, so rank {} shuts down without it",

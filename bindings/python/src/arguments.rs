@@ -97,8 +97,12 @@ impl<'a, 'py> Items<'a, 'py> {
             Self::Tuple(tuple) => (tuple.py(), &mut tuple.iter()),
         };
         let mut all = reserved(py, self.len())?;
-        for item in items {
-            all.push(convert(item)?);
+        for (index, item) in items.enumerate() {
+            all.push(convert(item).inspect_err(|error| {
+                let _ = error
+                    .value(py)
+                    .call_method1("add_note", (format!("at index {index} of the list"),));
+            })?);
         }
         Ok(all)
     }

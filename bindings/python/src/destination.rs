@@ -27,7 +27,7 @@ impl AsMut<[u8]> for Run {
 /// Writable buffers, which a fetch fills one after another, each in C order.
 pub struct Destination<'py> {
     exports: Vec<Exported<'py>>,
-    /// None is empty.
+    /// Empty pieces are left out.
     runs: Vec<Run>,
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use batch_transport::limits::{MAX_BATCH_LEN, MAX_PIECES};
 use batch_transport::{Selection, Span};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::arguments::{Items, reserved, whole, wrong_type};
@@ -53,7 +54,12 @@ fn spans_in_array(value: &Bound<'_, PyAny>) -> PyResult<Vec<Span>> {
     let py = value.py();
     let refused = || wrong_type("ranges", "a list of (start, end) or an N×2 integer array", value);
     let array = Exported::readable(value).map_err(|_| refused())?;
-    let integers = array.integers().ok_or_else(refused)?;
+    let integers = array.integers().ok_or_else(|| match value.getattr("dtype") {
+        Ok(dtype) => {
+            PyTypeError::new_err(format!("ranges must be an N×2 integer array, not one of {dtype}"))
+        }
+        Err(_) => refused(),
+    })?;
     let &[count, 2] = array.shape() else {
         let message = format!("an array of ranges must be N×2, not of shape {:?}", array.shape());
         return Err(invalid(py, message));

@@ -34,6 +34,28 @@ fn holds_pointers() -> PyErr {
     PyTypeError::new_err("the buffer holds pointers to objects or strings; serialize them first")
 }
 
+/// NumPy shows the fields that a view of records leaves out as padding, pointers included.
+fn check_no_hidden_fields(object: &Bound<'_, PyAny>) -> PyResult<()> {
+    let hides_fields = || -> PyResult<bool> {
+        let array = object.getattr("obj").unwrap_or_else(|_| object.clone());
+        let (dtype, whole) = (array.getattr("dtype")?, array.getattr("base")?.getattr("dtype")?);
+        let mut shown = 0;
+        for name in dtype.getattr("names")?.try_iter()? {
+            shown += dtype.get_item(name?)?.getattr("itemsize")?.extract::<usize>()?;
+        }
+        let is_padded = shown < dtype.getattr("itemsize")?.extract()?;
+        Ok(is_padded && !whole.getattr("names")?.is_none() && whole.ne(dtype)?)
+    };
+    // What lacks one of those attributes is no view of NumPy's records.
+    match hides_fields() {
+        Ok(true) => Err(PyTypeError::new_err(
+            "a view of some fields has the other fields' bytes between its own; pass whole \
+             records, or one field at a time",
+        )),
+        _ => Ok(()),
+    }
+}
+
 pub fn read_only(object: &Bound<'_, PyAny>) -> PyErr {
     let name = object.get_type().name().map(|name| name.to_string()).unwrap_or_default();
     invalid(object.py(), format!("`into` must be writable, and this {name} is read-only"))
@@ -89,24 +111,37 @@ impl<'py> Exported<'py> {
     fn get(object: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Self> {
         let refusal = match Self::request(object, flags) {
             Ok(exported) if exported.holds_objects() => return Err(holds_pointers()),
-            Ok(exported) => return Ok(exported),
+            Ok(exported) if !exported.format().starts_with(b"T{") => return Ok(exported),
+            Ok(record) => return check_no_hidden_fields(object).map(|()| record),
             Err(refusal) => refusal,
         };
+        let is_written = flags & ffi::PyBUF_WRITABLE != 0;
         if object.get_type().hasattr("__torch_function__")? {
-            return Err(PyTypeError::new_err(
-                "a torch tensor is not a buffer; pass `tensor.numpy()`, or for any dtype and \
-                 device `tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()`",
-            ));
+            // Advice that may copy would leave a destination unfilled.
+            return Err(PyTypeError::new_err(match is_written {
+                true => {
+                    "a torch tensor is not a buffer; for a CPU tensor pass \
+                    `tensor.detach().numpy()`, or `tensor.detach().view(torch.uint8).numpy()`"
+                }
+                false => {
+                    "a torch tensor is not a buffer; pass `tensor.numpy()`, or for any dtype and \
+                 device `tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()`"
+                }
+            }));
         }
         if is_unfinished(object)? {
-            return Err(PyTypeError::new_err(
-                "a draft or a writer is not a buffer; call finish() first, and publish the Batch \
-                 that it gives. To fill a draft, use its view()",
-            ));
+            return Err(PyTypeError::new_err(match is_written {
+                true => "a draft or a writer is not a buffer; to fill a draft, pass its view()",
+                false => {
+                    "a draft or a writer is not a buffer; call finish() first, and publish the Batch \
+                 that it gives"
+                }
+            }));
         }
         // NumPy has no format for dates or for other packages' types, but exports them without one.
         match object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()) {
-            Ok(false) => Self::request(object, flags & !ffi::PyBUF_FORMAT),
+            Ok(false) => check_no_hidden_fields(object)
+                .and_then(|()| Self::request(object, flags & !ffi::PyBUF_FORMAT)),
             Ok(true) => Err(holds_pointers()),
             Err(_) => Err(refusal),
         }

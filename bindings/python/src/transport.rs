@@ -82,7 +82,12 @@ impl Transport {
         let py = key.py();
         let (transport, key) = (self.0.get(py)?, arguments::key(key)?);
         let version = version.map_or(Ok(0), |version| whole("version", version))?;
-        let keep = keep.map_or(Ok(1), |keep| whole("keep", keep))?;
+        let keep = match keep {
+            None => 1,
+            // The library's error for 0 gives the right range.
+            Some(keep) if keep.lt(0).unwrap_or(false) => 0,
+            Some(keep) => whole("keep", keep)?,
+        };
         let batch = batch::snapshot(data, |len| transport.allocate(len))?;
         let publication = Publication::new(key, batch).version(version).keep(keep);
         let stored =
@@ -148,8 +153,11 @@ impl Transport {
 
     fn _request_ranges(&self, request: Spelled<'_>, ranges: &Any<'_>) -> PyResult<Fetch> {
         let py = ranges.py();
-        if request.2.get_item("strided")?.is_some_and(|strided| !strided.is_none()) {
-            return Err(invalid(py, "`request_ranges` takes no `strided`; give it to `request`"));
+        for option in ["start", "end", "strided"] {
+            if request.2.get_item(option)?.is_some_and(|value| !value.is_none()) {
+                let message = format!("`request_ranges` takes no `{option}`; give it to `request`");
+                return Err(invalid(py, message));
+            }
         }
         let (parsed, spans) = (Parsed::from_spelled(&request)?, selection::spans(ranges)?);
         start::ranges(py, self.0.get(py)?, parsed, &spans)

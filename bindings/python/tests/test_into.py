@@ -188,3 +188,49 @@ def test_exit_is_clean_while_reads_land_in_a_buffer_that_nothing_else_keeps(endi
         {ending}
     """
     assert run(script) == []
+
+
+def test_a_view_of_some_fields_is_refused_and_padded_records_are_not(transport):
+    transport.publish("data", np.arange(1, 5))
+    for other in ("f8", "O", "datetime64[s]"):
+        records = np.zeros(2, [("a", "i8"), ("other", other)])
+        for view in (records[["a"]], memoryview(records[["a"]])):
+            with pytest.raises(TypeError, match="some fields"):
+                transport.request(0, "data", into=view)
+            with pytest.raises(TypeError, match="some fields"):
+                transport.publish("view", view)
+        transport.request(0, "data", end=16, into=records["a"]).wait()
+        assert records["a"].tolist() == [1, 2]
+    padded = np.zeros(3, np.dtype([("a", "i1"), ("b", "i8")], align=True))
+    transport.request(0, "data", into=padded[1:]).wait()
+    assert padded["b"].tolist() == [0, 2, 4]
+
+
+def test_a_second_fetch_never_shares_its_buffer_with_the_late_reads_of_a_first(new_job):
+    (transport, peer), out = new_job(provider="tcp", timeout=3), bytearray(LARGE)
+    transport.publish("own", b"y" * LARGE)
+    assert stalled(transport, peer, out).cancel()
+    with pytest.raises(bt.InvalidInputError, match="earlier fetch"):
+        transport.request(0, "own", into=out).wait()
+    peer.popen.send_signal(signal.SIGCONT)
+    until(lambda: not is_exported(out))
+
+    out[0] = 0
+    assert stalled(transport, peer, out).cancel()
+    peer.popen.send_signal(signal.SIGCONT)
+    transport.request(0, "own", into=out).wait()
+    until(lambda: not is_exported(out))
+    assert out.count(b"y") == LARGE
+
+
+def test_errors_name_the_item_and_the_mistake(transport):
+    with pytest.raises(bt.InvalidInputError, match="at index 1"):
+        transport.request(0, "data", into=[bytearray(1), b"x"])
+    with pytest.raises(TypeError, match="float64"):
+        transport.request(0, "data", ranges=np.array([[0.0, 8]]))
+    with pytest.raises(TypeError, match=r"view\(\)"):
+        transport.request(0, "data", into=transport.allocate(8))
+    with pytest.raises(bt.InvalidInputError, match="at least 1"):
+        transport.publish("data", b"", keep=-1)
+    with pytest.raises(bt.InvalidInputError, match="start"):
+        transport.request_ranges(0, "data", [(0, 4)], start=5)

@@ -196,3 +196,16 @@ def test_a_bf16_tensor_is_published_and_filled_through_a_view_of_its_bytes(job):
     assert torch.equal(out[:, 32:64], weights) and not out[:, :32].any()
     with pytest.raises(TypeError, match="numpy"):
         transport.request(0, "weights", into=out)
+
+
+def test_the_advice_for_a_tensor_as_destination_makes_no_copy(transport):
+    transport.publish("ones", torch.ones(4, 2).numpy())
+    weights = torch.zeros(4, 6)
+    with pytest.raises(TypeError) as caught:
+        transport.request(0, "ones", into=weights[:, 2:4])
+    advice = str(caught.value).split("`")[1::2]
+    assert advice
+    for expression in advice:
+        into = eval(expression, {"tensor": weights.zero_()[:, 2:4], "torch": torch})
+        transport.request(0, "ones", into=into).wait()
+        assert weights.sum() == 8

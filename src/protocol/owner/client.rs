@@ -120,7 +120,7 @@ impl Client {
     }
 
     /// Records a request, and says whether there was memory for that.
-    pub fn keep(&mut self, entry: Entry) -> bool {
+    pub fn record(&mut self, entry: Entry) -> bool {
         if headroom::take(0).and_then(|()| table::reserve(&mut self.entries)).is_err() {
             return false;
         }
@@ -152,8 +152,8 @@ impl Client {
         }
         let Entry { trigger, state, .. } = self.entries.get_mut(&id).expect("it was kept");
         let wait = match (state, store.newest(&trigger.key)) {
-            (State::Waiting, None) => Wait::Absent,
-            (State::Waiting, Some(older)) => Wait::Older(older.meta().version),
+            (State::Waiting { .. }, None) => Wait::Absent,
+            (State::Waiting { .. }, Some(older)) => Wait::Older(older.meta().version),
             (State::Hashing { .. }, _) => Wait::Hashing,
             (State::Pinned(pinned), _) => {
                 if !std::mem::replace(&mut pinned.is_queued, true) {
@@ -310,7 +310,7 @@ impl Client {
     /// kept for it, a probe finds that out.
     pub fn broke(&self, cx: &mut Context, cause: &str) {
         if !self.has_left {
-            let place = cx.place(self.queue());
+            let place = cx.at_address(self.queue());
             log_later!(Debug, "the connection from rank {}{place} ended: {cause}", self.rank);
         }
         if !self.entries.is_empty() && cx.rails[self.rail()].traits.sharing == Sharing::Files {
@@ -322,7 +322,12 @@ impl Client {
     pub fn unreachable(&mut self, cx: &Context, cause: &str) {
         let is_waiting = !self.has_left && cx.since(self.heard_at) < cx.probe_interval();
         if is_waiting && !std::mem::replace(&mut self.has_failed, true) {
-            log_later!(Warn, "cannot answer rank {}{}: {cause}", self.rank, cx.place(self.queue()));
+            log_later!(
+                Warn,
+                "cannot answer rank {}{}: {cause}",
+                self.rank,
+                cx.at_address(self.queue())
+            );
         }
     }
 

@@ -98,8 +98,10 @@ impl Pinned {
 }
 
 pub(super) enum State {
-    /// For a version.
-    Waiting,
+    /// For a version, since the store's count of removals was this.
+    Waiting {
+        since: u64,
+    },
     Hashing {
         offer: Offer,
         _task: TaskHandle<Arc<Generation>>,
@@ -128,7 +130,7 @@ impl Entry {
 
     pub fn offer(&self) -> Option<&Offer> {
         match &self.state {
-            State::Waiting => None,
+            State::Waiting { .. } => None,
             State::Hashing { offer, .. } | State::Pinned(Pinned { offer, .. }) => Some(offer),
         }
     }

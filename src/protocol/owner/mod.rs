@@ -112,9 +112,13 @@ impl Owner {
             entry.trigger.copy |= trigger.copy;
             entry.renewed_at = cx.now.awake;
             // The entry may be younger than the wait, if an earlier one lapsed.
-            let is_news = entry.trigger.earlier.is_none() && trigger.earlier.is_some();
+            let is_younger = match (&entry.state, trigger.earlier) {
+                (State::Waiting { since }, Some(Earlier::Waited { removals })) => removals < *since,
+                (state, earlier) => matches!(state, State::Waiting { .. }) && earlier.is_some(),
+            };
+            let is_news = is_younger && entry.trigger.earlier.is_none();
             entry.trigger.earlier = trigger.earlier.or(entry.trigger.earlier);
-            if is_news && entry.offer().is_none() && has_missed(&self.store, &trigger) {
+            if is_news && has_missed(&self.store, &trigger) {
                 client.take(id);
                 return self.deny(cx, token, id, Denial::Changed);
             }
@@ -165,7 +169,8 @@ impl Owner {
                     None if has_missed(&self.store, &trigger) => Err(Denial::Changed),
                     None => {
                         self.waiters.insert((trigger.key.clone(), least, token, trigger.id));
-                        return self.keep(cx, token, trigger, State::Waiting, renewed_at);
+                        let state = State::Waiting { since: store.removals.count() };
+                        return self.record(cx, token, trigger, state, renewed_at);
                     }
                 }
             }
@@ -190,7 +195,7 @@ impl Owner {
                 let work =
                     Box::new(Service::Hash { request: (token, trigger.id), generation, range });
                 cx.actions.push_back(Action::Serve { rank, len: offer.range.len(), work });
-                self.keep(cx, token, trigger, State::Hashing { offer, _task }, renewed_at);
+                self.record(cx, token, trigger, State::Hashing { offer, _task }, renewed_at);
             }
             Ok(offer) => self.offer(cx, token, trigger, offer, renewed_at),
         }
@@ -198,7 +203,7 @@ impl Owner {
 
     /// Records a request, and tells the requester where it stands. Only the requester's own word
     /// renews it.
-    fn keep(
+    fn record(
         &mut self,
         cx: &mut Context,
         token: Token,
@@ -207,8 +212,11 @@ impl Owner {
         renewed_at: Option<Duration>,
     ) {
         let (client, id) = (self.clients.get_mut(&token).expect("admitted"), trigger.id);
-        match client.keep(Entry { trigger, state, renewed_at: renewed_at.unwrap_or(cx.now.awake) })
-        {
+        match client.record(Entry {
+            trigger,
+            state,
+            renewed_at: renewed_at.unwrap_or(cx.now.awake),
+        }) {
             true => client.acknowledge(cx, &self.store, id),
             false => self.deny(cx, token, id, Denial::OutOfMemory),
         }
@@ -283,7 +291,7 @@ impl Owner {
             is_queued: false,
             packs: Default::default(),
         };
-        self.keep(cx, token, trigger, State::Pinned(pinned), renewed_at);
+        self.record(cx, token, trigger, State::Pinned(pinned), renewed_at);
     }
 
     /// Publishes a generation, and returns those that it replaces.

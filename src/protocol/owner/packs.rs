@@ -13,7 +13,7 @@ use crate::store::Generation;
 
 /// The packs that are kept for one requester, and for one pin. A requester asks for a quarter as
 /// many at once, which leaves room for those whose release was lost.
-const MAX_PACKS: usize = 32;
+const MOST_KEPT: usize = 32;
 
 /// Counts one requester's packs that take memory. Each has a clone.
 #[derive(Clone, Default)]
@@ -128,7 +128,7 @@ impl Pinned {
         };
         let len = pieces.len as usize;
         let inline = len <= cx.rails[rail].traits.inline;
-        if packs.kept.len() >= MAX_PACKS || !inline && Arc::strong_count(&count.0) > MAX_PACKS {
+        if packs.kept.len() >= MOST_KEPT || !inline && Arc::strong_count(&count.0) > MOST_KEPT {
             return cx.outbox.send(queue, &answer(name, 0, PackBody::Later));
         }
         let (task, generation) = TaskHandle::new(generation.clone());

@@ -19,15 +19,15 @@ use crate::protocol::{Action, Context};
 /// Bytes that came with an answer. They must be used before any action is carried out.
 pub(crate) enum Received<'a> {
     /// Those of the offer's range. The protocol has forgotten the fetch.
-    Bytes(Offer, &'a [u8]),
+    Bytes(Accepted, &'a [u8]),
     /// The whole batch should be attached to the packet. The answer is `Requester::on_mapped`.
-    Pages(Offer),
+    Pages(Accepted),
     /// They belong at `offset` of an attempt's buffer.
     Pack { attempt: RequestId, offset: usize, bytes: &'a [u8] },
 }
 
 /// A reply that needs no reads, and is what its fetch asked for.
-pub(crate) struct Offer {
+pub(crate) struct Accepted {
     pub fetch: FetchId,
     pub meta: Meta,
     /// The selection's extent, and its checksum.
@@ -49,8 +49,8 @@ fn denied(denial: Denial, fetch: &FetchState) -> Error {
         (Denial::Changed, Some(_), _) => (ErrorKind::Changed, "the batch was replaced or removed"),
         (Denial::Changed, None, Some(version)) => {
             let message = format!(
-                "version {version} has gone: the key was removed, or has moved past it; publish \
-                 with a larger keep, or use a barrier before replacing it"
+                "version {version} has gone or was skipped: the key has moved past it, or was \
+                 removed. To hold an owner back, use a barrier; to keep older versions, use keep"
             );
             return Error::new(ErrorKind::Changed, message);
         }
@@ -160,7 +160,7 @@ impl Session {
             Err(error) => error,
             Ok(range) => {
                 let (pieces, is_hold) = (state.selection.pieces().cloned(), state.options.hold);
-                let offer = Offer { fetch, meta, range, checksum, pieces, id, pin };
+                let offer = Accepted { fetch, meta, range, checksum, pieces, id, pin };
                 match reply.body {
                     Body::Read { lease, chunk, remotes } => {
                         let pinned =
@@ -184,7 +184,7 @@ impl Session {
 
     /// Forgets a fetch whose bytes came with its reply.
     #[inline(always)]
-    fn settle(&mut self, cx: &mut Context, &Offer { fetch, id, pin, .. }: &Offer) {
+    fn settle(&mut self, cx: &mut Context, &Accepted { fetch, id, pin, .. }: &Accepted) {
         self.retire(cx, id);
         self.fetches.remove(&fetch);
         if pin.is_some() {
@@ -199,7 +199,7 @@ impl Session {
 
     /// Without the pages, it asks again under the same id, for which the owner still has the same
     /// generation.
-    pub fn on_mapped(&mut self, cx: &mut Context, offer: &Offer, result: Result<(), &str>) {
+    pub fn on_mapped(&mut self, cx: &mut Context, offer: &Accepted, result: Result<(), &str>) {
         let Err(cause) = result else { return self.settle(cx, offer) };
         let state = self.fetches.get_mut(&offer.fetch).expect("it has just had a reply");
         state.earlier = Some(Earlier::Offered { generation: offer.meta.generation });
@@ -218,12 +218,12 @@ impl Session {
     fn on_pinned(
         &mut self,
         cx: &mut Context,
-        offer: Offer,
+        offer: Accepted,
         (term, confirmed): (Duration, Stamp),
         chunk: u64,
         remotes: Vec<Remote>,
     ) -> Result<()> {
-        let Offer { fetch, id, meta, .. } = offer;
+        let Accepted { fetch, id, meta, .. } = offer;
         let pin = offer.pin.filter(|_| term >= Duration::from_millis(1));
         let lease = Lease::new(pin.ok_or_else(|| nonsense("no lease"))?, term, confirmed);
         let options = self.fetches[&fetch].options;
@@ -234,8 +234,8 @@ impl Session {
             Stage::Holding(lease)
         } else {
             let transfer = self.plan(cx, offer, options.checksum, chunk, remotes)?;
-            let (len, shortest) = (transfer.len, transfer.chunk / 8);
-            cx.actions.push_back(Action::NeedBuffer { fetch, attempt: id, len, shortest });
+            let (len, copied_below) = (transfer.len, transfer.chunk / 8);
+            cx.actions.push_back(Action::NeedBuffer { fetch, attempt: id, len, copied_below });
             Stage::Reading(lease, transfer)
         };
         let attempt = self.attempts.get_mut(&id).expect("it awaited this reply");
@@ -249,7 +249,7 @@ impl Session {
     fn plan(
         &self,
         cx: &Context,
-        Offer { meta, range, checksum, pieces, .. }: Offer,
+        Accepted { meta, range, checksum, pieces, .. }: Accepted,
         wants_checksum: bool,
         chunk: u64,
         mut remotes: Vec<Remote>,

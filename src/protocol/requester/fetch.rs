@@ -1,9 +1,10 @@
 //! One fetch, across all its attempts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::key::Key;
-use crate::memory::Selection;
+use crate::memory::{Pieces, Selection};
 use crate::protocol::Now;
 use crate::protocol::wire::{Ask, Earlier, RequestId, Stamp, Trigger, Wait};
 use crate::request::{Options, Request};
@@ -51,6 +52,8 @@ impl FetchState {
     #[inline]
     pub fn trigger(&self, id: RequestId, stamp: Stamp) -> Ask {
         let Options { version, min_version, generation, checksum, hold, .. } = self.options;
+        // Shared pages are hashed over the whole extent, and packs only where they are selected.
+        let is_sparse = |it: &Arc<Pieces>| it.len < (it.extent.end - it.extent.start) / 2;
         Ask::Trigger(Trigger {
             id,
             stamp,
@@ -62,7 +65,7 @@ impl FetchState {
             generation,
             checksum,
             hold,
-            copy: self.must_copy,
+            copy: self.must_copy || checksum && self.selection.pieces().is_some_and(is_sparse),
             earlier: self.earlier,
         })
     }

@@ -157,7 +157,7 @@ impl Links {
         let mut message = format!(
             "no progress for {:?} while waiting for {waiting_for} from it{} over {} on {}",
             cx.config.timeout,
-            cx.place(self.control().queue),
+            cx.at_address(self.control().queue),
             traits.provider,
             traits.device
         );
@@ -220,7 +220,7 @@ impl Links {
     pub fn broke(&mut self, cx: &Context, link: usize, cause: &str) {
         if self.all[link].is_up {
             let device = &cx.rails[self.all[link].rail].traits.device;
-            let (rank, place) = (self.rank, cx.place(self.all[link].queue));
+            let (rank, place) = (self.rank, cx.at_address(self.all[link].queue));
             log_later!(Info, "the connection to rank {rank}{place} on {device} failed: {cause}");
         }
         self.leave_out(cx, link);

@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::answers::{Offer, Received};
+pub(crate) use self::answers::{Accepted, Received};
 pub(crate) use self::reads::Posting;
 pub(crate) use self::route::{RailPair, Route};
 use self::session::Session;
@@ -88,9 +88,9 @@ impl Requester {
         self.session(rank).is_some_and(|session| session.links.gone.is_some())
     }
 
-    /// See [`Context::place`].
-    pub(super) fn place(&self, cx: &Context, rank: Rank) -> String {
-        self.session(rank).map_or(String::new(), |it| cx.place(it.links.control().queue))
+    /// See [`Context::at_address`].
+    pub(super) fn at_address(&self, cx: &Context, rank: Rank) -> String {
+        self.session(rank).map_or(String::new(), |it| cx.at_address(it.links.control().queue))
     }
 
     pub fn rank_of(&self, token: Token) -> Option<Rank> {
@@ -194,7 +194,7 @@ impl Requester {
         &mut self,
         cx: &mut Context,
         token: Token,
-        offer: &Offer,
+        offer: &Accepted,
         result: Result<(), &str>,
     ) {
         self.with(token, |session| session.on_mapped(cx, offer, result));
@@ -259,9 +259,11 @@ impl Requester {
         self.with_each(|session| session.tick(cx));
         self.sessions.retain(|token, session| {
             let known = self.routes.get(&session.links.rank);
-            let is_over = known.is_none_or(|(_, known)| known != token) && session.is_idle()
- // Its last releases may still be waiting for a connection.
- && session.links.all.iter().all(|link| cx.outbox.queued_bytes(link.queue) == 0);
+            // Its last releases may still be waiting for a connection.
+            let has_sent =
+                || session.links.all.iter().all(|it| cx.outbox.queued_bytes(it.queue) == 0);
+            let is_over =
+                known.is_none_or(|(_, known)| known != token) && session.is_idle() && has_sent();
             if is_over {
                 session.say_goodbye(cx);
                 session.links.all.iter().for_each(|link| cx.outbox.close(link.queue));

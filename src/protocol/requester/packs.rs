@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::answers::{Received, nonsense};
 use super::attempt::Stage;
 use super::session::Session;
-use super::transfer::{Pack, PackState, Part, Step, Transfer};
+use super::transfer::{Move, Pack, PackState, Part, Transfer};
 use crate::error::{Error, ErrorKind};
 use crate::protocol::Context;
 use crate::protocol::wire::{
@@ -14,7 +14,7 @@ use crate::protocol::wire::{
 
 /// The packs that a session has at once. Past that, each attempt may have one that fits in an
 /// answer, for which the owner keeps no memory.
-pub(super) const MAX_PACKS: usize = 8;
+pub(super) const MOST_ASKED: usize = 8;
 /// The pieces of a list that fit in the room which a packet has beyond its inline bytes.
 const LISTED_IN_OVERHEAD: usize = 32;
 
@@ -61,7 +61,7 @@ impl Session {
         let Stage::Reading(lease, transfer) = &mut attempt.stage else { unreachable!() };
         let inline = cx.rails[self.links.control().rail].traits.inline;
         // A short result comes sooner in a few answers than by a further round trip of reads.
-        let is_read = self.packs < MAX_PACKS && transfer.len > MAX_PACKS * inline;
+        let is_read = self.packs < MOST_ASKED && transfer.len > MOST_ASKED * inline;
         let range = transfer.next_pack(if is_read { MAX_PACK_LEN } else { inline }, inline);
         transfer
             .packs
@@ -101,7 +101,7 @@ impl Session {
             }
             PackBody::Read(remotes) if self.links.all.iter().all(|it| it.place < remotes.len()) => {
                 pack.state = PackState::Readable(remotes);
-                transfer.unposted.push_back(Part { range: range.clone(), place: None });
+                transfer.unposted.push_back(Part { range: range.clone(), in_extent: None });
             }
             PackBody::OutOfMemory => {
                 let message = "the owner has no memory to pack the selection in";
@@ -138,7 +138,7 @@ impl Session {
         self.packs -= landed;
         // The release of the pin, or the next ask for a pack, would say the same.
         let is_implied = transfer.planned == transfer.len && transfer.reads.is_empty()
-            || matches!(transfer.next_step(self.packs < MAX_PACKS), Some(Step::Pack));
+            || matches!(transfer.next_move(self.packs < MOST_ASKED), Some(Move::Pack));
         if landed > 0 && !is_implied {
             let done = transfer.packs_done();
             self.links.send(cx, &Ask::ReleasePacks { id, pin: lease.pin, done });

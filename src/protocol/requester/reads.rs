@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::attempt::Stage;
-use super::packs::MAX_PACKS;
+use super::packs::MOST_ASKED;
 use super::session::Session;
-use super::transfer::{Read, Step};
+use super::transfer::{Move, Read};
 use crate::memory::Remote;
 use crate::nic::{Handle, ReadId, Refusal};
 use crate::protocol::wire::RequestId;
@@ -44,7 +44,7 @@ impl Session {
         if attempt.is_abandoned {
             return self.retire_if_drained(cx, id);
         }
-        let has_more = transfer.next_step(self.packs < MAX_PACKS).is_some();
+        let has_more = transfer.next_move(self.packs < MOST_ASKED).is_some();
         if transfer.boundaries.is_none() || !has_more && !transfer.reads.is_empty() {
             return;
         }
@@ -100,10 +100,10 @@ impl Session {
             };
             let Stage::Reading(lease, transfer) = &mut attempt.stage else { unreachable!() };
             let links = &mut self.links;
-            let step = transfer.next_step(self.packs < MAX_PACKS);
-            let part = match step.filter(|_| lease.covers(cx.now.real, links.suspect_at)) {
-                Some(Step::Read(part)) => part,
-                Some(Step::Pack) => {
+            let next = transfer.next_move(self.packs < MOST_ASKED);
+            let part = match next.filter(|_| lease.covers(cx.now.real, links.suspect_at)) {
+                Some(Move::Read(part)) => part,
+                Some(Move::Pack) => {
                     self.add_pack(cx, id);
                     continue;
                 }
@@ -179,7 +179,7 @@ impl Session {
                 (transfer.errors, transfer.strikes, attempt.progress_at) = (0, 0, cx.now.awake);
                 links.errors = 0;
                 links.progressed(cx);
-                if part.place.is_none() {
+                if part.in_extent.is_none() {
                     self.on_pack_landed(cx, id, part.range.start);
                 }
             }

@@ -44,7 +44,7 @@ fn progress_at(attempt: &Attempt, links: &Links) -> Duration {
 impl Session {
     /// What a fetch is waiting for, to say when its deadline has passed.
     pub fn describe(&self, cx: &Context, fetch: FetchId) -> Option<String> {
-        let (state, place) = (self.fetches.get(&fetch)?, cx.place(self.links.control().queue));
+        let (state, place) = (self.fetches.get(&fetch)?, cx.at_address(self.links.control().queue));
         let Some(attempt) = state.attempt.map(|id| &self.attempts[&id]) else {
             return Some(format!("it was queued behind other fetches from the owner{place}"));
         };

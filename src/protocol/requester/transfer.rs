@@ -22,7 +22,7 @@ const MAX_STRIKES: u32 = 16;
 pub(super) struct Part {
     pub range: Range<usize>,
     /// How far into the selection's extent its bytes lie. `None` if they are a pack.
-    pub place: Option<u64>,
+    pub in_extent: Option<u64>,
 }
 
 pub(super) struct Read {
@@ -43,7 +43,7 @@ pub(super) enum PackState {
     Landed,
 }
 
-pub(super) enum Step {
+pub(super) enum Move {
     Read(Part),
     /// Ask for a pack of the next bytes.
     Pack,
@@ -95,31 +95,32 @@ impl Transfer {
 
     /// What it can do now. Without `has_pack_room`, it may still have one pack.
     #[inline(always)]
-    pub fn next_step(&self, has_pack_room: bool) -> Option<Step> {
+    pub fn next_move(&self, has_pack_room: bool) -> Option<Move> {
         if self.must_restart.is_some() {
             return None;
         }
         let mut fresh = None;
         if self.planned < self.len {
-            let (start, mut end, mut place) = (self.planned, self.next_end(), self.planned as u64);
+            let (start, mut end, mut lies_at) =
+                (self.planned, self.next_end(), self.planned as u64);
             if let Some(pieces) = &self.pieces {
                 let (piece, at) = pieces.piece_at(start as u64);
                 if piece.end - piece.start <= self.longest_packed {
                     // Asking comes first, so that the owner packs while earlier packs are read.
                     return match has_pack_room || self.packs.is_empty() {
-                        true => Some(Step::Pack),
-                        false => self.unposted.front().cloned().map(Step::Read),
+                        true => Some(Move::Pack),
+                        false => self.unposted.front().cloned().map(Move::Read),
                     };
                 }
-                (end, place) =
+                (end, lies_at) =
                     (end.min(start + (piece.end - at) as usize), at - pieces.extent.start);
             }
-            fresh = Some(Part { range: start..end, place: Some(place) });
+            fresh = Some(Part { range: start..end, in_extent: Some(lies_at) });
         }
-        self.unposted.front().cloned().or(fresh).map(Step::Read)
+        self.unposted.front().cloned().or(fresh).map(Move::Read)
     }
 
-    /// The part that [`next_step`](Self::next_step) gave is now in flight.
+    /// The part that [`next_move`](Self::next_move) gave is now in flight.
     #[inline]
     pub fn posted(&mut self, read: Read) {
         if self.unposted.pop_front().is_none() {
@@ -135,7 +136,7 @@ impl Transfer {
     /// Where `part` starts, for the owner's NIC at `place`.
     #[inline]
     pub fn source(&mut self, part: &Part, place: usize) -> Remote {
-        let Some(offset) = part.place else {
+        let Some(offset) = part.in_extent else {
             let Some(Pack { state: PackState::Readable(remotes), .. }) =
                 self.pack_at(part.range.start)
             else {

@@ -69,6 +69,11 @@ impl Oracle {
         }
     }
 
+    pub fn keys_of(&self, process: Pid) -> Vec<Key> {
+        let is_newest = |it: &&Publication| it.process == process && it.during.end == Duration::MAX;
+        self.publications.iter().filter(is_newest).map(|it| it.key.clone()).collect()
+    }
+
     pub fn on_progress(&mut self, world: &World, process: Pid, owner: u32) {
         self.progress.insert((process, owner), world.now());
     }

@@ -46,7 +46,13 @@ impl SimTransport {
         let world = world();
         let older = self.command(|engine| {
             let older = command(engine);
-            world.oracle.borrow_mut().on_unpublished(&world, self.process, key);
+            let mut oracle = world.oracle.borrow_mut();
+            oracle.on_unpublished(&world, self.process, key);
+            let (listed, published) = (engine.keys(), oracle.keys_of(self.process));
+            drop(oracle);
+            let is_right =
+                listed.len() == published.len() && listed.iter().all(|it| published.contains(it));
+            world.require(is_right, || format!("keys() gave {listed:?}, not {published:?}"));
             if !world.setup.keeps_pins {
                 engine.drop_pins();
             }
