@@ -363,13 +363,55 @@ impl Pieces {
     }
 
     /// Fills `to` with the result's bytes from `offset`. `extent` has those of [`Self::extent`].
-    pub fn gather(&self, extent: &[u8], offset: usize, mut to: &mut [u8]) {
+    pub fn gather(&self, extent: &[u8], mut offset: usize, mut to: &mut [u8]) {
+        let base = self.extent.start;
+        while !to.is_empty() {
+            let (piece, place) = self.piece_at(offset as u64);
+            let from = &extent[(place - base) as usize..];
+            let copied = match self.layout {
+                Layout::Stride(Stride { length, stride, .. })
+                    if place == piece.start && length <= to.len() as u64 =>
+                {
+                    copy_rows(from, length as usize, stride as usize, to)
+                }
+                Layout::Stride(_) => {
+                    let len = to.len().min((piece.end - place) as usize);
+                    to[..len].copy_from_slice(&from[..len]);
+                    len
+                }
+                Layout::List(_) => return self.gather_listed(extent, offset, to),
+            };
+            (offset, to) = (offset + copied, &mut to[copied..]);
+        }
+    }
+
+    fn gather_listed(&self, extent: &[u8], offset: usize, mut to: &mut [u8]) {
         let base = self.extent.start;
         for piece in self.ranges(offset as u64..(offset + to.len()) as u64) {
             let from = &extent[(piece.start - base) as usize..(piece.end - base) as usize];
             to.split_off_mut(..from.len()).expect("the pieces fill it").copy_from_slice(from);
         }
     }
+}
+
+/// Copies as many whole rows as fit in `to`, and gives their length together.
+fn copy_rows(from: &[u8], length: usize, stride: usize, to: &mut [u8]) -> usize {
+    #[inline(always)]
+    fn each(from: &[u8], length: usize, stride: usize, to: &mut [u8]) {
+        for (index, row) in to.chunks_exact_mut(length).enumerate() {
+            row.copy_from_slice(&from[index * stride..][..length]);
+        }
+    }
+    // A length that the compiler knows takes a few instructions, where `memcpy` takes a call.
+    match length {
+        4 => each(from, 4, stride, to),
+        8 => each(from, 8, stride, to),
+        16 => each(from, 16, stride, to),
+        32 => each(from, 32, stride, to),
+        64 => each(from, 64, stride, to),
+        _ => each(from, length, stride, to),
+    }
+    to.len() - to.len() % length
 }
 
 #[cfg(test)]
@@ -399,8 +441,12 @@ mod tests {
                 let [a, b] = cuts.map(|cut| cut % (all.len() as u64 + 1));
                 let part = selection.part(a.min(b)..a.max(b));
                 prop_assert_eq!(bytes_of(&part), &all[a.min(b) as usize..a.max(b) as usize]);
-                let extent = part.extent().within(1000).unwrap();
-                prop_assert!(bytes_of(&part).iter().all(|byte| extent.contains(byte)));
+                let extent = Vec::from_iter(part.extent().within(1000).unwrap().map(|it| it as u8));
+                if let Some(pieces) = part.pieces() {
+                    let mut gathered = vec![0; pieces.len as usize];
+                    pieces.gather(&extent, 0, &mut gathered);
+                    prop_assert!(gathered.into_iter().map(u64::from).eq(bytes_of(&part)));
+                }
             }
         }
     }
