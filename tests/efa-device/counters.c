@@ -7,7 +7,7 @@
 
 static const char NAMES[] = "endpoints registrations registered_bytes peak_registered_bytes "
                             "read_bytes served_bytes written_bytes sent_packets sent_bytes "
-                            "errors overruns\n";
+                            "received_bytes errors overruns\n";
 
 static struct counters *map(pid_t pid, int flags) {
     char path[PATH_MAX];

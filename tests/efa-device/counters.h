@@ -14,6 +14,7 @@ enum counter {
     WRITTEN_BYTES,
     SENT_PACKETS,
     SENT_BYTES,
+    RECEIVED_BYTES,
     ERRORS,
     OVERRUNS,
     COUNTERS

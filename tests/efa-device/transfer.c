@@ -225,6 +225,7 @@ struct completion transfer_receive(struct qp *qp, const struct packet *packet) {
     const struct receive *receive = &qp->receives[qp->first_receive];
     qp->first_receive = (qp->first_receive + 1) % qp->receive_capacity;
     qp->receive_count--;
+    count_here(qp->device, RECEIVED_BYTES, packet->length);
     return (struct completion){
         .id = receive->id,
         .opcode = packet->is_write ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV,

@@ -20,6 +20,17 @@ fn until_memory_falls_to(rank: &Process, level: u64) {
     assert!(has_fallen, "{} KiB too much", (rank.memory("VmRSS") - level) / KIB);
 }
 
+/// The provider can then touch a batch after its deregistration, so the owner must keep it. Before
+/// 1.21, efa serves readers on its own host through shm.
+fn efa_may_serve_reads_itself(path: Path, owner: &Process) -> bool {
+    if path == Path::Host || provider() != "efa" {
+        return false;
+    }
+    let version = owner.run(|owner| owner.info().libfabric.clone()).unwrap();
+    let version: Vec<u32> = version.split('.').map(|part| part.parse().unwrap()).collect();
+    path.emulates_reads() || version < vec![1, 21]
+}
+
 fn a_killed_readers_batch_is_freed_once_removed(path: Path) {
     const LEN: u64 = 2 * BIG;
     let [owner, reader] = path.job("lease=2 timeout=4");
@@ -29,6 +40,9 @@ fn a_killed_readers_batch_is_freed_once_removed(path: Path) {
     reader.kill();
     assert!(owner.run(|owner| owner.remove(1)));
     owner.until(0, |stats, _| stats.total.pins == 0);
+    if efa_may_serve_reads_itself(path, &owner) {
+        return owner.until(LEN, |stats, len| stats.total.held_bytes == len);
+    }
     until_memory_falls_to(&owner, with_batch - LEN + 8 * MIB);
     // shm cannot tell a dead reader from a stopped one, so it keeps the empty range mapped.
     if path == Path::Host || provider() != "shm" {

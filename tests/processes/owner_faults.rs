@@ -67,7 +67,12 @@ fn an_owner_killed_mid_read_gives_an_error(path: Path) {
     path.stall_mid_read(&victim, &reader, 1);
     victim.kill();
     only_the_victim_is_lost(&healthy, &reader, !path.owner_serves_reads());
-    reader.until_clean();
+    if path.emulates_reads() {
+        // Nothing ends a read that waits for a dead owner's messages, so its buffer may be held.
+        reader.until(BIG, |stats, most| stats.in_flight == 0 && stats.total.held_bytes <= most);
+    } else {
+        reader.until_clean();
+    }
 }
 
 /// The owner wakes to old requests while the reader's pool serves new ones.

@@ -10,7 +10,7 @@ use batch_transport::{
     Result, Transport,
 };
 
-use super::MIB;
+use super::{MIB, efa};
 
 /// A child's transport, and what one call leaves for the next.
 #[derive(Default)]
@@ -76,6 +76,11 @@ impl Local {
         let total = self.stats().total;
         let by_fabric = if self.info().backend == "fabric" { total.fetched_bytes() } else { 0 };
         assert!(total.fetched_bytes() >= len && total.fabric_bytes == by_fabric, "{total:?}");
+        if by_fabric > 0 && efa::is_stand_in() && super::provider() == "efa" {
+            let count = |name| efa::total(std::process::id(), name);
+            let landed = count("read_bytes") + count("received_bytes");
+            assert!(landed >= by_fabric, "the devices landed {landed} of {by_fabric} bytes");
+        }
     }
 
     /// Publishes 1 MiB, and fetches the next rank's.

@@ -6,6 +6,7 @@
 // Each test binary uses its own part of this module.
 #![allow(dead_code, unused_imports)]
 
+pub mod efa;
 mod local;
 pub mod os;
 mod process;
@@ -64,7 +65,12 @@ impl Path {
 
     /// Whether a read moves only while its owner runs.
     pub fn owner_serves_reads(self) -> bool {
-        self == Self::Host || provider().starts_with("tcp")
+        self == Self::Host || provider().starts_with("tcp") || self.emulates_reads()
+    }
+
+    /// Whether this is efa on devices without RDMA read.
+    pub fn emulates_reads(self) -> bool {
+        self == Self::Fabric && provider() == "efa" && efa::lacks_reads()
     }
 
     /// Starts `reader`'s fetch of `key`, a batch of at least [`BIG`] bytes. Returns with the
