@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
+use if_addrs::IfAddr;
 
 use crate::codec::{Reader, Writer};
 use crate::error::{Error, ErrorKind, Result};
@@ -36,7 +37,8 @@ impl Address {
         &self.0
     }
 
-    /// The full name of the libfabric provider that the rank listens on, if it does.
+    /// The full name of the libfabric provider that the rank listens on, if it does. For efa it is
+    /// `efa-direct` or `efa-rdm`.
     pub fn provider(&self) -> Option<String> {
         Some(Contact::decode(self).ok()?.fabric?.provider)
     }
@@ -152,7 +154,7 @@ pub(crate) fn socket_address(name: &[u8]) -> Option<SocketAddr> {
 /// The libfabric side of an address.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct FabricAddress {
-    /// The provider's full name.
+    /// The provider's full name, or for efa that of its fabric.
     pub provider: String,
     /// libfabric's major and minor version.
     pub version: (u8, u8),
@@ -166,14 +168,17 @@ impl FabricAddress {
         let mut out = Vec::new();
         out.short(self.provider.as_bytes()).u8(self.version.0).u8(self.version.1);
         out.u8(self.loopback.into()).u8(self.rails.len() as u8);
-        self.rails.iter().for_each(|it| _ = out.short(it.device.as_bytes()).short(&it.name));
+        self.rails
+            .iter()
+            .for_each(|it| _ = out.short(it.device.as_bytes()).u64(it.network).short(&it.name));
         out
     }
 
     fn decode(r: &mut Reader<'_>) -> Option<Self> {
         let (provider, version, loopback) = (r.text()?, (r.u8()?, r.u8()?), r.u8()? != 0);
         let count = r.u8().filter(|&count| (1..=MAX_RAILS).contains(&count.into()))?;
-        let rail = |_| Some(RailAddress { device: r.text()?, name: r.short()?.into() });
+        let rail =
+            |_| Some(RailAddress { device: r.text()?, network: r.u64()?, name: r.short()?.into() });
         Some(Self {
             provider,
             version,
@@ -188,6 +193,32 @@ pub(crate) struct RailAddress {
     pub device: String,
     /// The endpoint's name.
     pub name: Vec<u8>,
+    /// RDMA rails that have the same number here reach each other in any pairing. Others have 0.
+    pub network: u64,
+}
+
+/// See [`RailAddress::network`].
+pub(crate) fn network_id(bytes: &[u8]) -> u64 {
+    twox_hash::XxHash3_64::oneshot(bytes) | 1
+}
+
+/// The id of a subnet, given as IPv6 with IPv4 mapped into it.
+pub(crate) fn subnet_id(address: u128, prefix: u8) -> u64 {
+    let network = address.checked_shr(128_u32.saturating_sub(prefix.into())).unwrap_or(0);
+    network_id(&[&network.to_be_bytes()[..], &[prefix]].concat())
+}
+
+/// An interface's address and the length of its prefix, as IPv6 with IPv4 mapped into it.
+pub(crate) fn as_ipv6(interface: &if_addrs::Interface) -> (u128, u8) {
+    match &interface.addr {
+        IfAddr::V4(v4) => (v4.ip.to_ipv6_mapped().into(), v4.prefixlen + 96),
+        IfAddr::V6(v6) => (v6.ip.into(), v6.prefixlen),
+    }
+}
+
+pub(crate) fn network_of(interface: &if_addrs::Interface) -> u64 {
+    let (address, prefix) = as_ipv6(interface);
+    subnet_id(address, prefix)
 }
 
 // The tags of an address's capabilities. Each has a length, so a rank skips those that it does not

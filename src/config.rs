@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use crate::cpus::Cpus;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_CHUNK_LEN, MAX_RAILS};
 
 const PREFIX: &str = "BATCH_TRANSPORT_";
 const NAMES: &str = "backend, provider, interface, port, chunk, window, timeout, lease, \
-                     bootstrap_timeout, pool_idle, max_held";
+                     bootstrap_timeout, pool_idle, max_held, cpus";
 const MAX_WINDOW: u32 = 256;
 const SHORTEST_TERM: Duration = Duration::from_millis(10);
 const LONGEST_TERM: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -46,6 +47,9 @@ pub struct Config {
     pub pool_idle: Duration,
     /// How many bytes may be held for one unresponsive peer before work for it is refused.
     pub max_held: u64,
+    /// Where the library's threads run: `auto`, `inherit` for wherever the opening thread may, or
+    /// a list such as `0-3,8`.
+    pub cpus: String,
 }
 
 impl Default for Config {
@@ -62,6 +66,7 @@ impl Default for Config {
             bootstrap_timeout: Duration::from_secs(120),
             pool_idle: Duration::from_secs(5),
             max_held: 16 << 30,
+            cpus: "auto".into(),
         }
     }
 }
@@ -109,6 +114,7 @@ impl Config {
             "bootstrap_timeout" => next.bootstrap_timeout = time()?,
             "pool_idle" => next.pool_idle = time()?,
             "max_held" => next.max_held = size()?,
+            "cpus" => next.cpus = value.into(),
             "job" => {
                 let message = "job is no setting; give the name to the directory bootstrap";
                 return Err(Error::invalid(message));
@@ -138,6 +144,10 @@ impl Config {
         require(
             self.interface.len() <= MAX_RAILS,
             format!("interface may name at most {MAX_RAILS} interfaces"),
+        )?;
+        require(
+            ["auto", "inherit"].contains(&&*self.cpus) || self.cpus.parse::<Cpus>().is_ok(),
+            format!("cpus must be auto, inherit or a list such as 0-3,8, not {:?}", self.cpus),
         )?;
         let terms = [
             ("timeout", self.timeout),
@@ -180,8 +190,14 @@ mod tests {
     #[test]
     fn a_bad_setting_is_named_and_changes_nothing() {
         let mut config = Config::default();
-        let cases =
-            [("chunk", "0"), ("chunk", "2GiB"), ("timeout", "-1"), ("lease", "nan"), ("chnk", "1")];
+        let cases = [
+            ("chunk", "0"),
+            ("chunk", "2GiB"),
+            ("timeout", "-1"),
+            ("lease", "nan"),
+            ("chnk", "1"),
+            ("cpus", "all"),
+        ];
         for (name, value) in cases {
             let error = config.set(name, value).unwrap_err();
             assert!(error.message().contains(name), "{error}");

@@ -17,6 +17,8 @@ use crate::error::{Error, Result};
 
 /// How many forks lie between the first process and this one.
 static FORKS: AtomicU64 = AtomicU64::new(0);
+/// How many times this process, or one before it, has forked.
+static FORKS_MADE: AtomicU64 = AtomicU64::new(0);
 /// How many threads hold [`ForkSafe`] locks, or [`FORKING`].
 static HOLDERS: AtomicUsize = AtomicUsize::new(0);
 const FORKING: usize = usize::MAX;
@@ -55,7 +57,14 @@ extern "C" fn before_fork() {
     }
 }
 
+/// A number that changes with each fork, in the parent too.
+pub(crate) fn count() -> u64 {
+    watch_forks();
+    FORKS_MADE.load(Acquire)
+}
+
 extern "C" fn after_fork() {
+    FORKS_MADE.fetch_add(1, Release);
     if HELD.replace(HELD.get() - 1) == 1 {
         HOLDERS.store(0, Release);
     }

@@ -32,10 +32,12 @@ pub mod limits;
 
 mod codec;
 mod config;
+mod cpus;
 mod error;
 mod fork;
 mod os;
 mod table;
+mod topology;
 
 mod address;
 mod memory;

@@ -53,6 +53,8 @@ impl LocalNic {
             max_read: 0,
             window: 0..=0,
             max_reads: 0,
+            reads_need_polling: false,
+            has_equal_rails: false,
             after_lapse: AfterLapse::Free,
             sharing: Sharing::All,
             has_ports: false,

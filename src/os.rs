@@ -53,6 +53,19 @@ pub(crate) fn spawn(
     name: &str,
     work: impl FnOnce() + Send + 'static,
 ) -> io::Result<thread::JoinHandle<()>> {
+    without_signals(|| thread::Builder::new().name(name.into()).spawn(work))
+}
+
+/// Like [`spawn`], for a thread that borrows.
+pub(crate) fn spawn_in<'scope, R: Send + 'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    name: &str,
+    work: impl FnOnce() -> R + Send + 'scope,
+) -> io::Result<thread::ScopedJoinHandle<'scope, R>> {
+    without_signals(|| thread::Builder::new().name(name.into()).spawn_scoped(scope, work))
+}
+
+fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
     // SAFETY: the sets are plain data, and the caller's own mask is put back below.
     let earlier = unsafe {
@@ -64,7 +77,7 @@ pub(crate) fn spawn(
         libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut earlier);
         earlier
     };
-    let spawned = thread::Builder::new().name(name.into()).spawn(work);
+    let spawned = spawn();
     // SAFETY: `earlier` is the mask that the call above filled in.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &earlier, ptr::null_mut()) };
     spawned

@@ -13,14 +13,15 @@ fn regenerate() {
         #include <rdma/fi_errno.h>
         #include <rdma/fi_rma.h>
         #include <rdma/fi_tagged.h>";
-    const TYPES: &str = "fi_info|fid_(fabric|domain|ep|av|cq|mr|wait)|fi_ops_(cm|rma|tagged)|\
+    const TYPES: &str = "fi_info|fid_(fabric|domain|ep|av|cq|mr|wait)|fi_ops_(cm|msg|rma|tagged)|\
                          fi_cq_(msg|err)_entry|fi_context2";
-    const CONSTANTS: &str = "FI_(MAJOR|MINOR)_VERSION|FI_(TAGGED|RMA|READ|REMOTE_READ|SEND|RECV|\
-                             TRANSMIT|SOURCE|CONTEXT2?|ENABLE|GETWAIT|OPT_ENDPOINT)|\
+    const CONSTANTS: &str = "FI_(MAJOR|MINOR)_VERSION|FI_(MSG|TAGGED|RMA|READ|REMOTE_READ|SEND|RECV|\
+                             TRANSMIT|SOURCE|CONTEXT2?|ENABLE|GETWAIT|OPT_ENDPOINT|\
+                             REMOTE_COMM|RX_CQ_DATA)|\
                              FI_MR_(LOCAL|VIRT_ADDR|ALLOCATED|PROV_KEY|ENDPOINT)|\
                              FI_SOCKADDR(_IN6?)?|FI_E(AVAIL|NOKEY|TRUNC)";
     // Tables that are only ever pointed to.
-    const UNUSED: &str = "fi_ops_(atomic|collective|msg|cntr|poll|av_set)|\
+    const UNUSED: &str = "fi_ops_(atomic|collective|cntr|poll|av_set)|\
                           fid_(nic|cntr|poll|pep|stx|mc|av_set)";
 
     let out = std::path::PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));

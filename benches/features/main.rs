@@ -83,8 +83,9 @@ fn main() -> ExitCode {
 fn run(scenario: Scenario) -> Result {
     let ranks = if scenario == Scenario::Readers { 5 } else { 2 };
     let Some(me) = OwnRank::current()? else { return launch::run_ranks(ranks) };
-    me.bind_to_core(ranks)?;
-    let team = &mut Team::open(Config::from_env()?, me.bootstrap(ranks))?;
+    let mut config = Config::from_env()?;
+    me.bind_to_core(ranks, &mut config)?;
+    let team = &mut Team::open(config, me.bootstrap(ranks))?;
     let mut result = match scenario {
         Scenario::Stream => with_batches(team, &[4 * GIB], speed::stream),
         Scenario::ManyKeys => with_batches(team, &[1024; 1000], speed::many_keys),

@@ -3,22 +3,25 @@
 use std::sync::Arc;
 
 use super::routing::route;
-use super::wiring::{Hello, Wiring};
+use super::wiring::{Hello, Lessons, Wiring};
 use crate::address::{Address, Contact};
 use crate::bootstrap::Bootstrap;
 use crate::config::Config;
+use crate::cpus::{Affinity, Cpus};
 use crate::engine::{Engine, Identity, Runtime};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Barrier, Fetch, FetchId, Resolver};
 use crate::key::{Key, Rank};
 use crate::memory::{BatchMut, HugePageAllocator};
 use crate::nic::{Nic, Sharing};
+use crate::ofi;
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
 use crate::publication::Publication;
 use crate::request::Request;
 use crate::stats::{Info, Stats};
 use crate::store::Publisher;
+use crate::topology::Hardware;
 use crate::transport::Transport;
 
 /// Fetches submitted under one hold of the lock. The first leave while the rest are made.
@@ -32,19 +35,43 @@ pub(super) struct BuiltIn {
     info: Info,
 }
 
+/// Where the threads of a transport with these devices run.
+fn affinity(config: &Config, devices: &[String]) -> Result<Affinity> {
+    let opener = Cpus::of_this_thread();
+    let cpus = match config.cpus.parse::<Cpus>() {
+        Ok(named) if named.and(&Cpus::permitted()).is_empty() => {
+            let permitted = Cpus::permitted();
+            return Err(Error::invalid(format!(
+                "cpus is {named}, and this process may use only {permitted}"
+            )));
+        }
+        Ok(named) => named,
+        Err(()) if config.cpus == "inherit" => opener,
+        Err(()) => {
+            let near =
+                devices.iter().fold(Cpus::default(), |near, it| near.or(&Hardware::of(it).cpus));
+            return Ok(Affinity::automatic(Cpus::of_this_process(), &near, &opener));
+        }
+    };
+    Ok(Affinity { polling: cpus.clone(), helping: cpus })
+}
+
 fn random_u64() -> Result<u64> {
     crate::random().map(u64::from_ne_bytes)
 }
 
 impl BuiltIn {
     pub fn open(config: Config, mut bootstrap: Bootstrap<'_>) -> Result<Self> {
-        let (mut transport, mut addresses, is_split) = Self::meet(&config, &mut bootstrap, false)?;
-        if is_split {
-            drop(transport);
-            (transport, addresses, _) = Self::meet(&config, &mut bootstrap, true)?;
-        }
+        let mut lessons = Lessons::default();
+        // Each lesson is learnt once, so there are at most three rounds.
+        let (transport, addresses) = loop {
+            let (transport, addresses, learnt) = Self::meet(&config, &mut bootstrap, lessons)?;
+            if std::mem::replace(&mut lessons, learnt) == learnt {
+                break (transport, addresses);
+            }
+        };
         // Where no rank was cut off from the next, all can reach each other.
-        let must_probe = is_split || transport.contact.fabric.is_some();
+        let must_probe = lessons.needs_fabric || transport.contact.fabric.is_some();
         for (rank, address) in (0..).map(Rank).zip(addresses) {
             transport.add_route(rank, &address, must_probe)?;
         }
@@ -55,20 +82,20 @@ impl BuiltIn {
     /// Gathers where the ranks are, binds, and gathers their addresses. A rank that fails still
     /// takes part in the round that follows, so that the others hear of it.
     ///
-    /// It also says whether the ranks meant to share pages and have found that some cannot.
+    /// It also gives `lessons`, with what this round has added to them.
     fn meet(
         config: &Config,
         bootstrap: &mut Bootstrap<'_>,
-        needs_fabric: bool,
-    ) -> Result<(Self, Vec<Address>, bool)> {
+        mut lessons: Lessons,
+    ) -> Result<(Self, Vec<Address>, Lessons)> {
         let timeout = config.bootstrap_timeout;
-        let wiring = config.check().and_then(|()| Wiring::begin(config, needs_fabric));
+        let wiring = config.check().and_then(|()| Wiring::begin(config, lessons));
         let hello = wiring.as_ref().map(|wiring| wiring.hello.encode());
         let hellos = bootstrap.exchange(hello.as_deref().map_err(|&it| it.clone()), timeout)?;
         let mut wiring = wiring?;
 
         let opened = hellos.map(read_hellos).transpose().and_then(|job| {
-            let reason = wiring.finish(config, job.as_deref())?;
+            let reason = wiring.finish(config, bootstrap.rank(), job.as_deref())?;
             let is_cut_off = job.is_some_and(|job| wiring.is_cut_off(bootstrap.rank(), &job));
             Ok((Self::start(config.clone(), wiring, reason, bootstrap)?, is_cut_off))
         });
@@ -77,8 +104,11 @@ impl BuiltIn {
         });
         let all = bootstrap.exchange(mine.as_deref().map_err(|&it| it.clone()), timeout)?;
         let all = all.iter().flatten().map(|entry| entry.split_at(entry.len().min(1)));
-        let is_split = all.clone().any(|(is_cut_off, _)| is_cut_off == [1]);
-        Ok((opened?.0, all.map(|(_, address)| Address::from_bytes(address)).collect(), is_split))
+        lessons.needs_fabric |= all.clone().any(|(is_cut_off, _)| is_cut_off == [1]);
+        let addresses = Vec::from_iter(all.map(|(_, address)| Address::from_bytes(address)));
+        let providers = Vec::from_iter(addresses.iter().filter_map(Address::provider));
+        lessons.avoids_efa_direct |= ofi::mix_efa_fabrics(&providers);
+        Ok((opened?.0, addresses, lessons))
     }
 
     fn start(
@@ -95,13 +125,19 @@ impl BuiltIn {
             rank: rank.0,
             ranks,
             backend: config.backend.clone(),
-            provider: fabric.map(|fabric| fabric.provider.clone()),
+            provider: rails.clone().next().map(|traits| traits.provider.clone()),
             libfabric: fabric.map(|fabric| format!("{}.{}", fabric.version.0, fabric.version.1)),
             devices: rails.map(|traits| traits.device.clone()).collect(),
             reason,
         };
         let to_self = Route::in_order(secret, 0, vec![nics[0].name().to_vec()]);
-        let identity = Identity { rank, ranks, secret, seed: random_u64()? };
+        let identity = Identity {
+            rank,
+            ranks,
+            secret,
+            seed: random_u64()?,
+            affinity: affinity(&config, &info.devices)?,
+        };
         let token = Token(random_u64()?);
         let runtime = Runtime::start(config, identity, nics)?;
         let publisher = runtime
@@ -118,7 +154,7 @@ impl BuiltIn {
                 let message = "that is this rank's own number; give the peer another";
                 return (theirs == self.contact).then_some(()).ok_or(Error::invalid(message));
             }
-            let route = route(&self.contact, &theirs, rank, must_probe)?;
+            let route = route(&self.contact, &theirs, [Rank(self.info.rank), rank], must_probe)?;
             let token = Token(random_u64()?);
             self.runtime.command(|engine| engine.connect(rank, route, token))?
         };
@@ -185,11 +221,18 @@ impl Transport for BuiltIn {
     }
 
     fn allocate(&self, len: usize) -> Result<BatchMut> {
-        if self.contact.host.is_none() && self.publisher.registrars.pin_each_read() {
+        let pool = self.publisher.pool.upgrade();
+        if self.contact.host.is_none()
+            && pool.as_ref().is_some_and(|it| it.registrars().pin_each_read())
+        {
             self.runtime.check_process()?;
             return self.huge_pages.allocate(len);
         }
-        BatchMut::allocate(len, self.contact.host.is_some())
+        let batch = BatchMut::allocate(len, self.contact.host.is_some())?;
+        Ok(match pool.filter(|_| self.runtime.check_process().is_ok()) {
+            Some(pool) => batch.listed_in(&pool),
+            None => batch,
+        })
     }
 
     fn publish_with(&self, publication: Publication) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Which of a rank's NICs reach a given peer.
 
+use std::collections::BTreeSet;
+
 use crate::address::{Contact, FabricAddress, RailAddress};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::{self, Barred};
@@ -46,12 +48,12 @@ fn same_host<'a>(
     }
 }
 
-/// The best way from `ours` to `theirs`, which is `rank`. Unless it `must_probe`, a rank that seems
+/// The best way from `ours` to `theirs`, which have `ranks`. Unless it `must_probe`, a rank that seems
 /// to be on this host is taken to be within reach.
 pub(super) fn route(
     ours: &Contact,
     theirs: &Contact,
-    rank: Rank,
+    ranks @ [_, rank]: [Rank; 2],
     must_probe: bool,
 ) -> Result<Route> {
     let by = |rail, name: &[u8]| Ok(Route::in_order(theirs.secret, rail, vec![name.to_vec()]));
@@ -91,33 +93,84 @@ pub(super) fn route(
         place,
         name: their_fabric.rails[place].name.clone(),
     };
-    let rails = pair_rails(&our_fabric.rails, &their_fabric.rails).into_iter().map(pair).collect();
+    let rails =
+        pair_rails(&our_fabric.rails, &their_fabric.rails, ranks).into_iter().map(pair).collect();
     Ok(Route { secret: theirs.secret, rails })
 }
 
-/// Pairs rails in order. Where one side only lacks some of the other's devices, it pairs them by
-/// name, since each rail may be a network of its own.
-fn pair_rails(ours: &[RailAddress], theirs: &[RailAddress]) -> Vec<(usize, usize)> {
-    let fewest = ours.len().min(theirs.len());
-    let namesake = |rail: &RailAddress| theirs.iter().position(|it| it.device == rail.device);
-    let mut by_name: Vec<_> =
-        ours.iter().enumerate().filter_map(|(at, rail)| Some((at, namesake(rail)?))).collect();
+/// Pairs our rails with theirs, by index. The first pair carries the asks.
+///
+/// If the two have networks in common, only rails on one network are paired. Otherwise the networks
+/// are taken to be routed, or in the same order on both sides.
+fn pair_rails(
+    ours: &[RailAddress],
+    theirs: &[RailAddress],
+    ranks: [Rank; 2],
+) -> Vec<(usize, usize)> {
+    let networks = |rails: &[RailAddress]| BTreeSet::from_iter(rails.iter().map(|it| it.network));
+    let common = &networks(ours) & &networks(theirs);
+    let mut pairs = Vec::new();
+    for network in common.iter().map(Some).chain(common.is_empty().then_some(None)) {
+        let on_it = |rails: &[RailAddress]| {
+            let is_on_it = |&at: &usize| network.is_none_or(|it| *it == rails[at].network);
+            Vec::from_iter((0..rails.len()).filter(is_on_it))
+        };
+        pairs.extend(pair_among([ours, theirs], [on_it(ours), on_it(theirs)], ranks));
+    }
+    if ours[0].network != 0 {
+        // Every rail carries some peers' asks, and two ranks ask each other over one connection.
+        let first = (ranks[0].0 as usize + ranks[1].0 as usize) % pairs.len();
+        pairs.rotate_left(first);
+    }
+    pairs
+}
+
+/// Pairs the rails at these indices in order. Where one side only lacks some of the other's devices,
+/// it pairs them by name, since each rail may be a network of its own.
+fn pair_among(
+    [ours, theirs]: [&[RailAddress]; 2],
+    [mut our_indices, mut their_indices]: [Vec<usize>; 2],
+    [our_rank, their_rank]: [Rank; 2],
+) -> Vec<(usize, usize)> {
+    let fewest = our_indices.len().min(their_indices.len());
+    let namesake = |&at: &usize| {
+        Some((at, *their_indices.iter().find(|&&it| theirs[it].device == ours[at].device)?))
+    };
+    let mut by_name = Vec::from_iter(our_indices.iter().filter_map(namesake));
     // Several addresses of one interface have one name.
     by_name.dedup_by_key(|(_, place)| *place);
-    match ours.len() != theirs.len() && by_name.len() == fewest {
-        true => by_name,
-        false => (0..fewest).map(|at| (at, at)).collect(),
+    if our_indices.len() != their_indices.len() && by_name.len() == fewest {
+        return by_name;
     }
+    if our_indices.len() != their_indices.len() && ours[0].network != 0 {
+        // Ranks that have few rails each take a different run of one that has many.
+        let (many, rank) = match our_indices.len() == fewest {
+            true => (&mut their_indices, our_rank),
+            false => (&mut our_indices, their_rank),
+        };
+        let first = rank.0 as usize * fewest % many.len();
+        many.rotate_left(first);
+    }
+    our_indices.into_iter().zip(their_indices).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn pairs(ours: &str, theirs: &str) -> Vec<(usize, usize)> {
-        let rail = |device: &str| RailAddress { device: device.into(), name: Vec::new() };
+    /// Each word is a device, and a digit after it is the network of an RDMA device.
+    fn pairs_of(ours: &str, theirs: &str, ranks: [u32; 2]) -> Vec<(usize, usize)> {
+        let rail = |word: &str| {
+            let device = word.trim_end_matches(char::is_numeric);
+            let network = word[device.len()..].parse().unwrap_or(0);
+            RailAddress { device: device.into(), name: Vec::new(), network }
+        };
         let rails = |devices: &str| devices.split(' ').map(rail).collect::<Vec<_>>();
-        pair_rails(&rails(ours), &rails(theirs))
+        pair_rails(&rails(ours), &rails(theirs), ranks.map(Rank))
+    }
+
+    fn pairs(ours: &str, theirs: &str) -> Vec<(usize, usize)> {
+        pairs_of(ours, theirs, [0, 0])
     }
 
     #[test]
@@ -127,5 +180,21 @@ mod tests {
         assert_eq!(pairs("a b", "b a"), [(0, 0), (1, 1)]);
         assert_eq!(pairs("a b c", "x y"), [(0, 0), (1, 1)]);
         assert_eq!(pairs("lo lo lo", "lo lo"), [(0, 0), (1, 1)]);
+    }
+
+    #[test]
+    fn rdma_rails_pair_by_subnet_where_they_share_one() {
+        assert_eq!(pairs("a1 b2 c3", "a2 b1 c4"), [(0, 1), (1, 0)]);
+        assert_eq!(pairs("a1 b2", "a3 b4"), [(0, 0), (1, 1)]);
+    }
+
+    #[test]
+    fn peers_spread_over_an_rdma_ranks_rails() {
+        let few = |rank| pairs_of("x1", "a1 b1 c1", [rank, 0]);
+        assert_eq!([1, 2, 3].map(few), [[(0, 1)], [(0, 2)], [(0, 0)]]);
+        assert_eq!(pairs_of("a1 b1 c1", "x1", [0, 2]), [(2, 0)]);
+        let asks = |rank| pairs_of("a1 b1 c1", "a1 b1 c1", [rank, 0])[0];
+        assert_eq!([1, 2, 3].map(asks), [(1, 1), (2, 2), (0, 0)]);
+        assert_eq!(pairs_of("a b", "a b", [1, 0])[0], (0, 0), "tcp's first is its fastest");
     }
 }

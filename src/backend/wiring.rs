@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::key::Rank;
 use crate::local::LocalNic;
 use crate::nic::Nic;
-use crate::{host, ofi};
+use crate::{host, ofi, topology};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -48,20 +48,32 @@ pub(super) struct Hello {
     pub wants_fabric: bool,
     /// The name of its same-host NIC, or nothing.
     pub host: Vec<u8>,
+    /// The NUMA node that it is bound to.
+    pub node: Option<u32>,
     pub site: Site,
+}
+
+/// What an earlier round of the bootstrap has shown.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Lessons {
+    /// Ranks that meant to share pages cannot.
+    pub needs_fabric: bool,
+    /// Only some of the ranks have efa-direct.
+    pub avoids_efa_direct: bool,
 }
 
 impl Hello {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = vec![WIRE_VERSION, self.wants_fabric.into()];
-        out.short(&self.host).put(&self.site.encode());
+        out.short(&self.host).u32(self.node.unwrap_or(u32::MAX)).put(&self.site.encode());
         out
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader(bytes.strip_prefix(&[WIRE_VERSION])?);
         let (wants_fabric, host) = (reader.u8()? != 0, reader.short()?.to_vec());
-        Some(Self { wants_fabric, host, site: Site::decode(reader.0)? })
+        let node = Some(reader.u32()?).filter(|&node| node != u32::MAX);
+        Some(Self { wants_fabric, host, node, site: Site::decode(reader.0)? })
     }
 }
 
@@ -73,11 +85,12 @@ pub(super) struct Wiring {
     pub hello: Hello,
     /// Why `auto` has no same-host NIC.
     no_host: Option<Error>,
+    lessons: Lessons,
 }
 
 impl Wiring {
     /// Opens all but the fabric, which depends on where the other ranks are.
-    pub fn begin(config: &Config, needs_fabric: bool) -> Result<Self> {
+    pub fn begin(config: &Config, lessons: Lessons) -> Result<Self> {
         let (kind, site, local) = (Kind::of(config)?, Site::current(), LocalNic::open()?);
         let mut contact =
             Contact { secret: crate::random()?, host_id: site.host_id, ..Contact::default() };
@@ -93,14 +106,20 @@ impl Wiring {
                 Err(error) => return Err(error),
             }
         }
-        let wants_fabric = needs_fabric || kind == Kind::Fabric || !config.interface.is_empty();
-        let hello = Hello { wants_fabric, host: contact.host.clone().unwrap_or_default(), site };
-        Ok(Self { kind, nics, contact, hello, no_host })
+        let wants_fabric =
+            lessons.needs_fabric || kind == Kind::Fabric || !config.interface.is_empty();
+        let hello = Hello {
+            wants_fabric,
+            host: contact.host.clone().unwrap_or_default(),
+            node: topology::own_node(),
+            site,
+        };
+        Ok(Self { kind, nics, contact, hello, no_host, lessons })
     }
 
     /// Opens the fabric if it may be needed, and says why the NICs are what they are. `job` has
     /// every rank's hello, or is `None` if peers may join by hand from anywhere.
-    pub fn finish(&mut self, config: &Config, job: Option<&[Hello]>) -> Result<String> {
+    pub fn finish(&mut self, config: &Config, rank: Rank, job: Option<&[Hello]>) -> Result<String> {
         let (ours, others) = (self.hello.site.host_id, job.unwrap_or_default());
         let spans_hosts = !others.iter().all(|other| other.site.host_id.shares_loopback(ours));
         let obstacle = match &self.no_host {
@@ -123,9 +142,9 @@ impl Wiring {
             Some(error) => format!("no pages are shared ({error});"),
             None => "ranks on this host share pages where they may; for others,".into(),
         };
+        let surroundings = self.surroundings(rank, others);
         let mut open_fabric = || {
-            let sites = Vec::from_iter(others.iter().map(|other| other.site.clone()));
-            let fabric = ofi::open(config, spans_hosts, tcp_interfaces(&self.hello.site, &sites))?;
+            let fabric = ofi::open(config, &surroundings)?;
             self.nics.extend(fabric.nics);
             self.contact.fabric = Some(fabric.address);
             Ok::<_, Error>(fabric.reason)
@@ -149,6 +168,22 @@ impl Wiring {
                 }
             },
         })
+    }
+
+    fn surroundings(&self, rank: Rank, job: &[Hello]) -> ofi::Surroundings {
+        let mut surroundings = ofi::Surroundings::alone();
+        let sites = Vec::from_iter(job.iter().map(|other| other.site.clone()));
+        surroundings.tcp_interfaces = tcp_interfaces(&self.hello.site, &sites);
+        surroundings.avoids_efa_direct = self.lessons.avoids_efa_direct;
+        let is_here = |other: &&Hello| other.site.host_id.shares_loopback(self.hello.site.host_id);
+        let (here, elsewhere): (Vec<_>, Vec<_>) = job.iter().partition(is_here);
+        if !here.is_empty() {
+            surroundings.nodes = here.iter().map(|other| other.node).collect();
+            surroundings.local_rank = job.iter().take(rank.0 as usize).filter(is_here).count();
+        }
+        let networks = elsewhere.iter().flat_map(|other| other.site.networks());
+        surroundings.remote_networks = (!elsewhere.is_empty()).then(|| networks.collect());
+        surroundings
     }
 
     /// Whether this rank has no fabric, and is kept from the next rank's pages. If the ranks of a

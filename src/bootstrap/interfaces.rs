@@ -5,9 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::net::IpAddr;
 
-use if_addrs::IfAddr;
-
-use crate::address::HostId;
+use crate::address::{HostId, as_ipv6, subnet_id};
 use crate::codec::{Reader, Writer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os;
@@ -53,13 +51,10 @@ impl Site {
 
         let default_route = default_route();
         let interfaces = found.into_iter().take(MAX_LISTED).map(|found| {
-            let (address, prefix) = match &found.addr {
-                IfAddr::V4(v4) => (v4.ip.to_ipv6_mapped(), v4.prefixlen + 96),
-                IfAddr::V6(v6) => (v6.ip, v6.prefixlen),
-            };
+            let (address, prefix) = as_ipv6(&found);
             let speed = fs::read_to_string(format!("/sys/class/net/{}/speed", found.name));
             Interface {
-                address: address.into(),
+                address,
                 prefix,
                 speed: speed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0),
                 has_default_route: default_route.as_ref() == Some(&found.name),
@@ -67,6 +62,10 @@ impl Site {
             }
         });
         Self { host_id: HostId::current(), interfaces: interfaces.collect() }
+    }
+
+    pub fn networks(&self) -> impl Iterator<Item = u64> {
+        self.interfaces.iter().map(|it| subnet_id(it.address, it.prefix))
     }
 
     pub fn encode(&self) -> Vec<u8> {

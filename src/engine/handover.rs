@@ -23,6 +23,8 @@ use crate::os::{self, Doorbell};
 
 /// The polling thread stands by this long after a turn, since another often follows.
 const STAND_BY: Duration = Duration::from_micros(500);
+/// With the kernel's timer slack and the wake-up, a request then waits for under half a millisecond.
+const SHORT_NAP: Duration = Duration::from_micros(400);
 /// The longest that a poll waits for commands to take the lock first. They might never stop coming.
 const COURTESY: Duration = Duration::from_micros(50);
 
@@ -320,9 +322,11 @@ impl Handover {
         } else {
             lock.locked(|engine, watch| {
                 let now = os::uptime();
+                let idle = now.saturating_sub(active_at);
                 let wakes_at = match engine.arm(&mut descriptors) {
                     Sleep::UntilReadable => engine.due_at(),
-                    Sleep::Nap => engine.due_at().min(now + nap(now.saturating_sub(active_at))),
+                    Sleep::Nap => engine.due_at().min(now + nap(idle)),
+                    Sleep::ShortNap => engine.due_at().min(now + nap(idle).min(SHORT_NAP)),
                     Sleep::No => now,
                 };
                 watch.0 = Some(wakes_at);

@@ -9,6 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use crate::cpus::Cpus;
 use crate::memory::Leftover;
 use crate::{lock, os};
 
@@ -32,13 +33,13 @@ pub(super) struct Helpers {
 }
 
 impl Helpers {
-    pub fn new() -> Self {
+    pub fn new(cpus: &Cpus) -> Self {
         Self {
-            short_tasks: Threads::new("bt-task", 8, 8),
-            long_tasks: Threads::new("bt-long-task", 8, 8),
-            wakers: Threads::new("bt-wake", 4, 1024),
-            destructors: Threads::new("bt-drop", 4, 1024),
-            log: Threads::new("bt-log", 1, 1),
+            short_tasks: Threads::new("bt-task", 8, 8, cpus),
+            long_tasks: Threads::new("bt-long-task", 8, 8, cpus),
+            wakers: Threads::new("bt-wake", 4, 1024, cpus),
+            destructors: Threads::new("bt-drop", 4, 1024, cpus),
+            log: Threads::new("bt-log", 1, 1, cpus),
         }
     }
 
@@ -113,13 +114,21 @@ pub(super) struct Threads {
     usual: usize,
     /// How many there may be while jobs block.
     most: usize,
+    cpus: Cpus,
     state: Mutex<State>,
     has_job: Condvar,
 }
 
 impl Threads {
-    fn new(name: &'static str, usual: usize, most: usize) -> Arc<Self> {
-        Arc::new(Self { name, usual, most, state: Mutex::default(), has_job: Condvar::new() })
+    fn new(name: &'static str, usual: usize, most: usize, cpus: &Cpus) -> Arc<Self> {
+        Arc::new(Self {
+            name,
+            usual,
+            most,
+            cpus: cpus.clone(),
+            state: Mutex::default(),
+            has_job: Condvar::new(),
+        })
     }
 
     /// Runs `job` after the earlier ones of `client`, and in turn with those of other clients.
@@ -147,7 +156,12 @@ impl Threads {
         drop(state);
         for _ in 0..count {
             let this = self.clone();
-            if os::spawn(self.name, move || this.serve(IDLE_LIFE)).is_err() {
+            let serve = move || {
+                // If those CPUs have been taken away, any will do.
+                let _ = this.cpus.bind();
+                this.serve(IDLE_LIFE);
+            };
+            if os::spawn(self.name, serve).is_err() {
                 let mut state = lock(&self.state);
                 if state.threads > 1 {
                     state.threads -= 1;
@@ -208,7 +222,7 @@ mod tests {
     #[test]
     fn a_client_with_many_jobs_delays_another_by_one() {
         let (threads, (unblock, blocked), (report, order)) =
-            (Threads::new("test", 1, 1), channel::<()>(), channel());
+            (Threads::new("test", 1, 1, &Cpus::default()), channel::<()>(), channel());
         threads.run(1, move || _ = blocked.recv());
         for client in [1, 1, 1, 1, 2] {
             let report = report.clone();

@@ -29,6 +29,7 @@ use self::state::State;
 pub(crate) use self::task::{Done, Task};
 use crate::address::Secret;
 use crate::config::Config;
+use crate::cpus::Affinity;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Driver, FetchId, Resolver};
 use crate::key::{Key, Rank};
@@ -43,10 +44,13 @@ use crate::request::Request;
 use crate::stats::{RailStats, Stats};
 use crate::store::{Generation, Publisher, Removed, Store};
 
+/// If no read on a rail has begun or ended for this long, their owners have stopped.
+const STALLED_AFTER: Duration = Duration::from_millis(250);
+
 /// Tells real time, counted from any fixed moment.
 pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
 
-/// Who an engine is, apart from its NICs.
+/// Who and where an engine is, apart from its NICs.
 pub(crate) struct Identity {
     pub rank: Rank,
     /// The size of its job, if it is in one.
@@ -54,6 +58,7 @@ pub(crate) struct Identity {
     pub secret: Secret,
     /// Random. Generations are numbered from it.
     pub seed: u64,
+    pub affinity: Affinity,
 }
 
 pub(crate) struct Engine<N: Nic + ?Sized> {
@@ -84,7 +89,15 @@ impl<N: Nic + ?Sized> Engine<N> {
             let first = kin.clone().position(|is_kin| is_kin).unwrap_or_default();
             let group = first..first + kin.filter(|&is_kin| is_kin).count();
             let (traits, name) = (nic.traits().clone(), nic.name().to_vec());
-            Rail { traits, name, group, reads: 0, read_bytes: 0, failure: None }
+            Rail {
+                traits,
+                name,
+                group,
+                reads: 0,
+                read_at: Duration::ZERO,
+                read_bytes: 0,
+                failure: None,
+            }
         };
         let cx = Context {
             now: Default::default(),
@@ -95,12 +108,16 @@ impl<N: Nic + ?Sized> Engine<N> {
             rails: nics.iter().map(|nic| rail(nic)).collect(),
             outbox: Default::default(),
             ledger: Default::default(),
+            readable_pins: Default::default(),
             actions: Default::default(),
             shortest_lease: None,
             has_new_lease: false,
             last_id: 0,
         };
-        let pool = Pool::new(Registrars(nics.iter().map(|nic| nic.registrar()).collect()));
+        let pool = Pool::new(Registrars::new(
+            nics.iter().map(|nic| nic.registrar()),
+            identity.affinity.helping,
+        ));
         let state = State {
             clock,
             cx,
@@ -127,7 +144,7 @@ impl<N: Nic + ?Sized> Engine<N> {
     pub fn publisher(&self) -> Publisher {
         let reading = self.nics.iter().filter(|nic| nic.registrar().is_some());
         let inline = reading.map(|nic| nic.traits().inline).min().unwrap_or(usize::MAX);
-        Publisher { registrars: self.pool().registrars().clone(), inline }
+        Publisher { pool: Arc::downgrade(self.pool()), inline }
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
@@ -364,14 +381,26 @@ impl<N: Nic + ?Sized> Engine<N> {
 
     /// Prepares every NIC for the polling thread to sleep.
     pub fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
+        if self.must_poll() {
+            return Sleep::No;
+        }
         let working = self.nics.iter_mut().zip(&self.state.cx.rails);
         let working = working.filter(|(_, rail)| rail.failure.is_none());
         working.map(|(nic, _)| nic.arm(descriptors)).max().unwrap_or(Sleep::UntilReadable)
     }
 
-    /// Whether this rank is reading, or probably being read from.
+    /// Whether reads are under way that move only while we poll, and that cannot wake us.
+    fn must_poll(&self) -> bool {
+        let cx = &self.state.cx;
+        let is_reading =
+            |rail: &Rail| rail.reads > 0 && cx.now.awake - rail.read_at < STALLED_AFTER;
+        let mut polled = cx.rails.iter().filter(|rail| rail.traits.reads_need_polling);
+        polled.any(|rail| cx.readable_pins.exist() || is_reading(rail))
+    }
+
+    /// Whether this rank is reading, or may be being read from.
     pub fn is_moving_bytes(&self) -> bool {
-        self.state.requester.has_reads() || self.state.owner.is_being_read()
+        self.state.requester.has_reads() || self.state.cx.readable_pins.exist()
     }
 
     pub fn stats(&self) -> Stats {

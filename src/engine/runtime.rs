@@ -11,6 +11,7 @@ use super::handover::{EngineLock, Handover, Pollable, Watch};
 use super::helpers::Helpers;
 use super::{Engine, Identity, Task};
 use crate::config::Config;
+use crate::cpus::Affinity;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Driver, FetchId, Slot};
 use crate::fork::Origin;
@@ -55,6 +56,7 @@ pub(crate) struct Runtime {
 impl Runtime {
     pub fn start(config: Config, identity: Identity, nics: Vec<Box<dyn Nic>>) -> Result<Arc<Self>> {
         let (handover, lease) = (Handover::new()?, config.lease);
+        let Affinity { polling, helping } = identity.affinity.clone();
         let runtime = Arc::new_cyclic(|this: &Weak<Self>| {
             let engine = Engine::new(config, identity, nics, Box::new(os::uptime), this.clone());
             Self {
@@ -65,7 +67,7 @@ impl Runtime {
                 }),
                 handover,
                 finished: Condvar::new(),
-                helpers: Helpers::new(),
+                helpers: Helpers::new(&helping),
                 thread: Mutex::new(None),
                 trims: Mutex::default(),
                 blocked: Mutex::default(),
@@ -77,6 +79,8 @@ impl Runtime {
         os::at_exit(runtime.this.clone());
         let polled = runtime.clone();
         let thread = os::spawn("bt-poll", move || {
+            // If those CPUs have been taken away, any will do.
+            let _ = polling.bind();
             // An error has already reached every waiter.
             let _ = polled.handover.poll_until_stopped(&*polled, || polled.trim_for_callers());
         });

@@ -1,5 +1,6 @@
 //! Work that is too slow for the polling thread: registering, hashing, copying and unmapping.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::delivery::{Arrived, Delivered};
@@ -67,18 +68,19 @@ fn pack(
     inline: bool,
 ) -> Result<(PackMemory, u64)> {
     let extent = &generation.batch[pieces.extent.start as usize..pieces.extent.end as usize];
-    let pack = pool.filled(pieces.len as usize, |pack| {
+    let (len, sum) = (pieces.len as usize, Cell::new(0));
+    let fill = |pack: &mut [u8]| {
         pieces.gather(extent, 0, pack);
-        Ok(())
-    })?;
-    let sum = wants_checksum.then(|| checksum(&pack, || true)).flatten().unwrap_or_default();
-    let memory = match inline {
-        true => PackMemory::Inline(pack),
-        false => {
-            PackMemory::Exposed(Arc::new(Deferred::new(Exposed::new(pack, pool.registrars())?)))
-        }
+        sum.set(wants_checksum.then(|| checksum(pack, || true)).flatten().unwrap_or_default());
     };
-    Ok((memory, sum))
+    let memory = match inline {
+        true => PackMemory::Inline(pool.filled(len, |pack| {
+            fill(pack);
+            Ok(())
+        })?),
+        false => PackMemory::Exposed(Arc::new(Deferred::new(Exposed::filled(pool, len, fill)?))),
+    };
+    Ok((memory, sum.get()))
 }
 
 fn serve(pool: &Arc<Pool>, service: Service) -> Option<Served> {

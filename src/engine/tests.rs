@@ -55,7 +55,13 @@ fn a_failure_of_the_polling_thread_fails_every_waiter() {
         let is_due = Arc::new(AtomicBool::new(false));
         let nic = Doomed { inner: LocalNic::open().unwrap(), is_due: is_due.clone(), failure };
         let route = Route::in_order([1; 16], 0, vec![nic.name().to_vec()]);
-        let identity = Identity { rank: Rank(0), ranks: None, secret: [1; 16], seed: 0 };
+        let identity = Identity {
+            rank: Rank(0),
+            ranks: None,
+            secret: [1; 16],
+            seed: 0,
+            affinity: Default::default(),
+        };
         let runtime = Runtime::start(Config::default(), identity, vec![Box::new(nic)]).unwrap();
         runtime.command(|engine| engine.connect(Rank(0), route, Token(1))).unwrap().unwrap();
 

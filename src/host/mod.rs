@@ -136,6 +136,8 @@ impl HostNic {
                 max_read: MAX_CHUNK_LEN,
                 window: 3..=3,
                 max_reads: 1024,
+                reads_need_polling: false,
+                has_equal_rails: false,
                 after_lapse: AfterLapse::Free,
                 sharing: Sharing::Files,
                 has_ports: false,

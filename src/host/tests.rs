@@ -39,7 +39,11 @@ impl End {
     }
 
     fn expose(&self, batch: Batch) -> (Remote, Exposed) {
-        let exposed = Exposed::new(batch, &Registrars([self.nic.registrar()].into())).unwrap();
+        let exposed = Exposed::new(
+            batch,
+            &Pool::new(Registrars::new([self.nic.registrar()], Default::default())),
+        )
+        .unwrap();
         (exposed.remote(0).unwrap(), exposed)
     }
 

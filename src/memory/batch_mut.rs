@@ -4,11 +4,12 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::{fmt, io, slice};
 
+use super::allocations::Listing;
 use super::batch::Storage;
 use super::huge_pages::HugePagePart;
 use super::mapping::{Mapping, check_len};
 use super::shared::{SealedFile, UnsealedFile};
-use super::{ALIGN, Batch, Meta, headroom};
+use super::{ALIGN, Batch, Meta, Pool, headroom};
 use crate::error::Result;
 
 /// From this length a batch has pages of its own, which return to the system with it.
@@ -28,6 +29,8 @@ enum Memory {
 /// 64-byte aligned memory to fill in place and then publish. After a fork, parent and child each
 /// have their own.
 pub struct BatchMut {
+    // Declared first, so deregistered before the memory goes.
+    listing: Option<Listing>,
     memory: Memory,
     len: usize,
     shareable: bool,
@@ -58,24 +61,35 @@ impl BatchMut {
             },
             _ => Memory::Mapped(Mapping::anonymous(len)?),
         };
-        Ok(Self { memory, len, shareable })
+        Ok(Self { listing: None, memory, len, shareable })
+    }
+
+    /// Has fetches into this memory register it only once, until it is resized or frozen.
+    pub(crate) fn listed_in(mut self, pool: &Pool) -> Self {
+        if matches!(self.memory, Memory::Mapped(_) | Memory::Shared(_))
+            && pool.registrars().register_landings()
+        {
+            self.listing = Some(pool.allocations.list(&self));
+        }
+        self
     }
 
     /// `len` is within the part.
     pub(super) fn in_huge_page(part: HugePagePart, len: usize) -> Self {
         assert!(len <= part.mapping.len());
-        Self { memory: Memory::HugePagePart(part), len, shareable: false }
+        Self { listing: None, memory: Memory::HugePagePart(part), len, shareable: false }
     }
 
     /// # Safety
     /// The bytes must be aligned and writable, and nothing else may see them.
     pub(super) unsafe fn from_unique(batch: Batch) -> Self {
-        Self { len: batch.len(), memory: Memory::Unique(batch), shareable: false }
+        Self { listing: None, len: batch.len(), memory: Memory::Unique(batch), shareable: false }
     }
 
     /// Shortens the batch, or extends it with zeros. A long batch is not copied.
     pub fn resize(&mut self, len: usize) -> Result<()> {
         check_len(len)?;
+        self.listing.take_if(|_| len != self.len);
         let wants_file = self.shareable && len >= SHARED_FROM;
         let is_done = match &mut self.memory {
             _ if len == self.len => true,
@@ -107,6 +121,7 @@ impl BatchMut {
 
     /// Makes the batch immutable. Publishing does this for you.
     pub fn freeze(mut self) -> Batch {
+        self.listing = None;
         let (start, len) = (NonNull::from(&mut *self).cast(), self.len);
         // SAFETY: the bytes stay in place when their owner moves, and the only writer is consumed.
         let frozen = |storage| unsafe { Batch::new(start, len, storage) };
@@ -140,6 +155,7 @@ impl BatchMut {
     ///
     /// Pages that can be shared on this host are not copied the first time.
     pub fn snapshot(&mut self) -> Result<Batch> {
+        self.listing = None;
         let sealed = match &mut self.memory {
             Memory::Shared(file) => file.seal_apart(),
             _ => None,

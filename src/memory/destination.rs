@@ -4,8 +4,9 @@ use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-use super::Region;
+use super::Regions;
 use super::claims::Claim;
 use super::deferred::Deferred;
 use super::mapping::no_memory;
@@ -36,7 +37,7 @@ pub(super) struct Segment {
 /// The value that the caller handed over.
 pub(crate) struct Buffers {
     /// Deregistering is slow, so it waits for whoever takes the value back or drops it.
-    regions: Vec<Vec<Option<Region>>>,
+    regions: Vec<Arc<Regions>>,
     /// From a box. A `Box` would claim the memory for itself each time that it moved.
     owner: NonNull<dyn Any + Send>,
     /// How many bytes at the start the fetch has filled, once it has.
@@ -164,7 +165,7 @@ impl Destination {
     }
 
     /// Keeps registrations of the segments until the buffers are back with the caller.
-    pub(super) fn keep_regions(&mut self, regions: Vec<Option<Region>>) {
+    pub(super) fn keep_regions(&mut self, regions: Arc<Regions>) {
         self.held().regions.push(regions);
     }
 

@@ -10,9 +10,13 @@ use std::sync::{Arc, Mutex};
 
 use super::batch::Storage;
 use super::pool::Pooled;
-use super::{Batch, BatchMut, Destination, Pool, Region};
+use super::{Batch, BatchMut, Destination, Pool, Regions};
 use crate::error::Result;
 use crate::lock;
+
+/// A copy to a destination needs its memory only for a moment, so it pays for this many times as
+/// many bytes as the copy of a published batch.
+const COPIES_PER_COST: usize = 8;
 
 /// A part of the result that is contiguous in memory. It ends where the next begins.
 struct Area {
@@ -23,10 +27,8 @@ struct Area {
 }
 
 impl Area {
-    fn new(offset: usize, start: NonNull<u8>, regions: &[Option<Region>]) -> Self {
-        let registered = regions.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-        let descriptor = |region: &Option<Region>| region.as_ref().map_or(0, |it| it.descriptor);
-        Self { offset, start, descriptors: regions[..registered].iter().map(descriptor).collect() }
+    fn new(offset: usize, start: NonNull<u8>, regions: &Regions) -> Self {
+        Self { offset, start, descriptors: regions.descriptors() }
     }
 }
 
@@ -99,7 +101,8 @@ impl Landing {
     /// The first `len` bytes of the caller's buffers. Slow if a rail registers them.
     ///
     /// Where there are several, those under `copied_below` bytes are not worth a read and a
-    /// registration each. Their bytes land together in a buffer from the pool.
+    /// registration each. Their bytes land together in a buffer from the pool. Where registering
+    /// is costly, so do all those of a short result.
     pub fn in_destination(
         pool: &Arc<Pool>,
         mut destination: Destination,
@@ -107,7 +110,20 @@ impl Landing {
         copied_below: usize,
     ) -> Result<Self> {
         destination.forget_regions();
-        let copied_below = if destination.buffer_count() == 1 { 0 } else { copied_below };
+        let registrars = pool.registrars();
+        let allocated = |memory| match registrars.register_landings() {
+            // SAFETY: the destination drops the regions before it gives the memory back.
+            true => unsafe { pool.allocations.regions(registrars, memory) },
+            false => None,
+        };
+        let is_copy_cheaper =
+            registrars.cost().is_some_and(|it| len <= COPIES_PER_COST * it.copies_up_to)
+                && destination.segments(0..len).any(|segment| allocated(segment.memory).is_none());
+        let copied_below = match destination.buffer_count() {
+            _ if is_copy_cheaper => usize::MAX,
+            1 => 0,
+            _ => copied_below,
+        };
         let lens = destination.segments(0..len).map(|segment| segment.memory.len());
         let pooled_len = lens.filter(|&len| len < copied_below).sum();
         let pooled = (pooled_len > 0).then(|| pool.take(pooled_len)).transpose()?;
@@ -118,7 +134,10 @@ impl Landing {
             let is_short = segment.memory.len() < copied_below;
             if !is_short {
                 // SAFETY: the memory is writable, and the destination drops the regions first.
-                let regions = unsafe { pool.registrars().landing(segment.memory) }?;
+                let register =
+                    || pool.making_room(|| unsafe { registrars.landing(segment.memory) });
+                let regions =
+                    allocated(segment.memory).map_or_else(|| register().map(Arc::new), Ok)?;
                 areas.push(Area::new(segment.offset, segment.memory.cast(), &regions));
                 registered.push(regions);
             } else if let Some(buffer) = pooled.as_ref().map(Pooled::buffer).filter(|_| !was_short)

@@ -1,13 +1,15 @@
-//! Receive buffers, kept warm and registered between fetches.
+//! Memory that is kept warm and registered between fetches: receive buffers, above all.
 
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use super::allocations::Allocations;
+use super::arena::{Arena, Slot};
 use super::deferred::Deferred;
 use super::mapping::Mapping;
-use super::{Region, Registrars};
+use super::{Regions, Registrars};
 use crate::error::Result;
 use crate::fork::Origin;
 use crate::lock;
@@ -19,7 +21,7 @@ const MAX_IDLE: usize = 1024;
 
 pub(super) struct Buffer {
     // Declared first, so deregistered before the pages go.
-    pub regions: Vec<Option<Region>>,
+    pub regions: Regions,
     pub mapping: Mapping,
 }
 
@@ -53,12 +55,15 @@ impl State {
 pub(crate) struct Pool {
     registrars: Registrars,
     state: Mutex<State>,
+    arena: Arena,
+    pub(super) allocations: Allocations,
     origin: Origin,
 }
 
 impl Pool {
     pub fn new(registrars: Registrars) -> Arc<Self> {
-        Arc::new(Self { registrars, state: Mutex::default(), origin: Origin::here() })
+        let (state, arena, allocations) = Default::default();
+        Arc::new(Self { registrars, state, arena, allocations, origin: Origin::here() })
     }
 
     pub fn registrars(&self) -> &Registrars {
@@ -83,14 +88,25 @@ impl Pool {
             used + state.idle_bytes > state.peak_bytes.max(used) + SLACK
         });
         drop(evicted);
-        let buffer = self.register(len).or_else(|_| {
-            // Idle buffers count against the locked-memory limit too.
+        let buffer = self.making_room(|| self.register(len))?;
+        Ok(self.lend(&mut lock(&self.state), Deferred::new(buffer), len))
+    }
+
+    /// If `register` fails, tries it again without what is idle, which counts as locked memory too.
+    pub(super) fn making_room<T>(&self, mut register: impl FnMut() -> Result<T>) -> Result<T> {
+        register().or_else(|_| {
             let evicted = lock(&self.state).evict(|_, _| true);
             // Now, even under the engine's lock, or the second try has no more room.
             evicted.into_iter().for_each(|buffer| drop(buffer.into_inner()));
-            self.register(len)
-        })?;
-        Ok(self.lend(&mut lock(&self.state), Deferred::new(buffer), len))
+            self.arena.shrink(None, Duration::ZERO);
+            self.allocations.deregister();
+            register()
+        })
+    }
+
+    /// See [`Arena::filled`].
+    pub(super) fn slot(&self, len: usize, fill: impl Fn(&mut [u8])) -> Result<Slot> {
+        self.making_room(|| self.arena.filled(&self.registrars, len, &fill))
     }
 
     /// A used buffer if one fits, and otherwise a new one.
@@ -116,6 +132,7 @@ impl Pool {
 
     /// Moves the pool's clock to `age`, and frees the buffers unused for `limit`.
     pub fn shrink(&self, age: Duration, limit: Duration) {
+        self.arena.shrink(Some(age), limit);
         let mut state = lock(&self.state);
         state.age = age;
         let evicted = state.evict(|_, since| age.saturating_sub(since) >= limit);
@@ -127,6 +144,8 @@ impl Pool {
 
     /// Frees every idle buffer now, and each buffer in use when it is dropped.
     pub fn clear(&self) {
+        self.arena.shrink(None, Duration::ZERO);
+        self.allocations.deregister();
         let mut state = lock(&self.state);
         let _evicted = state.evict(|_, _| true);
         state.peak_bytes = state.used_bytes;
@@ -135,7 +154,7 @@ impl Pool {
     }
 
     pub fn idle_bytes(&self) -> u64 {
-        lock(&self.state).idle_bytes as u64
+        (self.arena.idle_bytes() + lock(&self.state).idle_bytes) as u64
     }
 }
 

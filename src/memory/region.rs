@@ -1,11 +1,16 @@
 //! Registration: telling a NIC about memory.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use super::Batch;
+use crate::cpus::Cpus;
 use crate::error::Result;
+use crate::fork::Origin;
+use crate::{lock, os};
+
+/// The most threads that register one piece of memory.
+const MOST_THREADS: usize = 16;
 
 /// Where a reader finds a byte: its address as the provider counts, and the memory key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,6 +39,11 @@ pub(crate) trait Registrar: Send + Sync {
     /// Whether reads can land only in memory from [`landing`](Self::landing).
     fn registers_landings(&self) -> bool;
 
+    /// `None` if registering costs little.
+    fn cost(&self) -> Option<Cost> {
+        None
+    }
+
     /// Whether every read pins the batch's pages anew.
     fn pins_each_read(&self) -> bool {
         false
@@ -46,72 +56,130 @@ pub(crate) trait Registrar: Send + Sync {
     unsafe fn landing(&self, memory: NonNull<[u8]>) -> Result<Region>;
 }
 
+/// What it means that a NIC registers by pinning pages and calling its device.
+#[derive(Clone, Copy)]
+pub(crate) struct Cost {
+    /// For this many bytes, a copy is cheaper.
+    pub copies_up_to: usize,
+    /// Whether it pays to register on several rails at once.
+    pub is_parallel: bool,
+}
+
 /// One entry per rail. A rail that never reads has no registrar.
 #[derive(Clone, Default)]
-pub(crate) struct Registrars(pub Arc<[Option<Arc<dyn Registrar>>]>);
+pub(crate) struct Registrars {
+    rails: Arc<[Option<Arc<dyn Registrar>>]>,
+    /// Where the threads run that register in parallel.
+    cpus: Cpus,
+}
+
+/// The registrations of one piece of memory, by rail.
+#[derive(Default)]
+pub(crate) struct Regions {
+    rails: Vec<Option<Region>>,
+    /// Set if they are closed in parallel.
+    parallel: Option<(Cpus, Origin)>,
+}
+
+/// Memory to register, which each rail's thread only passes on.
+struct Shared(NonNull<[u8]>);
+
+// SAFETY: nothing reads or writes through it.
+unsafe impl Sync for Shared {}
+
+impl Shared {
+    fn get(&self) -> NonNull<[u8]> {
+        self.0
+    }
+}
+
+/// Calls `work` for each item, on this thread and as many more as start.
+fn in_parallel<T: Send>(cpus: &Cpus, items: Vec<T>, work: impl Fn(T) + Sync) {
+    let (count, items) = (items.len().min(MOST_THREADS), Mutex::new(items.into_iter()));
+    let next = || lock(&items).next();
+    let drain = || std::iter::from_fn(next).for_each(&work);
+    std::thread::scope(|scope| {
+        for _ in (1..count).take_while(|_| lock(&items).len() > 1) {
+            let _ = os::spawn_in(scope, "bt-register", || (cpus.bind(), drain()));
+        }
+        drain();
+    });
+}
 
 impl Registrars {
+    pub fn new(rails: impl IntoIterator<Item = Option<Arc<dyn Registrar>>>, cpus: Cpus) -> Self {
+        Self { rails: rails.into_iter().collect(), cpus }
+    }
+
     pub fn register_landings(&self) -> bool {
-        self.0.iter().flatten().any(|registrar| registrar.registers_landings())
+        self.rails.iter().flatten().any(|registrar| registrar.registers_landings())
     }
 
     pub fn pin_each_read(&self) -> bool {
-        self.0.iter().flatten().any(|registrar| registrar.pins_each_read())
+        self.rails.iter().flatten().any(|registrar| registrar.pins_each_read())
+    }
+
+    /// `None` unless some rail's registrations are costly.
+    pub fn cost(&self) -> Option<Cost> {
+        self.rails.iter().flatten().find_map(|registrar| registrar.cost())
+    }
+
+    /// # Safety
+    /// As for [`Registrar::expose`].
+    pub(super) unsafe fn expose(
+        &self,
+        batch: &Batch,
+        is_needed: impl Fn(&dyn Registrar) -> bool,
+    ) -> Result<Regions> {
+        // SAFETY: passed on from the caller.
+        self.register(is_needed, |registrar| unsafe { registrar.expose(batch) })
     }
 
     /// # Safety
     /// As for [`Registrar::landing`].
-    pub(super) unsafe fn landing(&self, memory: NonNull<[u8]>) -> Result<Vec<Option<Region>>> {
-        let register = |registrar: &Option<Arc<dyn Registrar>>| {
-            let registrar = registrar.as_ref().filter(|registrar| registrar.registers_landings());
-            // SAFETY: passed on from the caller.
-            registrar.map(|registrar| unsafe { registrar.landing(memory) }).transpose()
-        };
-        self.0.iter().map(register).collect()
+    pub(super) unsafe fn landing(&self, memory: NonNull<[u8]>) -> Result<Regions> {
+        let memory = Shared(memory);
+        // SAFETY: passed on from the caller.
+        self.register(|it| it.registers_landings(), |it| unsafe { it.landing(memory.get()) })
+    }
+
+    fn register(
+        &self,
+        is_needed: impl Fn(&dyn Registrar) -> bool,
+        register: impl Fn(&dyn Registrar) -> Result<Region> + Sync,
+    ) -> Result<Regions> {
+        let needed = self.rails.iter().map(|rail| rail.as_deref().filter(|&it| is_needed(it)));
+        let is_slow = |it: &&dyn Registrar| it.cost().is_some_and(|cost| cost.is_parallel);
+        if needed.clone().flatten().filter(is_slow).count() < 2 {
+            let rails =
+                needed.map(|rail| rail.map(&register).transpose()).collect::<Result<_>>()?;
+            return Ok(Regions { rails, parallel: None });
+        }
+        let mut results = Vec::from_iter(self.rails.iter().map(|_| None));
+        let jobs = needed.zip(&mut results).filter_map(|(rail, result)| Some((rail?, result)));
+        in_parallel(&self.cpus, jobs.collect(), |(rail, result)| *result = Some(register(rail)));
+        let rails = results.into_iter().map(Option::transpose).collect::<Result<_>>()?;
+        Ok(Regions { rails, parallel: Some((self.cpus.clone(), Origin::here())) })
     }
 }
 
-/// A batch that peers can read on every rail.
-pub(crate) struct Exposed {
-    // Declared first, so deregistered before the batch is freed.
-    regions: Vec<Option<Region>>,
-    batch: Batch,
-    discarded: AtomicBool,
-}
-
-impl Exposed {
-    pub fn new(batch: Batch, registrars: &Registrars) -> Result<Self> {
-        let expose = |registrar: &Option<Arc<dyn Registrar>>| {
-            // SAFETY: the regions are dropped before the batch, here on failure and later by `Self`.
-            registrar.as_ref().map(|registrar| unsafe { registrar.expose(&batch) }).transpose()
-        };
-        let regions = registrars.0.iter().map(expose).collect::<Result<_>>()?;
-        Ok(Self { regions, batch, discarded: AtomicBool::new(false) })
-    }
-
+impl Regions {
     pub fn remote(&self, rail: usize) -> Option<Remote> {
-        self.regions.get(rail)?.as_ref().map(|region| region.remote)
+        self.rails.get(rail)?.as_ref().map(|region| region.remote)
     }
 
-    pub fn len(&self) -> usize {
-        self.batch.len()
+    /// By rail, and 0 where there is none. Those at the end are left out.
+    pub(super) fn descriptors(&self) -> Vec<usize> {
+        let registered = self.rails.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        let descriptor = |region: &Option<Region>| region.as_ref().map_or(0, |it| it.descriptor);
+        self.rails[..registered].iter().map(descriptor).collect()
     }
+}
 
-    /// Whether nothing but this value, which lends the bytes to no one, still refers to them.
-    pub fn is_unused(&self) -> bool {
-        self.batch.is_unique()
-    }
-
-    pub fn can_discard(&self) -> bool {
-        self.is_unused() && !self.discarded.load(Ordering::Relaxed)
-    }
-
-    /// Frees the pages of a batch that a NIC may still be sending to a reader who lost its pin.
-    pub fn discard(&self) {
-        if self.batch.is_unique() && !self.discarded.swap(true, Ordering::AcqRel) {
-            // SAFETY: ours is the only handle, and `Exposed` gives it to no one. The same-host NIC
-            // can still make one from its weak handle, but only to pass the range to the kernel.
-            unsafe { self.batch.discard() }
+impl Drop for Regions {
+    fn drop(&mut self) {
+        if let Some((cpus, _)) = self.parallel.as_ref().filter(|(_, origin)| origin.is_here()) {
+            in_parallel(cpus, self.rails.drain(..).flatten().collect(), drop);
         }
     }
 }

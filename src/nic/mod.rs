@@ -62,6 +62,10 @@ pub(crate) struct Traits {
     pub window: std::ops::RangeInclusive<u32>,
     /// Reads in flight over all peers.
     pub max_reads: usize,
+    /// Whether a read moves only while both ends poll, and wakes neither.
+    pub reads_need_polling: bool,
+    /// Whether the provider's rails are equally fast, so that even a short fetch gains from many.
+    pub has_equal_rails: bool,
     pub after_lapse: AfterLapse,
     pub sharing: Sharing,
     /// Whether endpoint names are socket addresses.
@@ -132,6 +136,8 @@ pub(crate) enum Sleep {
     UntilReadable,
     /// Briefly: it has no descriptor to rely on.
     Nap,
+    /// More briefly still: the same, on a network whose users count microseconds.
+    ShortNap,
     /// Not at all: poll again.
     No,
 }

@@ -4,6 +4,7 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::{fmt, io};
 
+use super::memlock::Memlock;
 use crate::memory::Remote;
 
 /// libfabric's major and minor version.
@@ -62,6 +63,8 @@ pub(crate) struct Attributes {
     /// How many regions the domain is made for, or 0 if it does not say.
     pub mr_count: usize,
     pub max_msg_size: usize,
+    /// The longest message, where that is shorter than the longest read.
+    pub max_packet: usize,
     pub inject_size: usize,
     pub tx_size: usize,
     pub rx_size: usize,
@@ -70,8 +73,8 @@ pub(crate) struct Attributes {
     pub emulated_reads: bool,
     /// The completion queue's descriptor.
     pub wait_fd: Option<RawFd>,
-    /// The limit on locked memory, or `None` if none applies.
-    pub memlock: Option<u64>,
+    /// `None` if no limit applies.
+    pub memlock: Option<Memlock>,
 }
 
 /// The address of an operation's `fi_context2`, which is the provider's until the completion.
@@ -144,7 +147,7 @@ pub(crate) trait Domain: Send + Sync + 'static {
 
 /// An enabled `FI_EP_RDM` endpoint, with its address vector and completion queue.
 ///
-/// Every message has tag 0, and every receive matches any tag and sender.
+/// Every message has tag 0, or none where the provider has no tags, and every receive matches any.
 ///
 /// # Safety of the operations
 /// The address is in the vector. The buffer and the context stay valid, and untouched, until the

@@ -4,16 +4,27 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use libfabric_sys::Library;
 
+use super::names::infiniband_network;
 use super::providers::{Medium, Naming, Provider};
 use super::real::{Info, version};
+use crate::address::{network_id, network_of};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::MAX_RAILS;
+use crate::topology::Hardware;
 
 /// One rail, not yet open.
 pub(super) struct Device {
     pub name: String,
     pub ip: Option<IpAddr>,
+    /// See [`RailAddress::network`](crate::address::RailAddress::network).
+    pub network: u64,
+    pub hardware: Hardware,
     pub info: Info,
+}
+
+impl Device {
+    fn new(name: String, ip: Option<IpAddr>, info: Info) -> Self {
+        Self { hardware: Hardware::of(&name), name, ip, network: 0, info }
+    }
 }
 
 pub(super) fn unavailable(message: impl Into<String>) -> Error {
@@ -82,7 +93,6 @@ impl Search<'_> {
         };
         let mut seen = std::collections::BTreeSet::new();
         devices.retain(|device| seen.insert((device.name.clone(), device.ip)));
-        devices.truncate(MAX_RAILS);
         if devices.is_empty() {
             Err(self.absent("no interface has an address"))
         } else {
@@ -108,7 +118,7 @@ impl Search<'_> {
         let on_device = |info: &Info| self.provider.medium != Medium::Rdma || info.device() == name;
         let info = infos.into_iter().find(|info| info.source().is_some() && on_device(info));
         let info = info.ok_or_else(|| self.absent(&format!("{ip} on {name} cannot be used")))?;
-        Ok(Device { name, ip: Some(ip), info })
+        Ok(Device::new(name, Some(ip), info))
     }
 
     fn shared_memory(&self) -> Result<Device> {
@@ -120,21 +130,28 @@ impl Search<'_> {
         let info = self.query(None)?.into_iter().next();
         let info =
             info.ok_or_else(|| self.absent("/dev/shm has less than 16 MiB free per core"))?;
-        Ok(Device { name: "shm".into(), ip: None, info })
+        Ok(Device::new("shm".into(), None, info))
     }
 
     fn rdma(&self, wanted: &[String]) -> Result<Vec<Device>> {
         let has_ip = self.provider.naming == Naming::Socket;
-        let describe = |info: Info| Device {
-            name: info.device(),
-            ip: info.source().map(|source| source.ip()),
-            info,
+        let interfaces = crate::os::interfaces().unwrap_or_default();
+        let describe = |info: Info| {
+            let ip = info.source().map(|source| source.ip());
+            let interface = interfaces.iter().find(|it| Some(it.ip()) == ip);
+            let native = infiniband_network(info.source_name()).filter(|_| has_ip);
+            let network = interface.map(network_of).or(native.map(|it| network_id(&it)));
+            let network = network.unwrap_or_else(|| network_id(&[]));
+            Device { network, ..Device::new(info.device(), ip, info) }
         };
         let mut all: Vec<_> = self.query(None)?.into_iter().map(describe).collect();
-        all.retain(|device| !has_ip || device.ip.and_then(preference).is_some());
-        all.sort_by_key(|device| (device.name.clone(), device.ip.and_then(preference)));
+        let is_native = |it: &Device| {
+            it.hardware.is_infiniband && infiniband_network(it.info.source_name()).is_some()
+        };
+        all.retain(|it| !has_ip || it.ip.and_then(preference).is_some() || is_native(it));
+        all.sort_by_key(|it| (it.name.clone(), it.ip.is_none(), it.ip.and_then(preference)));
         if all.is_empty() {
-            let with = if has_ip { " with an IP address" } else { "" };
+            let with = if has_ip { " with an IP address or on InfiniBand" } else { "" };
             return Err(self.absent(&format!("this host has no active device{with} for it")));
         }
         let mut names: Vec<_> = all.iter().map(|device| device.name.clone()).collect();
@@ -143,7 +160,8 @@ impl Search<'_> {
         let mut chosen: Vec<Device> = Vec::new();
         for wanted in if wanted.is_empty() { &names } else { wanted } {
             let ip = resolve(wanted).ok().map(|(_, ip)| ip);
-            let matches = |device: &Device| device.name == *wanted || (has_ip && device.ip == ip);
+            let matches =
+                |device: &Device| device.name == *wanted || (ip.is_some() && device.ip == ip);
             if chosen.iter().any(matches) {
                 continue;
             }
@@ -154,7 +172,9 @@ impl Search<'_> {
                 ))
             })?);
             chosen.push(match device.ip {
-                Some(ip) if self.port != 0 => self.bind(device.name, ip)?,
+                Some(ip) if self.port != 0 => {
+                    Device { network: device.network, ..self.bind(device.name, ip)? }
+                }
                 _ => device,
             });
         }

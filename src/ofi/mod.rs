@@ -9,6 +9,7 @@ pub(crate) mod calls;
 pub(crate) mod providers;
 
 mod keys;
+pub(crate) mod memlock;
 mod names;
 mod operations;
 mod packets;
@@ -21,12 +22,14 @@ mod real;
 
 mod choose;
 mod devices;
+mod rdma;
+mod share;
 mod shm;
 pub mod survey;
 
 #[cfg(test)]
 mod tests;
 
-pub(crate) use choose::open;
+pub(crate) use choose::{Surroundings, open};
 pub(crate) use nic::FabricNic;
-pub(crate) use providers::check_compatible;
+pub(crate) use providers::{check_compatible, mix_efa_fabrics};

@@ -10,7 +10,7 @@ use super::keys::Seed;
 use super::operations::Operations;
 use super::packets::{Outgoing, ReceiveBuffers, SendBuffers};
 use super::peers::{Budget, Peers};
-use super::providers::{Medium, Naming, Provider, Teardown};
+use super::providers::{Medium, Naming, Provider, Teardown, Waking};
 use super::registry::Registry;
 use crate::address::socket_address;
 use crate::error::{Error, ErrorKind, Result};
@@ -71,8 +71,9 @@ impl<E: Endpoint> FabricNic<E> {
     /// `seed` is the NIC's only randomness.
     pub fn new(endpoint: E, provider: Provider, seed: Seed) -> Result<Self> {
         let attributes = endpoint.attributes();
-        let Some(room) = attributes.max_msg_size.checked_sub(PACKET_OVERHEAD) else {
-            let message = format!("messages of {} bytes are too short", attributes.max_msg_size);
+        let longest = attributes.max_packet.min(attributes.max_msg_size);
+        let Some(room) = longest.checked_sub(PACKET_OVERHEAD) else {
+            let message = format!("messages of {longest} bytes are too short");
             return Err(Error::new(ErrorKind::Unavailable, message));
         };
         let inline = provider.inline.min(room);
@@ -113,6 +114,8 @@ impl<E: Endpoint> FabricNic<E> {
             max_read,
             window: window(provider.window.start())..=window(provider.window.end()),
             max_reads: reads.total,
+            reads_need_polling: attributes.emulated_reads,
+            has_equal_rails: provider.medium == Medium::Rdma,
             after_lapse: match attributes.emulated_reads {
                 true => AfterLapse::Hold,
                 false => provider.after_lapse,
@@ -353,13 +356,14 @@ impl<E: Endpoint> Nic for FabricNic<E> {
             // The next poll reports it.
             return Sleep::No;
         }
-        let Some(descriptor) = self.endpoint.attributes().wait_fd else { return Sleep::Nap };
+        let nap = if self.provider.medium == Medium::Rdma { Sleep::ShortNap } else { Sleep::Nap };
+        let Some(descriptor) = self.endpoint.attributes().wait_fd else { return nap };
         match self.endpoint.trywait() {
             Ok(()) => descriptors.push(descriptor),
             Err(Errno::AGAIN) => return Sleep::No,
-            Err(_) => return Sleep::Nap,
+            Err(_) => return nap,
         }
-        match self.provider.misses_wakeups || !self.unposted.is_empty() {
+        match self.provider.waking == Waking::Lossy || !self.unposted.is_empty() {
             true => Sleep::Nap,
             false => Sleep::UntilReadable,
         }

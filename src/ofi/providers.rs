@@ -17,6 +17,10 @@ const NET_BECAME_TCP: Version = (1, 18);
 /// register or unmap memory. The flag is provider-specific, and rxm uses it for its own buffers.
 const VERBS_UNCACHED: u64 = 1 << 60;
 
+/// efa's two fabrics, which cannot talk to each other. The name `efa` takes the first if it can.
+pub(crate) const EFA_DIRECT: &str = "efa-direct";
+pub(crate) const EFA_RDM: &str = "efa-rdm";
+
 /// What carries a provider's bytes, and so how its devices are found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Medium {
@@ -29,7 +33,7 @@ pub(crate) enum Medium {
 /// The form of an endpoint's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Naming {
-    /// A `sockaddr_in` or `sockaddr_in6`.
+    /// A `sockaddr_in` or `sockaddr_in6`, or on InfiniBand a `sockaddr_ib`.
     Socket,
     /// Bytes of a fixed length.
     Opaque,
@@ -48,6 +52,19 @@ pub(crate) enum Teardown {
     LeakEndpoint,
 }
 
+/// What the completion queue's descriptor is good for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Waking {
+    /// It ends a sleep that `fi_trywait` has allowed.
+    Reliable,
+    /// `fi_trywait` leaves it readable, so that only `fi_wait` on a wait set clears it.
+    ByWaitSet,
+    /// It can miss a wake-up.
+    Lossy,
+    /// If there is one, it stays readable.
+    Never,
+}
+
 /// One row of the table.
 #[derive(Clone, Debug)]
 pub(crate) struct Provider {
@@ -55,6 +72,8 @@ pub(crate) struct Provider {
     pub alias: &'static str,
     /// What libfabric calls it.
     pub name: &'static str,
+    /// The fabric to take, for a provider that has several.
+    pub fabric: Option<&'static str>,
     pub medium: Medium,
     pub naming: Naming,
     /// Whether `FI_EAGAIN` is how it says that it is connecting.
@@ -70,10 +89,11 @@ pub(crate) struct Provider {
     pub receives: usize,
     /// How many of them are posted while packets keep coming.
     pub busy_receives: usize,
-    /// The bits of a tag that a receive can ignore.
+    /// The bits of a tag that a receive can ignore. With 0, messages have no tags.
     pub tag_bits: u32,
-    /// The transmit queue size to ask for, where the default is too small.
+    /// The queue sizes to ask for, where the default is too small or takes too much memory.
     pub tx_size: Option<usize>,
+    pub rx_size: Option<usize>,
     /// What the provider itself locks in memory at the first message, in bytes.
     pub locks: u64,
     /// The flags of each registration.
@@ -82,10 +102,7 @@ pub(crate) struct Provider {
     pub teardown: Teardown,
     /// Whether `fi_av_remove` is safe.
     pub removes_peers: bool,
-    /// Whether the completion queue's descriptor can miss a wake-up.
-    pub misses_wakeups: bool,
-    /// Whether `fi_trywait` leaves the descriptor readable, so that only `fi_wait` clears it.
-    pub needs_wait_set: bool,
+    pub waking: Waking,
     /// Whether registration races with progress, despite `FI_THREAD_SAFE`.
     pub needs_lock: bool,
     /// Whether it aborts the process on a peer's fault, unless it has an event queue to report to.
@@ -99,12 +116,23 @@ impl Provider {
     /// The providers that `auto` tries, best first.
     pub const AUTOMATIC: [&str; 4] = ["efa", "verbs", "cxi", "tcp"];
 
+    /// What peers are told, which names the fabric too.
+    pub fn exact_name(&self) -> &'static str {
+        if self.fabric.is_some() { self.alias } else { self.name }
+    }
+
+    /// What users call it, whichever its fabric.
+    pub fn family(&self) -> &'static str {
+        if self.fabric.is_some() { self.name } else { self.alias }
+    }
+
     /// Every provider, as it behaves in `version` of libfabric.
-    pub fn table(version: Version) -> [Self; 6] {
+    pub fn table(version: Version) -> [Self; 7] {
         let old = version < (2, 0);
         let tcp = Self {
             alias: "tcp",
             name: if version < NET_BECAME_TCP { "net" } else { "tcp" },
+            fabric: None,
             medium: Medium::Sockets,
             naming: Naming::Socket,
             connects: true,
@@ -119,13 +147,13 @@ impl Provider {
             busy_receives: 8,
             tag_bits: if version < NET_BECAME_TCP { 63 } else { 64 },
             tx_size: Some(4096),
+            rx_size: None,
             locks: 0,
             mr_flags: 0,
             after_lapse: AfterLapse::HoldWhileConnected,
             teardown: Teardown::Close,
             removes_peers: true,
-            misses_wakeups: false,
-            needs_wait_set: old,
+            waking: if old { Waking::ByWaitSet } else { Waking::Reliable },
             needs_lock: old,
             needs_event_queue: false,
             needs_shared_receives: false,
@@ -137,7 +165,7 @@ impl Provider {
             busy_receives: 64,
             tag_bits: 64,
             tx_size: None,
-            needs_wait_set: false,
+            waking: Waking::Reliable,
             needs_lock: false,
             ..tcp.clone()
         };
@@ -151,16 +179,30 @@ impl Provider {
             after_lapse: AfterLapse::Free,
             ..base.clone()
         };
-        let efa = Self {
-            alias: "efa",
+        let efa_direct = Self {
+            alias: EFA_DIRECT,
             name: "efa",
+            fabric: Some("efa-direct"),
             window: 32..=64,
-            // Older releases cannot turn off their use of shm.
-            teardown: Teardown::LeakBuffers,
-            // Removal resets our message numbers for a peer, while the peer keeps counting.
+            tag_bits: 0,
+            // Each peer's address costs little, and the device serves no read without it.
             removes_peers: false,
             needs_event_queue: true,
             ..rdma.clone()
+        };
+        let efa = Self {
+            alias: EFA_RDM,
+            fabric: Some("efa"),
+            tag_bits: 64,
+            // The provider has a packet of 9 KiB for each entry, and by default 12,288 entries.
+            tx_size: Some(256),
+            rx_size: Some(256),
+            locks: 5 * MIB,
+            teardown: Teardown::LeakBuffers,
+            // Removal resets our message numbers for a peer, while the peer keeps counting.
+            removes_peers: false,
+            waking: Waking::Never,
+            ..efa_direct.clone()
         };
         let verbs = Self {
             alias: "verbs",
@@ -180,7 +222,7 @@ impl Provider {
             tag_bits: 40,
             mixes_versions: false,
             teardown: Teardown::LeakBuffers,
-            misses_wakeups: true,
+            waking: Waking::Lossy,
             ..rdma
         };
         let rxm = Self {
@@ -209,7 +251,7 @@ impl Provider {
             removes_peers: false,
             ..base
         };
-        [efa, verbs, cxi, tcp, rxm, shm]
+        [efa, efa_direct, verbs, cxi, tcp, rxm, shm]
     }
 
     /// The row for an alias or a full name.
@@ -217,6 +259,11 @@ impl Provider {
         let name = if name == "net" { "tcp" } else { name };
         Self::table(version).into_iter().find(|row| row.alias == name || row.name == name)
     }
+}
+
+/// Whether ranks with these providers must all fall back to efa's older fabric.
+pub(crate) fn mix_efa_fabrics(providers: &[String]) -> bool {
+    [EFA_DIRECT, EFA_RDM].iter().all(|name| providers.iter().any(|it| it == name))
 }
 
 /// Refuses a peer whose endpoints ours cannot talk to. libfabric would only try forever.
@@ -228,10 +275,13 @@ pub(crate) fn check_compatible(ours: &FabricAddress, theirs: &FabricAddress) -> 
             if !a.mixes_versions && ours.version != theirs.version {
                 "this provider needs the same libfabric version on every rank"
             } else if name_len(ours) != name_len(theirs) && a.naming == Naming::Socket {
-                "one has an IPv4 address and the other IPv6; set BATCH_TRANSPORT_INTERFACE"
+                "their addresses are of different kinds, such as IPv4 and IPv6; set BATCH_TRANSPORT_INTERFACE"
             } else {
                 return Ok(());
             }
+        }
+        (Some(a), Some(b)) if a.name == b.name => {
+            "only one has efa-direct; set BATCH_TRANSPORT_PROVIDER=efa-rdm on every rank"
         }
         _ => "set BATCH_TRANSPORT_PROVIDER to the same provider on every rank",
     };
@@ -264,6 +314,7 @@ mod tests {
             (address("tcp;ofi_rxm", (1, 17)), address("tcp;ofi_rxm", (2, 6))),
             (address("shm", (2, 5)), address("shm", (2, 6))),
             (address("tcp", (2, 6)), address("tcp;ofi_rxm", (2, 6))),
+            (address("efa-direct", (2, 6)), address("efa-rdm", (1, 17))),
             (address("tcp", (2, 6)), address("psm3", (2, 6))),
         ];
         for (ours, theirs) in cases {

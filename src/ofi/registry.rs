@@ -13,7 +13,10 @@ use super::providers::{Medium, Provider};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork::Origin;
 use crate::lock;
-use crate::memory::{Batch, Region, Registrar, Remote};
+use crate::memory::{Batch, Cost, Region, Registrar, Remote};
+
+/// Copying this much takes a few microseconds, and a registration tens on each device.
+const COPIES_UP_TO: usize = 128 << 10;
 
 pub(super) struct Registry<D: Domain> {
     /// `None` once closed. Held for reading across every call on the domain or a region.
@@ -110,9 +113,9 @@ impl<D: Domain> Registry<D> {
     /// What to do about `FI_ENOMEM` when `more` bytes were wanted, if the cause may be the limit
     /// on locked memory.
     pub fn memlock_advice(&self, more: usize) -> Option<String> {
-        let limit = self.attributes.memlock.filter(|_| self.provider.medium == Medium::Rdma)?;
+        let memlock = self.attributes.memlock?;
         let held: usize = lock(&self.regions).open.values().map(|(_, len)| len).sum();
-        Some(memlock_advice(limit, (held + more) as u64 + self.provider.locks))
+        Some(memlock.advice((held + more) as u64))
     }
 
     fn explain(&self, error: Errno, len: usize) -> Error {
@@ -142,17 +145,6 @@ impl<D: Domain> Registry<D> {
     }
 }
 
-/// The limit on locked memory, the need, and the fix.
-pub(super) fn memlock_advice(limit: u64, need: u64) -> String {
-    format!(
-        "the limit on locked memory is {} KiB and at least {} KiB are needed; raise it with \
-         `ulimit -l unlimited` (memlock in /etc/security/limits.conf, LimitMEMLOCK in systemd, \
-         --ulimit memlock=-1 in Docker)",
-        limit / 1024,
-        need.div_ceil(1024),
-    )
-}
-
 impl<D: Domain> Registrar for Registry<D> {
     unsafe fn expose(&self, batch: &Batch) -> Result<Region> {
         // SAFETY: the caller keeps the batch alive, and peers only read it.
@@ -161,6 +153,11 @@ impl<D: Domain> Registrar for Registry<D> {
 
     fn registers_landings(&self) -> bool {
         self.attributes.mr_mode.local
+    }
+
+    fn cost(&self) -> Option<Cost> {
+        let cost = Cost { copies_up_to: COPIES_UP_TO, is_parallel: true };
+        (self.provider.medium == Medium::Rdma).then_some(cost)
     }
 
     fn pins_each_read(&self) -> bool {

@@ -1,11 +1,14 @@
 //! What this host offers.
 
-use super::choose::{choose, open_provider};
+use super::choose::{Fabric, Surroundings, best_fabric, choose, open_provider};
 use super::devices::Search;
-use super::providers::{Medium, Provider};
-use super::real::{Starting, library, memlock_limit, version};
+use super::memlock;
+use super::providers::{EFA_DIRECT, Provider};
+use super::rdma::Verdict;
+use super::real::{Starting, library, version};
 use crate::config::Config;
 use crate::error::Result;
+use crate::topology::{self, Hardware};
 
 /// What libfabric offers on this host, from [`survey`].
 #[derive(Clone, Debug)]
@@ -20,6 +23,48 @@ pub struct Survey {
     pub reason: String,
     /// The limit on locked memory in bytes, or `None` if there is no limit.
     pub memlock: Option<u64>,
+    /// The number of each NUMA node, and its CPUs as a list such as `0-47,96-143`.
+    pub numa_nodes: Vec<(u32, String)>,
+    /// The rails of a lone rank, and then every other active RDMA device.
+    pub devices: Vec<DeviceSurvey>,
+}
+
+/// One interface or RDMA device, and whether it would be a rail.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceSurvey {
+    /// Its name, as [`Config::interface`] takes it.
+    pub name: String,
+    /// Its NUMA node.
+    pub numa_node: Option<u32>,
+    /// The PCI bridges that lead to it, and then itself, separated by `/`. Empty if it has none.
+    pub pci_path: String,
+    /// The speed of an RDMA device, in Gbit/s.
+    pub gbits: Option<u32>,
+    /// Whether a lone rank uses it.
+    pub is_used: bool,
+    /// Why, or why not.
+    pub reason: String,
+}
+
+fn devices(chosen: &Result<Fabric>) -> Vec<DeviceSurvey> {
+    let describe = |name: String, is_used, reason| {
+        let Hardware { node, pci_path, rate, .. } = Hardware::of(&name);
+        let steps = pci_path.iter().filter_map(|it| it.to_str()).filter(|it| it.contains(':'));
+        let pci_path = Vec::from_iter(steps).join("/");
+        DeviceSurvey { name, numa_node: node, pci_path, gbits: rate, is_used, reason }
+    };
+    let mut all = Vec::new();
+    for (name, verdict) in chosen.iter().flat_map(|fabric| &fabric.verdicts) {
+        if let Verdict::Used(why) = verdict {
+            all.push(describe(name.clone(), true, why.clone()));
+        }
+    }
+    for name in topology::active_rdma_devices() {
+        let why =
+            chosen.as_ref().map_or_else(|it| Some(it.to_string()), |it| it.passes_over(&name));
+        all.extend(why.map(|why| describe(name, false, why)));
+    }
+    all
 }
 
 /// The libfabric that this process loaded.
@@ -47,34 +92,43 @@ pub struct ProviderSurvey {
 /// Each provider is opened briefly, to see that it works. tcp listens only on loopback for this,
 /// unless `config` names an interface.
 pub fn survey(config: &Config) -> Survey {
-    let memlock = memlock_limit();
-    let (_starting, library) = match Starting::begin().and_then(|it| Ok((it, library()?))) {
-        Ok(started) => started,
-        Err(error) => {
-            let (providers, reason) = (Vec::new(), error.to_string());
-            return Survey { library: Err(error), providers, choice: None, reason, memlock };
-        }
-    };
-    let version @ (major, minor) = version(library);
-    let try_open = |provider: &Provider, wanted: &[String]| {
-        let loopback = ["lo".into()];
-        let default = provider.medium == Medium::Sockets && wanted.is_empty();
-        open_provider(library, provider, if default { &loopback } else { wanted }, 0)
-    };
-    let describe = |provider: Provider| {
+    let loaded = Starting::begin().and_then(|starting| Ok((starting, library()?)));
+    let library = loaded.as_ref().map(|(_, library)| *library).map_err(Clone::clone);
+    let alone = Surroundings::alone();
+    let describe = |library, provider: Provider| {
+        let (name, provider) = (provider.family(), best_fabric(library, provider, &alone));
         let devices = Search { library, provider: &provider, port: 0 }.devices(&[]);
+        let opened = open_provider(library, &provider, &Config::default(), &alone);
         ProviderSurvey {
-            name: provider.alias.into(),
+            name: name.into(),
             devices: devices.into_iter().flatten().map(|device| device.name).collect(),
-            unavailable: try_open(&provider, &[]).err().map(|error| error.to_string()),
+            unavailable: opened.err().map(|error| error.to_string()),
         }
     };
-    let providers = Provider::table(version).map(describe).into();
-    let (choice, reason) = match choose(config, version, |row| try_open(row, &config.interface)) {
-        Ok((fabric, reason)) => (Some(fabric.address.provider), reason + &fabric.reason),
-        Err(error) => (None, error.to_string()),
-    };
-    let path = library.path.display().to_string();
-    let library = Ok(Library { path, version: format!("{major}.{minor}") });
-    Survey { library, providers, choice, reason, memlock }
+    let providers = library.iter().flat_map(|&library| {
+        let rows =
+            Provider::table(version(library)).into_iter().filter(|it| it.alias != EFA_DIRECT);
+        rows.map(move |row| describe(library, row))
+    });
+    let providers = providers.collect();
+    let config = Config { port: 0, ..config.clone() };
+    let chosen = library.clone().and_then(|library| choose(library, &config, &alone));
+    Survey {
+        library: library.map(|library| {
+            let (major, minor) = version(library);
+            Library {
+                path: library.path.display().to_string(),
+                version: format!("{major}.{minor}"),
+            }
+        }),
+        providers,
+        choice: chosen.as_ref().ok().map(|fabric| fabric.nics[0].traits().provider.clone()),
+        reason: chosen.as_ref().map_or_else(ToString::to_string, |fabric| fabric.reason.clone()),
+        memlock: memlock::limit(),
+        numa_nodes: topology::numa_nodes()
+            .into_iter()
+            .map(|(node, cpus)| (node, cpus.to_string()))
+            .collect(),
+        devices: devices(&chosen),
+    }
 }

@@ -17,6 +17,7 @@ pub(crate) mod wire;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use action::Action;
@@ -49,6 +50,8 @@ pub(crate) struct Rail {
     /// The rails of the same provider, over which one fetch can stripe.
     pub group: Range<usize>,
     pub reads: usize,
+    /// When a read last began or ended on it, in awake time.
+    pub read_at: Duration,
     pub read_bytes: u64,
     /// Why the NIC itself is of no more use.
     pub failure: Option<String>,
@@ -58,6 +61,16 @@ impl Rail {
     /// How the bytes count that it moves, as opposed to those that it shares.
     pub fn copying_path(&self) -> Path {
         if self.traits.sharing == Sharing::None { Path::Fabric } else { Path::Copied }
+    }
+}
+
+/// Counts the pins on this rank's batches that may be being read. Each has a clone.
+#[derive(Clone, Default)]
+pub(crate) struct ReadablePins(Arc<()>);
+
+impl ReadablePins {
+    pub fn exist(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 }
 
@@ -72,6 +85,7 @@ pub(crate) struct Context {
     pub rails: Vec<Rail>,
     pub outbox: Outbox,
     pub ledger: Ledger,
+    pub readable_pins: ReadablePins,
     /// For the engine to carry out, in order, after each call.
     pub actions: VecDeque<Action>,
     /// The shortest lease that an owner has given us, and whether the engine has yet to see it.

@@ -5,7 +5,7 @@ mod removals;
 use std::collections::VecDeque;
 use std::hash::Hasher;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 use twox_hash::XxHash3_64;
@@ -14,7 +14,7 @@ use self::removals::{REMEMBERED, Removals};
 use crate::error::{Error, ErrorKind, Result};
 use crate::key::Key;
 use crate::limits::MAX_BATCH_LEN;
-use crate::memory::{Batch, Deferred, Exposed, Meta, Registrars, headroom};
+use crate::memory::{Batch, Deferred, Exposed, Meta, Pool, headroom};
 use crate::publication::Publication;
 use crate::{lock, table};
 
@@ -46,7 +46,7 @@ pub(crate) struct Generation {
 
 /// Makes generations, which is slow, without the engine's lock.
 pub(crate) struct Publisher {
-    pub registrars: Registrars,
+    pub pool: Weak<Pool>,
     /// The longest batch that no rail needs registered.
     pub inline: usize,
 }
@@ -65,8 +65,9 @@ impl Publisher {
             let message = format!("the batch has {size} bytes, and the limit is 4 TiB");
             return Err(Error::new(ErrorKind::Limit, message).with_key(key));
         }
+        let closed = || Error::new(ErrorKind::Closing, "the transport has shut down");
         let exposed = (batch.len() > self.inline)
-            .then(|| Exposed::new(batch.clone(), &self.registrars))
+            .then(|| Exposed::new(batch.clone(), &*self.pool.upgrade().ok_or_else(closed)?))
             .transpose()
             .map_err(|error| error.with_key(key.clone()))?
             .map(|exposed| Arc::new(Deferred::new(exposed)));

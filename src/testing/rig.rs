@@ -41,8 +41,13 @@ impl Rig {
     pub fn new(ranks: u32) -> Self {
         let mailboxes: Mailboxes = (0..ranks).map(|_| Mutex::default()).collect();
         let engine = |rank| {
-            let identity =
-                Identity { rank: Rank(rank), ranks: Some(ranks), secret: secret(rank), seed: 0 };
+            let identity = Identity {
+                rank: Rank(rank),
+                ranks: Some(ranks),
+                secret: secret(rank),
+                seed: 0,
+                affinity: Default::default(),
+            };
             let nic: Box<dyn Nic> = Box::new(NullNic::new(rank, mailboxes.clone()));
             let (clock, driver) = (Box::new(os::uptime), Weak::<Runtime>::new());
             Engine::new(Config::default(), identity, vec![nic], clock, driver)
@@ -103,6 +108,8 @@ impl NullNic {
             max_read: CHUNK as u64,
             window: 32..=64,
             max_reads: 1024,
+            reads_need_polling: false,
+            has_equal_rails: false,
             after_lapse: AfterLapse::Free,
             sharing: Sharing::None,
             has_ports: false,

@@ -2,6 +2,7 @@
 
 pub const FI_MAJOR_VERSION: u32 = 1;
 pub const FI_MINOR_VERSION: u32 = 17;
+pub const FI_MSG: u32 = 2;
 pub const FI_RMA: u32 = 4;
 pub const FI_TAGGED: u32 = 8;
 pub const FI_READ: u32 = 256;
@@ -9,6 +10,7 @@ pub const FI_RECV: u32 = 1024;
 pub const FI_SEND: u32 = 2048;
 pub const FI_TRANSMIT: u32 = 2048;
 pub const FI_REMOTE_READ: u32 = 4096;
+pub const FI_REMOTE_COMM: u64 = 4503599627370496;
 pub const FI_SOURCE: u64 = 144115188075855872;
 pub const FI_MR_LOCAL: u32 = 4;
 pub const FI_MR_VIRT_ADDR: u32 = 16;
@@ -16,6 +18,7 @@ pub const FI_MR_ALLOCATED: u32 = 32;
 pub const FI_MR_PROV_KEY: u32 = 64;
 pub const FI_MR_ENDPOINT: u32 = 512;
 pub const FI_CONTEXT: u64 = 576460752303423488;
+pub const FI_RX_CQ_DATA: u64 = 72057594037927936;
 pub const FI_CONTEXT2: u64 = 4503599627370496;
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -1135,6 +1138,25 @@ impl Default for fid_domain {
         }
     }
 }
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_msg {
+    pub msg_iov: *const iovec,
+    pub desc: *mut *mut ::core::ffi::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub context: *mut ::core::ffi::c_void,
+    pub data: u64,
+}
+impl Default for fi_msg {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const FI_OPT_ENDPOINT: _bindgen_ty_19 = 0;
 pub type _bindgen_ty_19 = ::core::ffi::c_uint;
 #[repr(C)]
@@ -1188,10 +1210,83 @@ pub struct fi_ops_ep {
     >,
 }
 #[repr(C)]
-#[repr(align(8))]
 #[derive(Default, Copy, Clone)]
 pub struct fi_ops_msg {
-    pub _bindgen_opaque_blob: [u64; 10usize],
+    pub size: usize,
+    pub recv: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *mut ::core::ffi::c_void,
+            len: usize,
+            desc: *mut ::core::ffi::c_void,
+            src_addr: fi_addr_t,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub recvv: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut ::core::ffi::c_void,
+            count: usize,
+            src_addr: fi_addr_t,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub recvmsg: ::core::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize,
+    >,
+    pub send: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            desc: *mut ::core::ffi::c_void,
+            dest_addr: fi_addr_t,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub sendv: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut ::core::ffi::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub sendmsg: ::core::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize,
+    >,
+    pub inject: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            dest_addr: fi_addr_t,
+        ) -> isize,
+    >,
+    pub senddata: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            desc: *mut ::core::ffi::c_void,
+            data: u64,
+            dest_addr: fi_addr_t,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub injectdata: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            data: u64,
+            dest_addr: fi_addr_t,
+        ) -> isize,
+    >,
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]

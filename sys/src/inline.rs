@@ -29,6 +29,8 @@ type Context = *mut c_void;
 forward! {
     fn fi_close(object: fid) -> c_int = ops => close;
     fn fi_control(object: fid, command: c_int, argument: *mut c_void) -> c_int = ops => control;
+    fn fi_open_ops(object: fid, name: *const c_char, flags: u64, ops: *mut *mut c_void,
+        context: Context) -> c_int = ops => ops_open;
     fn fi_ep_bind(ep: fid_ep, to: *mut fid, flags: u64) -> c_int = fid.ops => bind;
     fn fi_mr_bind(mr: fid_mr, to: *mut fid, flags: u64) -> c_int = fid.ops => bind;
 
@@ -69,6 +71,10 @@ forward! {
     fn fi_setopt(ep: fid_ep, level: c_int, option: c_int, value: *const c_void, len: usize)
         -> c_int = ops => setopt;
 
+    fn fi_send(ep: fid_ep, buffer: *const c_void, len: usize, descriptor: *mut c_void,
+        to: fi_addr_t, context: Context) -> isize = msg => send;
+    fn fi_recv(ep: fid_ep, buffer: *mut c_void, len: usize, descriptor: *mut c_void,
+        from: fi_addr_t, context: Context) -> isize = msg => recv;
     fn fi_tsend(ep: fid_ep, buffer: *const c_void, len: usize, descriptor: *mut c_void,
         to: fi_addr_t, tag: u64, context: Context) -> isize = tagged => send;
     fn fi_tsendv(ep: fid_ep, parts: *const iovec, descriptors: *mut *mut c_void, count: usize,

@@ -29,7 +29,7 @@ pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 pub const FI_KEY_NOTAVAIL: u64 = u64::MAX;
 
 // These are newer than the headers. A library that lacks one answers `FI_ENOPROTOOPT`.
-/// An endpoint option: whether peers on one host may be reached through shared memory.
-pub const FI_OPT_SHARED_MEMORY_PERMITTED: i32 = 11;
+/// An endpoint option: the longest untagged message.
+pub const FI_OPT_MAX_MSG_SIZE: i32 = 12;
 /// An efa endpoint option: whether reads are served by software.
 pub const FI_OPT_EFA_EMULATED_READ: i32 = -(0xefa << 16) + 1;

@@ -262,6 +262,8 @@ pub mod nic {
         UntilReadable,
         #[expect(dead_code)]
         Nap,
+        #[expect(dead_code)]
+        ShortNap,
         No,
     }
 }

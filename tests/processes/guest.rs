@@ -114,3 +114,31 @@ fn signal_handlers_and_the_environment_stay_as_they_were(path: Path) {
     program.run(|program| program.shutdown().unwrap());
     program.run(Surroundings::assert_unchanged);
 }
+
+#[test]
+fn the_polling_thread_leaves_a_core_that_the_program_chose_and_not_one_that_a_launcher_did() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let core = (0..).find(|&core| allowed.is_set(core)).unwrap() as u64;
+    let launched = || Launch::under(&format!("taskset -c {core}"));
+    for (launch, cpus, stays) in [
+        (Launch::new(), "auto", false),
+        (Launch::new(), "inherit", true),
+        (launched(), "auto", true),
+        // An OpenMP runtime can bind the main thread before this library loads.
+        (launched().env("OMP_PROC_BIND", "true"), "auto", false),
+    ] {
+        let rank = launch.start();
+        rank.run_with(core, |_, core| {
+            let mut only = rustix::thread::CpuSet::new();
+            only.set(core as usize);
+            rustix::thread::sched_setaffinity(None, &only).unwrap();
+        });
+        let rank = rank.opened(0, None, &format!("backend=host cpus={cpus}"));
+        rank.until_asleep();
+        let has_stayed = os::cpus_of(rank.id(), "bt-poll").unwrap() == core.to_string();
+        assert_eq!(has_stayed, stays || allowed.count() == 1, "cpus={cpus}");
+    }
+    let error = processes::<1>()[0]
+        .run(|it| it.open("cpus=1023", Bootstrap::manual(0)).unwrap_err().to_string());
+    assert_has(&error, "may use only");
+}

@@ -43,3 +43,12 @@ pub fn run(line: &str) -> String {
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
+
+/// The CPUs that a process's thread of this name may run on, as the kernel lists them.
+pub fn cpus_of(pid: u32, thread: &str) -> Option<String> {
+    let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let mut statuses =
+        tasks.filter_map(|it| std::fs::read_to_string(it.path().join("status")).ok());
+    let status = statuses.find(|it| it.starts_with(&format!("Name:\t{thread}\n")))?;
+    status.lines().find_map(|it| it.strip_prefix("Cpus_allowed_list:\t")).map(String::from)
+}

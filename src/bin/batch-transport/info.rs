@@ -1,6 +1,6 @@
 //! `info`: what this host offers, and what would be chosen.
 
-use batch_transport::{Config, Survey};
+use batch_transport::{Config, DeviceSurvey, Survey};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
@@ -46,6 +46,17 @@ fn as_json(survey: &Survey, config: &Config) -> Value {
             "unavailable": provider.unavailable,
         })
     });
+    let nodes = survey.numa_nodes.iter().map(|(node, cpus)| json!({ "node": node, "cpus": cpus }));
+    let devices = survey.devices.iter().map(|device| {
+        json!({
+            "name": device.name,
+            "numa_node": device.numa_node,
+            "pci_path": device.pci_path,
+            "gbits": device.gbits,
+            "used": device.is_used,
+            "reason": device.reason,
+        })
+    });
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "libfabric": library.ok().map(|library| &library.version),
@@ -54,9 +65,21 @@ fn as_json(survey: &Survey, config: &Config) -> Value {
         "providers": providers.collect::<Value>(),
         "choice": survey.choice,
         "reason": survey.reason,
+        "numa_nodes": nodes.collect::<Value>(),
+        "devices": devices.collect::<Value>(),
         "same_host": same_host(config),
         "memlock_bytes": survey.memlock,
     })
+}
+
+fn describe(device: &DeviceSurvey) -> String {
+    let facts = [
+        Some(format!("{}: {}", if device.is_used { "used" } else { "not used" }, device.reason)),
+        device.gbits.map(|rate| format!("{rate} Gbit/s")),
+        device.numa_node.map(|node| format!("NUMA node {node}")),
+        Some(device.pci_path.clone()).filter(|path| !path.is_empty()),
+    ];
+    Vec::from_iter(facts.into_iter().flatten()).join("; ")
 }
 
 fn as_text(survey: &Survey, config: &Config) -> String {
@@ -77,10 +100,15 @@ fn as_text(survey: &Survey, config: &Config) -> String {
     }));
     let choice = survey.choice.as_deref().unwrap_or("none");
     let memlock = survey.memlock.map_or("unlimited".into(), |limit| HumanBytes(limit).to_string());
+    rows.push(("choice".into(), format!("{choice}: {}", survey.reason)));
+    rows.extend(
+        survey.devices.iter().map(|device| (format!("  {}", device.name), describe(device))),
+    );
+    let nodes = survey.numa_nodes.iter();
+    rows.extend(nodes.map(|(node, cpus)| (format!("NUMA node {node}"), format!("CPUs {cpus}"))));
     rows.extend([
-        ("choice".into(), format!("{choice}: {}", survey.reason)),
         ("same host".into(), same_host(config).into()),
         ("locked memory".into(), format!("{memlock} (ulimit -l; it limits only RDMA devices)")),
     ]);
-    rows.iter().map(|(name, value)| format!("{name:17}{value}")).collect::<Vec<_>>().join("\n")
+    rows.iter().map(|(name, value)| format!("{name:16} {value}")).collect::<Vec<_>>().join("\n")
 }

@@ -30,6 +30,9 @@ impl Parents {
                 .map_err(failed("fi_fabric"))?;
             let domain = Fid::open(|out| sys::fi_domain(fabric.get(), info.get(), out, null_mut()))
                 .map_err(failed("fi_domain"))?;
+            if provider.name == "cxi" {
+                super::cxi::prepare(domain.fid())?;
+            }
             let lock = provider.needs_lock.then(Mutex::default);
             Ok(Arc::new(Self { domain, fabric, info, lock, mr_flags: provider.mr_flags }))
         }

@@ -15,7 +15,8 @@ use crate::address::MAX_NAME_LEN;
 use crate::error::{Error, Result};
 use crate::memory::Remote;
 use crate::ofi::calls::{Attributes, Buffer, Call, Completion, Context, Endpoint, Errno, Failure};
-use crate::ofi::providers::{Medium, Provider};
+use crate::ofi::memlock::Memlock;
+use crate::ofi::providers::{Medium, Provider, Waking};
 
 const TAG: u64 = 0;
 const ENDPOINT_LEVEL: i32 = sys::FI_OPT_ENDPOINT as i32;
@@ -34,6 +35,7 @@ pub(crate) struct RealEndpoint {
     events: Option<Events>,
     parents: Arc<Parents>,
     attributes: Attributes,
+    /// The bits that a receive ignores, or 0 if messages have no tags.
     any_tag: u64,
     sibling: Option<Sibling>,
 }
@@ -45,10 +47,10 @@ impl RealEndpoint {
         provider: &Provider,
         device: &str,
         name: Option<&CStr>,
-        memlock: Option<u64>,
+        memlock: Option<Memlock>,
     ) -> Result<Self> {
         let (ep_attr, tx, rx) = info.queues();
-        let attributes = Attributes {
+        let mut attributes = Attributes {
             provider: provider.name.into(),
             device: device.into(),
             name: Vec::new(),
@@ -56,7 +58,9 @@ impl RealEndpoint {
             mr_key_size: info.domain().mr_key_size,
             mr_count: info.domain().mr_cnt,
             max_msg_size: ep_attr.max_msg_size,
-            inject_size: tx.inject_size,
+            max_packet: ep_attr.max_msg_size,
+            // The one provider without tags injects too little for a packet.
+            inject_size: if provider.tag_bits == 0 { 0 } else { tx.inject_size },
             tx_size: tx.size,
             rx_size: rx.size,
             cq_size: tx.size + provider.receives,
@@ -64,12 +68,17 @@ impl RealEndpoint {
             wait_fd: None,
             memlock,
         };
+        // `Parents::open` has cxi take our descriptors, which it never demands.
+        attributes.mr_mode.local |= provider.name == "cxi";
         sys::as_guest(|| {
             let mut endpoint = match provider.needs_shared_receives {
                 true => Self::create_with_shared_receives(info, provider, attributes)?,
                 false => Self::create(info, provider, attributes)?,
             };
             endpoint.enable(provider, name)?;
+            if provider.name == "efa" {
+                endpoint.finish_efa()?;
+            }
             if provider.medium == Medium::SharedMemory {
                 endpoint.sibling = Some(Sibling::new(&endpoint.attributes.name)?);
             }
@@ -99,14 +108,18 @@ impl RealEndpoint {
 
     fn create(info: Info, provider: &Provider, mut attributes: Attributes) -> Result<Self> {
         let parents = Parents::open(info, provider)?;
-        let wait_obj = if provider.needs_wait_set { sys::FI_WAIT_SET } else { sys::FI_WAIT_FD };
+        let wait_obj = match provider.waking {
+            Waking::Reliable | Waking::Lossy => sys::FI_WAIT_FD,
+            Waking::ByWaitSet => sys::FI_WAIT_SET,
+            Waking::Never => sys::FI_WAIT_NONE,
+        };
         let queue = Queue::open(&parents, attributes.cq_size, wait_obj)
             .or_else(|_| Queue::open(&parents, attributes.cq_size, sys::FI_WAIT_NONE))
             .map_err(failed("fi_cq_open"))?;
         attributes.wait_fd = queue.descriptor;
         let events = provider.needs_event_queue.then(|| Events::open(&parents));
         let events = events.transpose().map_err(failed("fi_eq_open"))?;
-        let any_tag = u64::MAX >> (64 - provider.tag_bits);
+        let any_tag = u64::MAX.checked_shr(64 - provider.tag_bits).unwrap_or(0);
 
         let (domain, info) = (parents.domain.get(), parents.info.get());
         let mut attr = Padded::<sys::fi_av_attr>::default();
@@ -130,9 +143,6 @@ impl RealEndpoint {
                 check(sys::fi_setname(ep, name.as_ptr().cast_mut().cast(), name.len()))
                     .map_err(failed("fi_setname"))?;
             }
-            if provider.name == "efa" {
-                self.prepare_efa();
-            }
             check(sys::fi_ep_bind(ep, self.av.fid(), 0)).map_err(failed("fi_ep_bind"))?;
             check(sys::fi_ep_bind(ep, self.queue.cq.fid(), both)).map_err(failed("fi_ep_bind"))?;
             if let Some(events) = &self.events {
@@ -149,31 +159,38 @@ impl RealEndpoint {
         Ok(())
     }
 
-    /// efa reaches peers on its host through shm, whose faults would become ours. If the library
-    /// lacks either option, we assume that software may be serving reads.
-    fn prepare_efa(&mut self) {
-        let (ep, off, mut emulated, mut len) = (self.ep.get(), 0u8, 1u8, 1);
-        // SAFETY: the endpoint is open, and both options are one-byte booleans.
-        let shm_is_off = unsafe {
-            let option = sys::FI_OPT_EFA_EMULATED_READ;
-            sys::fi_getopt(ep, ENDPOINT_LEVEL, option, (&raw mut emulated).cast(), &mut len);
-            let option = sys::FI_OPT_SHARED_MEMORY_PERMITTED;
-            sys::fi_setopt(ep, ENDPOINT_LEVEL, option, (&raw const off).cast(), 1) == 0
-        };
-        self.attributes.emulated_reads = emulated != 0 || !shm_is_off;
+    /// Gives the value of an option of type `T`, if the library has it.
+    fn option<T: Default>(&self, option: i32) -> Option<T> {
+        let (mut value, mut len) = (T::default(), size_of::<T>());
+        let out = (&raw mut value).cast();
+        // SAFETY: the endpoint is open, and the pointer comes with its length.
+        (unsafe { sys::fi_getopt(self.ep.get(), ENDPOINT_LEVEL, option, out, &mut len) } == 0)
+            .then_some(value)
+    }
+
+    fn finish_efa(&mut self) -> Result<()> {
+        // A library that cannot say may be serving reads in software.
+        self.attributes.emulated_reads =
+            self.option::<u8>(sys::FI_OPT_EFA_EMULATED_READ) != Some(0);
+        // On efa-direct, the length in the attributes is that of a read.
+        let longest = self.option::<usize>(sys::FI_OPT_MAX_MSG_SIZE).filter(|_| self.any_tag == 0);
+        self.attributes.max_packet = longest.unwrap_or(self.attributes.max_packet);
+        // The provider registers its receive buffers at the first poll, and reports a failure only
+        // as an event. No peer has our address yet, so the poll takes no completion.
+        let _ = self.cq_read(&mut [Completion::default()]);
+        match self.events.as_mut().and_then(Events::next_error) {
+            Some(error) => Err(failed("setting up the provider's receive buffers")(error)),
+            None => Ok(()),
+        }
     }
 
     fn not_enabled(&self, provider: &Provider, errno: Errno) -> Error {
         let error = failed("fi_enable")(errno);
-        let advice = match (provider.medium, errno.0, self.attributes.memlock) {
+        let advice = match errno.0 {
             // rxm sizes its queue from this variable alone, and no attribute changes it.
-            (_, libc::EINVAL, _) if provider.name == "verbs;ofi_rxm" => {
+            libc::EINVAL if provider.name == "verbs;ofi_rxm" => {
                 "the device may not allow a completion queue for 1024 peers; \
                  set FI_UNIVERSE_SIZE to the number of ranks (at most 127 on Soft-RoCE)"
-                    .into()
-            }
-            (Medium::Rdma, libc::ENOMEM, Some(limit)) => {
-                crate::ofi::registry::memlock_advice(limit, provider.locks.max(limit + 1))
             }
             _ => return error,
         };
@@ -227,7 +244,13 @@ impl Endpoint for RealEndpoint {
         let ((start, len, descriptor), context) = (parts(buffer), pointer(context.0));
         let (ep, _alone) = (self.ep.get(), self.parents.exclude());
         // SAFETY: passed on from the caller.
-        check(unsafe { sys::fi_tsend(ep, start, len, descriptor, to, TAG, context) }).map(drop)
+        let code = unsafe {
+            match self.any_tag {
+                0 => sys::fi_send(ep, start, len, descriptor, to, context),
+                _ => sys::fi_tsend(ep, start, len, descriptor, to, TAG, context),
+            }
+        };
+        check(code).map(drop)
     }
 
     unsafe fn tsendv(&mut self, parts: [&[u8]; 2], to: u64, context: Context) -> Call {
@@ -245,8 +268,12 @@ impl Endpoint for RealEndpoint {
         let ((start, len, descriptor), context) = (parts(buffer), pointer(context.0));
         let (ep, from, _alone) = (self.ep.get(), sys::FI_ADDR_UNSPEC, self.parents.exclude());
         // SAFETY: passed on from the caller.
-        let code =
-            unsafe { sys::fi_trecv(ep, start, len, descriptor, from, TAG, self.any_tag, context) };
+        let code = unsafe {
+            match self.any_tag {
+                0 => sys::fi_recv(ep, start, len, descriptor, from, context),
+                ignored => sys::fi_trecv(ep, start, len, descriptor, from, TAG, ignored, context),
+            }
+        };
         check(code).map(drop)
     }
 

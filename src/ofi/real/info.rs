@@ -10,7 +10,7 @@ use libfabric_sys::{self as sys, Library};
 use super::{check, version};
 use crate::address::socket_address;
 use crate::ofi::calls::{Call, Errno, MrMode, Version};
-use crate::ofi::providers::{Medium, Naming, Provider};
+use crate::ofi::providers::{EFA_DIRECT, Medium, Naming, Provider};
 
 /// Below this API version, efa leaves device reads off. Above it, structs that we allocate grow.
 const API: Version = (1, 18);
@@ -65,10 +65,11 @@ impl Info {
         // SAFETY: as above.
         let copies = entries.map(|entry| unsafe { Self::copy(library, entry.as_ptr()) });
         let mut infos = copies.collect::<Call<Vec<_>>>()?;
-        // A name also matches the providers layered over it, and `efa` matches `efa-direct`.
+        // A name also matches the providers layered over it. An XRC domain is a device again.
         infos.retain(|info| {
             text(info.fabric().prov_name) == provider.name
-                && text(info.fabric().name) != "efa-direct"
+                && provider.fabric.is_none_or(|it| (it == EFA_DIRECT) == info.is_efa_direct())
+                && !info.device().ends_with("-xrc")
         });
         Ok(infos)
     }
@@ -87,14 +88,24 @@ impl Info {
         unsafe {
             let hints = Self::copy(library, ptr::null())?;
             let info = &mut *hints.get();
-            let caps = sys::FI_TAGGED | sys::FI_SEND | sys::FI_RECV;
+            let kind = if provider.tag_bits == 0 { sys::FI_MSG } else { sys::FI_TAGGED };
+            let caps = kind | sys::FI_SEND | sys::FI_RECV;
             info.caps = (caps | sys::FI_RMA | sys::FI_READ | sys::FI_REMOTE_READ).into();
             info.mode = MODES;
+            if provider.name == "efa" {
+                // Otherwise it reaches peers on this host through shm, whose faults would be ours.
+                info.caps |= sys::FI_REMOTE_COMM;
+            }
+            if provider.fabric == Some(EFA_DIRECT) {
+                // It concerns writes, which we never make, but some devices offer no reads without it.
+                info.mode |= sys::FI_RX_CQ_DATA;
+            }
             if (provider.medium, provider.naming) == (Medium::Rdma, Naming::Socket) {
                 info.addr_format = sys::FI_SOCKADDR;
             }
             (*info.ep_attr).type_ = sys::FI_EP_RDM;
             (*info.tx_attr).size = provider.tx_size.unwrap_or(0);
+            (*info.rx_attr).size = provider.rx_size.unwrap_or(0);
             (*info.domain_attr).mr_mode = MR_MODES as i32;
             (*info.domain_attr).threading = sys::FI_THREAD_SAFE;
             (*info.domain_attr).data_progress = sys::FI_PROGRESS_MANUAL;
@@ -133,6 +144,11 @@ impl Info {
         unsafe { &*self.raw().fabric_attr }
     }
 
+    /// Older releases name the fabric after the device.
+    fn is_efa_direct(&self) -> bool {
+        text(self.fabric().name) == EFA_DIRECT
+    }
+
     pub(super) fn domain(&self) -> &sys::fi_domain_attr {
         // SAFETY: as above.
         unsafe { &*self.raw().domain_attr }
@@ -160,15 +176,20 @@ impl Info {
         name.strip_suffix("-rdm").unwrap_or(&name).into()
     }
 
+    /// The local address, in the provider's form.
+    pub fn source_name(&self) -> &[u8] {
+        let info = self.raw();
+        match info.src_addr.is_null() {
+            true => &[],
+            // SAFETY: the info owns an address of that length.
+            false => unsafe { slice::from_raw_parts(info.src_addr.cast(), info.src_addrlen) },
+        }
+    }
+
     /// The local IP address, for providers that have one.
     pub fn source(&self) -> Option<SocketAddr> {
-        let info = self.raw();
         let formats = [sys::FI_SOCKADDR, sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6];
-        if info.src_addr.is_null() || !formats.contains(&info.addr_format) {
-            return None;
-        }
-        // SAFETY: the info owns an address of that length.
-        socket_address(unsafe { slice::from_raw_parts(info.src_addr.cast(), info.src_addrlen) })
+        socket_address(self.source_name()).filter(|_| formats.contains(&self.raw().addr_format))
     }
 }
 

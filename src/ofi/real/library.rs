@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use libfabric_sys::Library;
-use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork::{ForkSafe, Origin};
@@ -51,11 +50,6 @@ pub(crate) fn library() -> Result<&'static Library> {
 pub(crate) fn version(library: &Library) -> Version {
     let byte = |number: u16| number.try_into().unwrap_or(u8::MAX);
     (byte(library.version.0), byte(library.version.1))
-}
-
-/// The soft limit on locked memory, or `None` if there is none.
-pub(crate) fn memlock_limit() -> Option<u64> {
-    getrlimit(Resource::Memlock).current
 }
 
 /// The system loader's choice comes first, so that a process with MPI shares its copy.

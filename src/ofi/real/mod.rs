@@ -1,5 +1,6 @@
 //! The calls of [`calls`](super::calls), made on the real library.
 
+mod cxi;
 mod domain;
 mod endpoint;
 mod info;
@@ -9,7 +10,7 @@ mod siblings;
 
 pub(super) use endpoint::RealEndpoint;
 pub(super) use info::Info;
-pub(super) use library::{Starting, library, memlock_limit, version};
+pub(super) use library::{Starting, library, version};
 
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
@@ -33,7 +34,9 @@ fn failed(call: &str) -> impl Fn(Errno) -> Error {
             libc::EMFILE => "; raise `ulimit -n`",
             _ => "",
         };
-        Error::new(ErrorKind::Unavailable, format!("{call} failed: {error}{advice}"))
+        let kind =
+            if error == Errno::NO_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Unavailable };
+        Error::new(kind, format!("{call} failed: {error}{advice}"))
     }
 }
 

@@ -71,14 +71,15 @@ impl Events {
         if self.polls > 0 {
             return;
         }
-        loop {
-            let mut entry = Padded::<sys::fi_eq_err_entry>::default();
-            // SAFETY: the queue is open. With a zero `err_data_size`, only the entry is written.
-            if unsafe { sys::fi_eq_readerr(self.eq.get(), &mut entry.0, 0) } <= 0 {
-                return;
-            }
-            let error = Errno(entry.0.err.saturating_abs());
+        while let Some(error) = self.next_error() {
             crate::log_later!(Info, "the provider could not serve a peer: {error}");
         }
+    }
+
+    pub fn next_error(&mut self) -> Option<Errno> {
+        let mut entry = Padded::<sys::fi_eq_err_entry>::default();
+        // SAFETY: the queue is open. With a zero `err_data_size`, only the entry is written.
+        let count = unsafe { sys::fi_eq_readerr(self.eq.get(), &mut entry.0, 0) };
+        (count > 0).then(|| Errno(entry.0.err.saturating_abs()))
     }
 }

@@ -3,11 +3,12 @@
 mod opening;
 mod traffic;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::choose::{Fabric, open};
+use super::choose::{Fabric, Surroundings, open};
 use super::providers::Provider;
 use crate::config::Config;
 use crate::error::Result;
@@ -27,7 +28,7 @@ fn provider() -> Provider {
 }
 
 fn open_locally(config: &Config) -> Result<Fabric> {
-    open(config, false, Ok(vec!["lo".into()]))
+    open(config, &Surroundings::alone())
 }
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -48,7 +49,7 @@ fn until(mut step: impl FnMut() -> bool) {
 /// A NIC, and what it has reported.
 struct Side {
     nic: Box<dyn Nic>,
-    registrars: Registrars,
+    pool: Arc<Pool>,
     packets: Vec<Vec<u8>>,
     reads: Vec<(u64, Result<(), String>)>,
 }
@@ -56,8 +57,8 @@ struct Side {
 impl Side {
     fn open(config: &Config) -> Self {
         let nic = open_locally(config).unwrap().nics.remove(0);
-        let registrars = Registrars([nic.registrar()].into());
-        Self { nic, registrars, packets: Vec::new(), reads: Vec::new() }
+        let pool = Pool::new(Registrars::new([nic.registrar()], Default::default()));
+        Self { nic, pool, packets: Vec::new(), reads: Vec::new() }
     }
 
     fn poll(&mut self) -> bool {
@@ -74,7 +75,7 @@ impl Side {
     }
 
     fn landing(&self, len: usize) -> Landing {
-        Landing::allocate(&Pool::new(self.registrars.clone()), len).unwrap()
+        Landing::allocate(&Pool::new(self.pool.registrars().clone()), len).unwrap()
     }
 
     /// Whether the NIC would sleep for all of `time`.
@@ -126,8 +127,7 @@ impl Pair {
     }
 
     fn expose(&self, len: usize) -> (Exposed, Remote) {
-        let exposed =
-            Exposed::new(Batch::from_owner(pattern(len)), &self.owner.registrars).unwrap();
+        let exposed = Exposed::new(Batch::from_owner(pattern(len)), &self.owner.pool).unwrap();
         let remote = exposed.remote(0).unwrap();
         (exposed, remote)
     }

@@ -20,6 +20,14 @@ fn sockets() -> Config {
     if provider().medium == Medium::Sockets { config() } else { named("tcp") }
 }
 
+fn between_hosts(tcp_interfaces: Result<Vec<String>>) -> Surroundings {
+    Surroundings {
+        tcp_interfaces,
+        remote_networks: Some(Default::default()),
+        ..Surroundings::alone()
+    }
+}
+
 fn refusal(config: &Config) -> Error {
     open_locally(config).err().expect("it should be refused")
 }
@@ -65,18 +73,18 @@ fn shm_needs_libfabric_2_and_one_host() {
         Ok(_) => assert!(version >= (2, 0)),
         Err(error) => assert!(version < (2, 0) && error.message().contains("2.0"), "{error}"),
     }
-    let error = open(&named("shm"), true, Ok(Vec::new())).err().unwrap();
+    let error = open(&named("shm"), &between_hosts(Ok(Vec::new()))).err().unwrap();
     assert!(error.message().contains("other hosts"), "{error}");
 }
 
 #[test]
 fn named_interfaces_are_one_rail_each_and_override_the_default() {
-    let no_default = || Err(Error::invalid("no route"));
-    let error = open(&sockets(), true, no_default()).err().unwrap();
+    let no_default = between_hosts(Err(Error::invalid("no route")));
+    let error = open(&sockets(), &no_default).err().unwrap();
     assert!(error.message().contains("no route"), "{error}");
 
     let interface = ["127.0.0.2", "lo", "127.0.0.1"].map(String::from).into();
-    let fabric = open(&Config { interface, ..sockets() }, true, no_default()).unwrap();
+    let fabric = open(&Config { interface, ..sockets() }, &no_default).unwrap();
     let ip = |name: &Vec<u8>| socket_address(name).unwrap().ip().to_string();
     assert_eq!(
         fabric.address.rails.iter().map(|it| ip(&it.name)).collect::<Vec<_>>(),
@@ -128,14 +136,4 @@ fn opening_leaves_signal_handlers_and_the_environment_alone() {
         !at_start.contains(&[name.as_bytes(), value.as_bytes()].join(&b'=')[..])
     };
     assert_eq!(std::env::vars_os().find(is_new), None);
-}
-
-/// Only efa needs the queue, so this is the one run that its calls get.
-#[test]
-fn an_endpoint_opens_polls_and_closes_with_an_event_queue() {
-    let library = crate::ofi::real::library().unwrap();
-    let row = Provider::find("tcp;ofi_rxm", crate::ofi::real::version(library)).unwrap();
-    let row = Provider { needs_event_queue: true, ..row };
-    let mut fabric = crate::ofi::choose::open_provider(library, &row, &["lo".into()], 0).unwrap();
-    assert!((0..200).all(|_| fabric.nics[0].poll(&mut |_| ()).is_ok_and(|is_active| !is_active)));
 }

@@ -1,6 +1,5 @@
 //! Packets and reads, with peers that are healthy, stuck or gone.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::*;
@@ -175,12 +174,12 @@ fn malformed_names_are_refused() {
 fn regions_come_and_go_on_another_thread_while_reads_are_served() {
     let mut pair = Pair::new();
     let ((_exposed, remote), landing) = (pair.expose(64), pair.requester.landing(64));
-    let (registrars, done) = (pair.owner.registrars.clone(), Arc::new(AtomicBool::new(false)));
+    let (pool, done) = (pair.owner.pool.clone(), Arc::new(AtomicBool::new(false)));
     let churn = std::thread::spawn({
         let (done, batch) = (done.clone(), Batch::from_owner([0; 64]));
         move || {
             while !done.load(Ordering::Relaxed) {
-                let expose = |_| Exposed::new(batch.clone(), &registrars).unwrap();
+                let expose = |_| Exposed::new(batch.clone(), &pool).unwrap();
                 drop((0..32).map(expose).collect::<Vec<_>>());
             }
         }
@@ -197,9 +196,9 @@ fn regions_come_and_go_on_another_thread_while_reads_are_served() {
 #[test]
 fn regions_and_registrars_may_outlive_their_nic() {
     let pair = Pair::new();
-    let ((exposed, _), registrars) = (pair.expose(MIB), pair.owner.registrars.clone());
+    let ((exposed, _), pool) = (pair.expose(MIB), pair.owner.pool.clone());
     drop(pair);
-    let error = Exposed::new(Batch::from_owner([1]), &registrars).err().unwrap();
+    let error = Exposed::new(Batch::from_owner([1]), &pool).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::Closing);
     std::thread::spawn(move || drop(exposed)).join().unwrap();
 }

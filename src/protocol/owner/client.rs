@@ -189,7 +189,9 @@ impl Client {
             pinned.load = Some(load);
         }
         offer.send(cx, to, trigger, form, Some(pinned.pin));
-        pinned.is_readable |= form == Form::Read && !trigger.hold;
+        if form == Form::Read && !trigger.hold {
+            pinned.readable = Some(cx.readable_pins.clone());
+        }
         pinned.is_queued = false;
         true
     }

@@ -8,10 +8,10 @@ use super::packs::{Packs, ReplyTo};
 use super::unconfirmed::Load;
 use crate::memory::{Deferred, Exposed};
 use crate::nic::{Sharing, Traits};
-use crate::protocol::Context;
 use crate::protocol::action::TaskHandle;
 use crate::protocol::outbox::Enclosure;
 use crate::protocol::wire::{Answer, Body, PinId, Reply, Trigger};
+use crate::protocol::{Context, ReadablePins};
 use crate::store::Generation;
 
 /// How the bytes get to the requester.
@@ -80,8 +80,8 @@ impl Offer {
 pub(super) struct Pinned {
     pub pin: PinId,
     pub offer: Offer,
-    /// The requester has been told how to read the memory.
-    pub is_readable: bool,
+    /// Set once the requester has been told how to read the memory.
+    pub readable: Option<ReadablePins>,
     /// What its reply has carried.
     pub load: Option<Load>,
     /// It is in the queue of replies that wait for room.
@@ -92,7 +92,7 @@ pub(super) struct Pinned {
 impl Pinned {
     /// The memory that a NIC may be sending from.
     pub fn exposed(&self) -> impl Iterator<Item = &Arc<Deferred<Exposed>>> {
-        let batch = self.offer.generation.exposed.iter().filter(|_| self.is_readable);
+        let batch = self.offer.generation.exposed.iter().filter(|_| self.readable.is_some());
         batch.chain(self.packs.exposed())
     }
 }

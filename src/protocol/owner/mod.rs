@@ -45,15 +45,13 @@ pub(crate) struct Owner {
     /// Some may have stopped waiting since the last tick.
     waiters: BTreeSet<Waiter>,
     last_pin: u64,
-    /// The requester that last began to read.
-    last_reader: Option<Token>,
     admission: Admission,
 }
 
 impl Owner {
     pub fn new(store: Store) -> Self {
         let (clients, waiters) = Default::default();
-        Self { store, clients, waiters, last_pin: 0, last_reader: None, admission: Admission::Open }
+        Self { store, clients, waiters, last_pin: 0, admission: Admission::Open }
     }
 
     /// Notes a packet that had our secret, and says whether its asks may be handled.
@@ -278,15 +276,12 @@ impl Owner {
         if is_settled && renewed_at.is_none() {
             return offer.send(cx, client.reply_to(), &trigger, form, None);
         }
-        if form == Form::Read {
-            self.last_reader = Some(token);
-        }
         self.last_pin += 1;
         let pin = PinId(self.last_pin);
         let pinned = Pinned {
             pin,
             offer,
-            is_readable: false,
+            readable: None,
             load: None,
             is_queued: false,
             packs: Default::default(),
@@ -401,12 +396,6 @@ impl Owner {
     /// The memory that peers can still read after the NICs have closed.
     pub fn readable_after_close(&self, cx: &Context) -> Vec<Arc<Deferred<Exposed>>> {
         self.clients.values().flat_map(|client| client.readable_after_close(cx)).collect()
-    }
-
-    /// A guess that costs little enough to make at every poll.
-    pub fn is_being_read(&self) -> bool {
-        let reader = self.last_reader.and_then(|token| self.clients.get(&token));
-        reader.is_some_and(|reader| !reader.entries().is_empty())
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = Rank> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::attempt::{Lease, Stage};
 use super::fetch::FetchState;
 use super::session::Session;
-use super::transfer::Transfer;
+use super::transfer::{MOST_SPLITS, Transfer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::FetchId;
 use crate::limits::{MAX_BATCH_LEN, MAX_CHUNK_LEN};
@@ -233,8 +233,12 @@ impl Session {
             self.deactivate(id);
             Stage::Holding(lease)
         } else {
-            let transfer = self.plan(cx, offer, options.checksum, chunk, remotes)?;
-            let (len, copied_below) = (transfer.len, transfer.chunk / 8);
+            let mut transfer = self.plan(cx, offer, options.checksum, chunk, remotes)?;
+            let (len, copied_below) = (transfer.len, transfer.chunk / MOST_SPLITS);
+            if self.links.equals() > 1 {
+                // Other fetches will fill the other links.
+                transfer.spread_over(self.links.equals().div_ceil(self.active.max(1)));
+            }
             cx.actions.push_back(Action::NeedBuffer { fetch, attempt: id, len, copied_below });
             Stage::Reading(lease, transfer)
         };

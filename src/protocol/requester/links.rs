@@ -11,6 +11,10 @@ use crate::protocol::Context;
 use crate::protocol::outbox::QueueId;
 use crate::protocol::wire::{Answer, Ask, Header, Stamp, Token};
 
+/// The least window of one among equal links: at first, and once its pace is known.
+const FIRST_WINDOW: u32 = 2;
+const SHARED_WINDOW: u32 = 4;
+
 /// One rail to one owner.
 pub(super) struct Link {
     pub queue: QueueId,
@@ -20,6 +24,8 @@ pub(super) struct Link {
     /// The owner has answered on this rail since it last failed, so reads may use it.
     pub is_up: bool,
     down_at: Stamp,
+    /// It has been down, or left a ping unanswered.
+    has_failed: bool,
     pinged_at: Option<Duration>,
     /// When an answer or a read last arrived on it.
     pub heard_at: Duration,
@@ -30,6 +36,8 @@ pub(super) struct Link {
     pub newest_read: ReadId,
     /// Reads that count against its window.
     pub reads: u32,
+    /// How many equally fast links there are to the owner, this one included.
+    equals: u32,
     round_trip: Option<Duration>,
     /// The recent time from one completion to the next while it was busy, in nanoseconds.
     pace: Option<u64>,
@@ -45,7 +53,13 @@ impl Link {
             return 1;
         }
         cx.config.window.unwrap_or_else(|| {
-            let (least, most) = rail.traits.window.clone().into_inner();
+            let (mut least, most) = rail.traits.window.clone().into_inner();
+            if self.equals > 1 {
+                // Until a read has ended, the others may not have answered yet, and would get none.
+                let share =
+                    self.pace.map_or(FIRST_WINDOW, |_| (least / self.equals).max(SHARED_WINDOW));
+                least = least.min(share);
+            }
             let round_trip = self.round_trip.unwrap_or_default().as_nanos() as u64;
             let in_flight = self.pace.map_or(0, |pace| 2 * round_trip / pace.max(1));
             in_flight.clamp(least.into(), most.into()) as u32
@@ -62,6 +76,7 @@ impl Link {
 
     fn set_down(&mut self, cx: &Context) {
         (self.is_up, self.down_at, self.pinged_at) = (false, cx.now.real, None);
+        self.has_failed = true;
     }
 }
 
@@ -71,6 +86,8 @@ pub(super) struct Links {
     /// The link that carries asks.
     control: usize,
     switched_at: Duration,
+    /// The link that wins a tie for the next read.
+    favoured: usize,
     /// When a connection to it last failed. Only a later ask can confirm a pin.
     pub suspect_at: Stamp,
     /// The latest ask that it has answered.
@@ -98,12 +115,18 @@ impl Links {
                 place,
                 is_up: false,
                 down_at: Stamp::ZERO,
+                has_failed: false,
                 pinged_at: None,
                 heard_at: Duration::ZERO,
                 busy_since: Duration::ZERO,
                 completed_at: Duration::ZERO,
                 newest_read: ReadId(0),
                 reads: 0,
+                equals: if cx.rails[rail].traits.has_equal_rails {
+                    route.rails.len() as u32
+                } else {
+                    1
+                },
                 round_trip: None,
                 pace: None,
             }
@@ -112,6 +135,7 @@ impl Links {
             rank,
             all: route.rails.iter().map(link).collect(),
             control: 0,
+            favoured: 0,
             switched_at: Duration::ZERO,
             suspect_at: Stamp::ZERO,
             newest_answered: Stamp::ZERO,
@@ -125,6 +149,26 @@ impl Links {
 
     pub fn control(&self) -> &Link {
         &self.all[self.control]
+    }
+
+    /// How many links one short fetch gains from.
+    pub fn equals(&self) -> usize {
+        self.all[0].equals as usize
+    }
+
+    /// The link for the next read, but none whose bit is set in `refusing`. The emptiest has been
+    /// completing fastest, so a slow rail takes less. Equal links take turns, and others are in
+    /// order of speed.
+    #[inline]
+    pub fn next_to_read(&mut self, cx: &Context, refusing: u64) -> Option<usize> {
+        let has_room = |&at: &usize| {
+            let link = &self.all[at];
+            link.is_up && refusing >> at & 1 == 0 && link.reads < link.window(cx)
+        };
+        let in_turn = (self.favoured..self.all.len()).chain(0..self.favoured);
+        let at = in_turn.filter(has_room).min_by_key(|&at| self.all[at].reads)?;
+        self.favoured = if at + 1 < self.equals() { at + 1 } else { 0 };
+        Some(at)
     }
 
     /// When a read from it last succeeded.
@@ -250,12 +294,26 @@ impl Links {
     }
 
     /// Pings each link that is down, or whose round trip would set its window and is unknown.
-    pub fn probe(&mut self, cx: &mut Context) {
-        for link in &mut self.all {
+    ///
+    /// A ping makes a connection. So of equal links it keeps only as many working as there are reads,
+    /// in flight or `unposted`.
+    pub fn probe(&mut self, cx: &mut Context, unposted: impl FnOnce() -> usize) {
+        let mut wanted = match self.equals() {
+            1 => usize::MAX,
+            _ => unposted() + self.all.iter().map(|link| link.reads as usize).sum::<usize>(),
+        };
+        let (before, from_control) = self.all.split_at_mut(self.control);
+        for link in from_control.iter_mut().chain(before) {
+            if wanted == 0 {
+                return;
+            }
+            let is_overdue = link.pinged_at.is_some_and(|at| cx.since(at) > cx.probe_interval());
+            link.has_failed |= is_overdue;
+            wanted -= usize::from(link.is_up || !link.has_failed);
             let window = &cx.rails[link.rail].traits.window;
             let needs_sample = link.round_trip.is_none() && window.start() != window.end();
             if (!link.is_up || needs_sample)
-                && link.pinged_at.is_none_or(|at| cx.since(at) > cx.probe_interval())
+                && (link.pinged_at.is_none() || is_overdue)
                 && !cx.outbox.is_stuck(link.queue)
             {
                 link.pinged_at = Some(cx.now.awake);

@@ -63,7 +63,7 @@ impl Session {
         } else if has_more {
             if !std::mem::replace(&mut transfer.has_turn, true) {
                 self.turns.push_back(id);
-                links.probe(cx);
+                self.probe(cx);
             }
             self.has_work = true;
         } else {
@@ -73,6 +73,13 @@ impl Session {
             self.fetches.remove(&fetch);
             cx.actions.push_back(Action::Deliver { fetch, attempt: id, meta, checksums, path });
         }
+    }
+
+    /// Brings up the links that the attempts in line could use.
+    pub fn probe(&mut self, cx: &mut Context) {
+        let first = self.turns.iter().take(self.links.all.len());
+        let transfers = first.filter_map(|id| self.attempts.get(id)?.transfer());
+        self.links.probe(cx, || transfers.map(|it| it.reads_left().max(1)).sum());
     }
 
     /// Starts queued fetches, and offers `post` every read that a window has room for.
@@ -114,11 +121,8 @@ impl Session {
                     continue;
                 }
             };
-            // The emptiest link has been completing fastest, so a slow rail takes less.
-            let usable = links.all.iter_mut().enumerate().filter(|(at, link)| {
-                link.is_up && busy >> at & 1 == 0 && link.reads < link.window(cx)
-            });
-            let Some((at, link)) = usable.min_by_key(|(_, link)| link.reads) else { break };
+            let Some(at) = links.next_to_read(cx, busy) else { break };
+            let link = &mut links.all[at];
             let (rail, read) = (link.rail, ReadId(cx.next_id()));
             let posted = match cx.outbox.handle(link.queue) {
                 Some(peer) if cx.rails[rail].reads < cx.rails[rail].traits.max_reads => {
@@ -142,6 +146,7 @@ impl Session {
                 attempt.progress_at = attempt.progress_at.max(transfer.excused_at(links));
             }
             cx.rails[rail].reads += 1;
+            cx.rails[rail].read_at = cx.now.awake;
             cx.ledger.of(links.rank).reads += 1;
             transfer.posted(Read { id: read, link: at, part });
             self.refused = None;
@@ -169,7 +174,7 @@ impl Session {
         let links = &mut self.links;
         let link = &mut links.all[at];
         let rail = &mut cx.rails[link.rail];
-        rail.reads -= 1;
+        (rail.reads, rail.read_at) = (rail.reads - 1, cx.now.awake);
         link.reads -= u32::from(!attempt.is_stuck);
         transfer.landed_at = cx.now.real;
         match result {
@@ -193,7 +198,7 @@ impl Session {
             }
         }
         if !self.turns.is_empty() {
-            self.links.probe(cx);
+            self.probe(cx);
             self.has_work = true;
         }
         self.advance(cx, id);

@@ -86,7 +86,7 @@ impl Session {
         }
         self.expire_queue(cx);
         if !self.turns.is_empty() {
-            self.links.probe(cx);
+            self.probe(cx);
         }
     }
 

@@ -16,6 +16,8 @@ use crate::protocol::action::Checksums;
 use crate::protocol::wire::Stamp;
 
 const MAX_STRIKES: u32 = 16;
+/// A read that is shorter than this part of a chunk costs more than it gains.
+pub(super) const MOST_SPLITS: usize = 8;
 
 /// What one read moves.
 #[derive(Clone)]
@@ -85,6 +87,18 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
+    /// Shortens the chunks so that `links` equal links each get as many bytes.
+    pub fn spread_over(&mut self, links: usize) {
+        let rounds = self.len.div_ceil(self.chunk * links);
+        let even = self.len.div_ceil(rounds * links).next_multiple_of(64);
+        self.chunk = even.clamp(self.chunk.div_ceil(MOST_SPLITS), self.chunk);
+    }
+
+    /// About how many it has yet to post.
+    pub fn reads_left(&self) -> usize {
+        (self.len - self.planned).div_ceil(self.chunk) + self.unposted.len()
+    }
+
     /// The furthest that the next new part or pack may reach.
     #[inline]
     pub fn next_end(&self) -> usize {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::world::{one_in, world};
 use crate::error::Result;
-use crate::memory::{Attachment, Batch, Chunk, Region, Registrar, Remote};
+use crate::memory::{Attachment, Batch, Chunk, Cost, Region, Registrar, Remote};
 use crate::nic::{Event, Handle, Nic, Packet, ReadId, Refusal, Sharing, Sleep, Traits};
 
 pub(super) struct SimNic<N> {
@@ -39,6 +39,11 @@ impl Registrar for Watched {
 
     fn registers_landings(&self) -> bool {
         self.0.registers_landings()
+    }
+
+    /// Scaled down as the batches are, and with no threads.
+    fn cost(&self) -> Option<Cost> {
+        self.0.cost().map(|_| Cost { copies_up_to: 3 * world().setup.unit, is_parallel: false })
     }
 
     unsafe fn landing(&self, memory: NonNull<[u8]>) -> Result<Region> {

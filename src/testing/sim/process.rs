@@ -141,7 +141,13 @@ impl Process {
             let nic = nic.expect("the simulated provider is usable");
             nics.push(Box::new(SimNic::new(nic)));
         }
-        let identity = Identity { rank: Rank(rank), ranks: Some(setup.ranks), secret, seed };
+        let identity = Identity {
+            rank: Rank(rank),
+            ranks: Some(setup.ranks),
+            secret,
+            seed,
+            affinity: Default::default(),
+        };
         let (config, clock) = (process.config.clone(), Box::new(move || Self::read_clock(id)));
         let engine = Engine::new(config, identity, nics, clock, transport.driver());
         process.engine.replace(Some(engine));

@@ -67,6 +67,7 @@ impl Setup {
             mr_key_size: if is_rdma { 4 } else { 8 },
             mr_count: 0,
             max_msg_size: 1 << 30,
+            max_packet: 1 << 30,
             inject_size: 64,
             tx_size: 128,
             rx_size: 8,
@@ -98,7 +99,17 @@ impl Setup {
     }
 
     pub fn random() -> Self {
-        let alias = pick(&["tcp", "tcp", "tcp;ofi_rxm", "verbs", "verbs", "efa", "cxi", "shm"]);
+        let alias = pick(&[
+            "tcp",
+            "tcp",
+            "tcp;ofi_rxm",
+            "verbs",
+            "verbs",
+            "efa",
+            "efa-direct",
+            "cxi",
+            "shm",
+        ]);
         let mut setup = Self::plain(alias);
         setup.ranks = if one_in(16) { 7 } else { pick(&[2, 2, 3, 3, 4]) };
         setup.rails = if alias == "shm" { 1 } else { pick(&[1, 1, 1, 2, 2, 3]) };
@@ -110,7 +121,7 @@ impl Setup {
             // What these leak would add up over many seeds.
             provider.teardown = Teardown::Close;
         }
-        attributes.emulated_reads = alias == "efa" && one_in(4);
+        attributes.emulated_reads = alias == "efa" && one_in(3);
         attributes.inject_size = pick(&[0, 64, 128]);
         attributes.max_msg_size = pick(&[PACKET_OVERHEAD + *unit, 1 << 30]);
         (attributes.tx_size, attributes.rx_size) = (pick(&[64, 128]), pick(&[1, 8]));

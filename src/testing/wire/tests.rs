@@ -193,7 +193,7 @@ prop_compose! {
         fabric in option::of(("[a-z;_]{1,20}", any::<((u8, u8), bool)>(), vec(name(), 1..=4))),
     ) -> Address {
         let fabric = fabric.map(|(provider, (version, loopback), rails)| {
-            let rail = |name: Vec<u8>| RailAddress { device: format!("eth{}", name[0]), name };
+            let rail = |name: Vec<u8>| RailAddress { device: format!("eth{}", name[0]), network: name[0].into(), name };
             let rails = rails.into_iter().map(rail).collect();
             FabricAddress { provider, version, loopback, rails }
         });

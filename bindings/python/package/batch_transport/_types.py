@@ -78,3 +78,4 @@ class Settings(TypedDict, total=False):
     bootstrap_timeout: float | str | None
     pool_idle: float | str | None
     max_held: int | str | None
+    cpus: int | str | None

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use batch_transport::Bootstrap;
+use batch_transport::{Bootstrap, Config};
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use signal_hook::consts::SIGCHLD;
@@ -35,9 +35,9 @@ impl OwnRank {
         Ok(Some(Self { rank: env::var(RANK)?.parse()?, folder: folder.into() }))
     }
 
-    /// Binds this thread, and those it starts later, to one of the allowed cores. It does nothing
-    /// unless each of `ranks` can have its own.
-    pub fn bind_to_core(&self, ranks: u32) -> Result {
+    /// Binds this rank to one of the allowed cores, as a launcher would. It does nothing unless each
+    /// of `ranks` can have its own.
+    pub fn bind_to_core(&self, ranks: u32, config: &mut Config) -> Result {
         let allowed = sched_getaffinity(None)?;
         let core =
             (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(self.rank as usize);
@@ -45,6 +45,9 @@ impl OwnRank {
             let mut only = CpuSet::new();
             only.set(core);
             sched_setaffinity(None, &only)?;
+            if config.cpus == "auto" {
+                config.cpus = "inherit".into();
+            }
         }
         Ok(())
     }

@@ -108,12 +108,12 @@ impl Options {
 }
 
 pub fn run(options: &Options) -> Result {
-    let config = options.network.config()?;
+    let mut config = options.network.config()?;
     let own_ranks = options.ranks.unwrap_or(if options.pattern == Pattern::Pair { 2 } else { 4 });
     let bootstrap = match (OwnRank::current()?, &options.bootstrap_dir) {
         (Some(me), _) => {
             if options.pattern == Pattern::Pair {
-                me.bind_to_core(own_ranks)?;
+                me.bind_to_core(own_ranks, &mut config)?;
             }
             Some(me.bootstrap(own_ranks))
         }

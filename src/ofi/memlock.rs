@@ -1,0 +1,50 @@
+//! The limit on locked memory, against which the kernel counts each registration on each rail.
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+/// What a rail's own packet buffers lock, at most.
+const PACKETS: u64 = 1 << 20;
+
+/// The soft limit, or `None` if there is none.
+pub(super) fn limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
+}
+
+/// A limit that applies to this process, and what its rails take of it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Memlock {
+    limit: u64,
+    rails: u64,
+    /// What the provider itself locks for each rail.
+    provider_locks: u64,
+}
+
+impl Memlock {
+    pub(super) fn binding(rails: usize, provider_locks: u64) -> Option<Self> {
+        let exempt =
+            capabilities(None).is_ok_and(|has| has.effective.contains(CapabilitySet::IPC_LOCK));
+        limit().filter(|_| !exempt).map(|limit| Self { limit, rails: rails as u64, provider_locks })
+    }
+
+    fn need(self, registered: u64) -> u64 {
+        self.rails * (self.provider_locks + registered.max(PACKETS))
+    }
+
+    /// Whether the rails can open, with no batch.
+    pub(super) fn is_enough(self) -> bool {
+        self.limit >= self.need(0)
+    }
+
+    /// The limit, the need with `registered` bytes on each rail, and the fix.
+    pub(super) fn advice(self, registered: u64) -> String {
+        format!(
+            "the limit on locked memory is {} KiB and at least {} KiB are needed, for {} device(s) \
+             that each lock every long batch too; raise it with `ulimit -l unlimited` (memlock in \
+             /etc/security/limits.conf, LimitMEMLOCK in systemd, --ulimit memlock=-1 in Docker)",
+            self.limit / 1024,
+            self.need(registered).max(self.limit + 1).div_ceil(1024),
+            self.rails,
+        )
+    }
+}

@@ -1,0 +1,299 @@
+//! What hosts with many RDMA devices show. `ci/efa` runs it on libfabric 2.6 and 32 stand-in devices.
+
+mod support;
+
+use std::time::Duration;
+
+use batch_transport::testing::pattern;
+use batch_transport::{Bootstrap, Config, ErrorKind, Request};
+use support::*;
+
+const EFA: &str = "backend=fabric provider=efa";
+const DEVICES: u64 = 32;
+
+/// Devices that have RDMA write, and so efa-direct; that only read; and that only send.
+fn models() -> [fn() -> Launch; 3] {
+    [Launch::new, reading, || Launch::new().env("BT_TEST_EFA_READ", "0")]
+}
+
+fn reading() -> Launch {
+    Launch::new().env("BT_TEST_EFA_WRITE", "0")
+}
+
+/// An owner and a reader that have all of their devices.
+fn pair(launch: impl Fn() -> Launch) -> [Process; 2] {
+    let mut ranks = [launch().start(), launch().start()];
+    Process::open_job(&mut ranks, EFA);
+    ranks
+}
+
+/// Opens `ranks` as one job of this host, and gives the devices of each.
+fn open_together(ranks: &mut [Process]) -> Vec<Vec<String>> {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, count) = (folder.path().display().to_string(), ranks.len() as u32);
+    ranks.iter_mut().zip(0..).for_each(|(process, rank)| process.rank = rank);
+    let open = |process| {
+        Process::spawn(
+            process,
+            (path.clone(), process.rank, count),
+            |local, (path, rank, count)| {
+                local.open(EFA, Bootstrap::directory(path, rank, count)).unwrap();
+                local.info().devices.join(" ")
+            },
+        )
+    };
+    let opening = Vec::from_iter(ranks.iter().map(open));
+    opening.into_iter().map(|it| it.finish().split(' ').map(String::from).collect()).collect()
+}
+
+fn fabric_of(rank: &Process) -> String {
+    rank.run(|rank| rank.address().provider().unwrap())
+}
+
+fn devices_that(rank: &Process, counter: &str) -> usize {
+    efa::by_device(rank.id(), counter).iter().filter(|&&count| count > 0).count()
+}
+
+fn registrations(rank: &Process) -> u64 {
+    efa::total(rank.id(), "registrations")
+}
+
+fn cpus_of_node(node: usize) -> String {
+    std::fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist"))
+        .unwrap()
+        .trim()
+        .into()
+}
+
+#[test]
+fn thirty_two_devices_take_under_400_mib_on_the_best_fabric() {
+    for (model, fabric) in models().into_iter().zip(["efa-direct", "efa-rdm", "efa-rdm"]) {
+        let [owner, reader] = pair(model);
+        owner.put(1, 4 * MIB, 1);
+        let uses_all = || {
+            reader.expect(&owner, 1, 4 * MIB, 1);
+            reader.rail_bytes().iter().filter(|&&bytes| bytes > 0).count() == DEVICES as usize
+        };
+        assert!(eventually(uses_all), "{:?}", reader.rail_bytes());
+        for rank in [&owner, &reader] {
+            assert_eq!(fabric_of(rank), fabric);
+            assert_eq!(rank.run(|rank| rank.info().provider.clone()).unwrap(), "efa");
+            assert!(rank.memory("VmHWM") < 400 * MIB, "{} MiB", rank.memory("VmHWM") / MIB);
+        }
+    }
+}
+
+#[test]
+fn a_job_whose_hosts_differ_uses_the_fabric_that_all_have() {
+    let mut ranks = [Launch::new().start(), reading().start()];
+    open_together(&mut ranks);
+    assert_eq!(ranks.each_ref().map(fabric_of), ["efa-rdm"; 2]);
+    ranks[0].put(1, MIB, 1);
+    ranks[1].expect(&ranks[0], 1, MIB, 1);
+
+    let alone = Launch::new().start().opened(2, None, EFA);
+    let address = ranks[0].run(|rank| rank.address().to_string()).parse().unwrap();
+    assert_has(&alone.refusal_of(0, &address), "BATCH_TRANSPORT_PROVIDER=efa-rdm");
+}
+
+#[test]
+fn a_hosts_ranks_share_out_its_devices_by_numa_node_and_reach_each_other() {
+    let bound = |node| Launch::under(&format!("taskset -c {}", cpus_of_node(node))).start();
+    let mut ranks = [1, 0, 0].map(bound);
+    let devices = open_together(&mut ranks);
+    assert_eq!(Vec::from_iter(devices.iter().map(Vec::len)), [16, 8, 8]);
+    assert_eq!(std::collections::BTreeSet::from_iter(devices.concat()).len(), DEVICES as usize);
+    for ((rank, devices), node) in ranks.iter().zip(&devices).zip(["1\n", "0\n", "0\n"]) {
+        let node_of =
+            |it| std::fs::read_to_string(format!("/sys/class/infiniband/{it}/device/numa_node"));
+        assert!(devices.iter().all(|device| node_of(device).unwrap() == node));
+        assert_eq!(devices_that(rank, "endpoints"), devices.len());
+        rank.put(1, 4 * MIB, rank.rank.into());
+    }
+    for (owner, reader) in ranks.iter().flat_map(|it| ranks.iter().map(move |other| (it, other))) {
+        if owner.rank != reader.rank {
+            reader.expect(owner, 1, 4 * MIB, owner.rank.into());
+        }
+    }
+}
+
+#[test]
+fn short_fetches_connect_one_rail_and_each_peer_another() {
+    let [owner, reader] = pair(Launch::new);
+    owner.put(1, 100 * KIB, 1);
+    (0..20).for_each(|_| reader.expect(&owner, 1, 100 * KIB, 1));
+    assert_eq!(devices_that(&reader, "sent_packets"), 1);
+    let second = Launch::new().start().opened(2, None, EFA);
+    second.connect(&owner);
+    second.expect(&owner, 1, 100 * KIB, 1);
+    assert_eq!(devices_that(&owner, "sent_packets"), 2);
+}
+
+#[test]
+fn short_batches_and_packs_need_no_registration_of_their_own() {
+    let [owner, reader] = pair(Launch::new);
+    let before = registrations(&owner);
+    owner.run(|owner| (0..1000).for_each(|key| owner.put(key, 5 * KIB + key * 50, key)));
+    let made = registrations(&owner) - before;
+    assert!(made <= 20 * DEVICES, "{made} registrations");
+    reader.run(|reader| (0..1000).for_each(|key| reader.expect(0, key, 5 * KIB + key * 50, key)));
+
+    owner.put(0, BIG, 7);
+    let half = || {
+        reader.run(|reader| {
+            let rows =
+                reader.fetch(Request::new(0, 0).strided(0, 512, 1024, BIG / 1024)).wait().unwrap();
+            (0..)
+                .zip(rows.chunks(512))
+                .for_each(|(at, row)| pattern::verify(row, 7, at * 1024).unwrap());
+        });
+    };
+    let before = registrations(&owner);
+    (0..5).for_each(|_| half());
+    assert!(registrations(&owner) - before <= 12 * DEVICES, "60 packs were registered one by one");
+
+    owner.until_clean();
+    owner.run(|owner| owner.clear());
+    let is_freed = || efa::total(owner.id(), "registered_bytes") < DEVICES * MIB;
+    assert!(eventually(is_freed), "the copies stay registered");
+}
+
+#[test]
+fn a_long_batch_registers_on_several_devices_at_once() {
+    let owner =
+        Launch::new().env("BT_TEST_EFA_REGISTER_US_PER_MIB", "20000").start().opened(0, None, EFA);
+    let before = registrations(&owner);
+    let publishing = owner.spawn((), |owner, ()| owner.put(1, 16 * MIB, 1));
+    let threads = || {
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", owner.id())).unwrap().flatten();
+        let names = tasks.filter_map(|task| std::fs::read_to_string(task.path().join("comm")).ok());
+        names.filter(|name| name == "bt-register\n").count()
+    };
+    assert!(eventually(|| threads() >= 8));
+    publishing.finish();
+    assert_eq!(registrations(&owner) - before, DEVICES);
+}
+
+#[test]
+fn a_destination_that_is_allocated_or_short_is_registered_once() {
+    let [owner, reader] = pair(Launch::new);
+    owner.put(1, 4 * MIB, 1);
+    owner.put(2, MIB, 2);
+    reader.run(|reader| {
+        let count = |name| efa::total(std::process::id(), name);
+        let (mut long, mut short) = (reader.allocate(4 << 20).unwrap(), vec![0; 1 << 20]);
+        let mut counts = Vec::new();
+        for round in 0..6 {
+            if round == 4 {
+                long.resize(8 << 20).unwrap();
+            }
+            long.fill(0);
+            short.fill(0);
+            long = reader.fetch_into(Request::new(0, 1), long).wait().unwrap().buffer;
+            short = reader.fetch_into(Request::new(0, 2), short).wait().unwrap().buffer;
+            pattern::verify(&long[..4 << 20], 1, 0).and(pattern::verify(&short, 2, 0)).unwrap();
+            counts.push((count("registrations"), count("registered_bytes")));
+        }
+        assert_eq!(counts[0], counts[3]);
+        // Resizing moved the memory, so its registrations went.
+        assert_eq!(counts[3].1 - counts[5].1, DEVICES * 4 * MIB);
+    });
+}
+
+/// How often a process's threads have gone to sleep.
+fn sleeps(rank: &Process) -> u64 {
+    let tasks = std::fs::read_dir(format!("/proc/{}/task", rank.id())).unwrap().flatten();
+    let statuses =
+        tasks.filter_map(|task| std::fs::read_to_string(task.path().join("status")).ok());
+    statuses.map(|status| os::figure(&status, "voluntary_ctxt_switches") / KIB).sum()
+}
+
+#[test]
+fn an_idle_rank_sleeps_on_efa_direct_and_never_spins() {
+    for (model, is_direct) in models().into_iter().zip([true, false, false]) {
+        let [owner, reader] = pair(|| model().env("FI_EFA_ENABLE_SHM_TRANSFER", "0"));
+        owner.put(1, MIB, 1);
+        reader.expect(&owner, 1, MIB, 1);
+        owner.until_clean();
+        let before = sleeps(&owner);
+        let used = owner.run(|_| {
+            let before = os::cpu_time();
+            std::thread::sleep(Duration::from_secs(1));
+            (os::cpu_time() - before).as_millis() as u64
+        });
+        assert!(used < 250, "it ran for {used} ms of a second");
+        assert!(!is_direct || sleeps(&owner).saturating_sub(before) < 50);
+        reader.expect(&owner, 1, MIB, 1);
+    }
+}
+
+#[test]
+fn an_owner_stays_awake_while_it_may_be_serving_emulated_reads() {
+    let [owner, reader] = pair(models()[2]);
+    owner.put(1, BIG, 1);
+    pause_after_reply(&owner, &reader, 1);
+    let before = sleeps(&owner);
+    std::thread::sleep(Duration::from_millis(300));
+    assert!(sleeps(&owner).saturating_sub(before) < 20);
+    reader.resume();
+    reader.finish_fetch(BIG, 1);
+    owner.until_clean();
+    owner.until_asleep();
+}
+
+fn limited(launch: Launch, kib: &str) -> Launch {
+    launch.env("BT_TEST_EFA_MEMLOCK_KIB", kib)
+}
+
+#[test]
+fn too_little_locked_memory_is_found_at_open_with_the_need_of_all_devices() {
+    for model in models() {
+        let (message, warning) =
+            limited(model(), "8192").env("BT_TEST_LOG", "warn").start().run(|rank| {
+                let error = rank.open(EFA, Bootstrap::manual(0)).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::Unavailable);
+                rank.open("backend=fabric", Bootstrap::manual(0)).unwrap();
+                assert_eq!(rank.info().provider.as_deref(), Some("tcp"));
+                (error.to_string(), LOGGED.lock().unwrap().concat())
+            });
+        for text in [&message, &warning] {
+            ["is 8192 KiB", "for 32 device", "ulimit -l"]
+                .iter()
+                .for_each(|it| assert_has(text, it));
+        }
+        let need = message.split("at least ").nth(1).unwrap().split(' ').next().unwrap();
+        let [owner, reader] = pair(|| limited(model(), need));
+        owner.put(1, KIB, 1);
+        reader.expect(&owner, 1, KIB, 1);
+    }
+}
+
+#[test]
+fn locked_memory_that_another_user_has_taken_fails_the_open() {
+    // The limits run out at each of the second transport's registrations in turn.
+    for kib in (0..6).map(|step| (200 + step) << 10) {
+        limited(reading(), &kib.to_string()).start().run(|rank| {
+            rank.open(EFA, Bootstrap::manual(0)).unwrap();
+            let error = rank.open(EFA, Bootstrap::manual(1)).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+            assert_has(error.message(), "ulimit -l");
+        });
+    }
+}
+
+#[test]
+fn the_polling_thread_runs_near_its_devices_unless_a_setting_places_it() {
+    let survey = batch_transport::survey(&Config::default());
+    assert_eq!(survey.devices.iter().filter(|it| it.is_used).count(), DEVICES as usize);
+    for node in [0, 1] {
+        let device = survey.devices.iter().find(|it| it.numa_node == Some(node as u32)).unwrap();
+        assert_eq!(device.pci_path.split('/').count(), 5);
+        for (setting, expected) in [("auto".into(), node), (cpus_of_node(1 - node), 1 - node)] {
+            let settings = format!("{EFA} interface={} cpus={setting}", device.name);
+            let rank = Launch::new().start().opened(0, None, &settings);
+            assert!(eventually(
+                || os::cpus_of(rank.id(), "bt-poll") == Some(cpus_of_node(expected))
+            ));
+        }
+    }
+}
