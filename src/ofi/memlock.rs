@@ -1,6 +1,5 @@
 //! The limit on locked memory, against which the kernel counts each registration on each rail.
 
-use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 /// What a rail's own packet buffers lock, at most.
@@ -8,7 +7,10 @@ const PACKETS: u64 = 1 << 20;
 
 /// The soft limit, or `None` if there is none.
 pub(super) fn limit() -> Option<u64> {
-    getrlimit(Resource::Memlock).current
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the pointer is to a live value.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    Some(limit.rlim_cur).filter(|&limit| limit != libc::RLIM_INFINITY)
 }
 
 /// A limit that applies to this process, and what its rails take of it.
