@@ -57,7 +57,8 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device) {
                 .req_notify_cq = channel_arm},
         .cmd_fd = -1,
         .async_fd = -1,
-        .num_comp_vectors = 1,
+        /* libfabric takes a single vector to mean that completions raise no interrupts. */
+        .num_comp_vectors = 2,
         .abi_compat = __VERBS_ABI_IS_EXTENDED,
     };
     return &extended->context;
