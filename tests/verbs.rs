@@ -39,6 +39,32 @@ fn verbs_and_both_its_devices_are_chosen_automatically() {
 }
 
 #[test]
+fn two_ranks_of_a_host_take_a_device_each_and_reach_each_other() {
+    let folder = tempfile::tempdir().unwrap();
+    let ranks = [(); 2].map(|()| Launch::new().env("BATCH_TRANSPORT_INTERFACE", "").start());
+    let opening = [0, 1].map(|rank: u32| {
+        ranks[rank as usize].spawn(
+            (folder.path().display().to_string(), rank),
+            |it, (path, rank)| {
+                it.open(VERBS, Bootstrap::directory(path, rank, 2)).unwrap();
+                it.ring().and_then(|()| it.barrier().wait()).unwrap();
+                it.info().devices.join(" ")
+            },
+        )
+    });
+    assert_eq!(opening.map(Running::finish), ["rxe0", "rxe1"]);
+}
+
+#[test]
+fn an_active_device_that_auto_passes_over_is_a_warning() {
+    let launch = limited(64 * KIB).env("BATCH_TRANSPORT_INTERFACE", "").env("BT_TEST_LOG", "warn");
+    let warning =
+        launch.start().opened(0, None, "backend=fabric").run(|_| LOGGED.lock().unwrap().concat());
+    assert_has(&warning, "rxe0, rxe1");
+    assert_advice(&warning, 64 * KIB);
+}
+
+#[test]
 fn both_devices_carry_one_fetch() {
     let sent = || {
         ["v0", "v1"].map(|link| {

@@ -8,6 +8,7 @@
 
 mod awaiting;
 mod footprint;
+mod rails;
 mod rows;
 mod speed;
 
@@ -49,6 +50,12 @@ enum Scenario {
     ManyKeys,
     /// 4,096 rows of 64 and of 512 B in one request, by a stride and by a list
     Rows,
+    /// 256 MiB as one batch, and as batches of 1 MiB, over all rails
+    Rails,
+    /// 64 B from an owner that has been idle
+    Wake,
+    /// 64 MiB from an owner as it ships, against one that never sleeps
+    Serving,
     /// 1 GiB into an empty pool
     FirstFetch,
     /// 64 B fetches beside a running fetch of 1 GiB from the same owner
@@ -90,6 +97,9 @@ fn run(scenario: Scenario) -> Result {
         Scenario::Stream => with_batches(team, &[4 * GIB], speed::stream),
         Scenario::ManyKeys => with_batches(team, &[1024; 1000], speed::many_keys),
         Scenario::Rows => with_batches(team, &rows::SIZES, rows::rows),
+        Scenario::Rails => with_batches(team, &rails::sizes(), rails::throughput),
+        Scenario::Wake => with_batches(team, &[64], rails::after_idling),
+        Scenario::Serving => rails::against_a_spinning_owner(team),
         Scenario::FirstFetch => with_batches(team, &[GIB], speed::first_fetch),
         Scenario::Beside => with_batches(team, &[GIB, 64], speed::beside),
         Scenario::Await => with_batches(team, &[64], awaiting::against_wait),

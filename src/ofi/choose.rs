@@ -6,7 +6,7 @@ use libfabric_sys::Library;
 
 use super::FabricNic;
 use super::calls::Version;
-use super::devices::{Device, Search, unavailable};
+use super::devices::{Device, Facts, Search, unavailable};
 use super::memlock::Memlock;
 use super::providers::{EFA_DIRECT, Medium, Provider};
 use super::rdma::{Verdict, judge};
@@ -187,7 +187,7 @@ fn plan(
         Medium::Sockets => (surroundings.tcp_interfaces.clone()?, "it reaches the job's hosts"),
         Medium::Rdma => {
             let devices = search.devices(&[])?;
-            let verdicts = judge(&devices, surroundings);
+            let verdicts = judge(&Vec::from_iter(devices.iter().map(|it| &it.facts)), surroundings);
             return Ok(devices.into_iter().zip(verdicts).collect());
         }
     };
@@ -257,7 +257,7 @@ pub(super) fn open_provider(
 
 impl Fabric {
     fn add(&mut self, device: Device, provider: &Provider, memlock: Option<Memlock>) -> Result<()> {
-        let Device { name: device, ip, network, info, .. } = device;
+        let Device { name: device, facts: Facts { ip, network, .. }, info } = device;
         let name = (provider.medium == Medium::SharedMemory).then(shm::new_name).transpose()?;
         let endpoint = RealEndpoint::open(info, provider, &device, name.as_deref(), memlock)
             .map_err(|error| match memlock.filter(|_| error.kind() == ErrorKind::OutOfMemory) {

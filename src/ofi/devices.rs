@@ -14,16 +14,22 @@ use crate::topology::Hardware;
 /// One rail, not yet open.
 pub(super) struct Device {
     pub name: String,
+    pub facts: Facts,
+    pub info: Info,
+}
+
+/// What decides whether a device is used.
+#[derive(Default)]
+pub(super) struct Facts {
     pub ip: Option<IpAddr>,
     /// See [`RailAddress::network`](crate::address::RailAddress::network).
     pub network: u64,
     pub hardware: Hardware,
-    pub info: Info,
 }
 
 impl Device {
-    fn new(name: String, ip: Option<IpAddr>, info: Info) -> Self {
-        Self { hardware: Hardware::of(&name), name, ip, network: 0, info }
+    fn new(name: String, ip: Option<IpAddr>, network: u64, info: Info) -> Self {
+        Self { facts: Facts { ip, network, hardware: Hardware::of(&name) }, name, info }
     }
 }
 
@@ -92,7 +98,7 @@ impl Search<'_> {
             }
         };
         let mut seen = std::collections::BTreeSet::new();
-        devices.retain(|device| seen.insert((device.name.clone(), device.ip)));
+        devices.retain(|device| seen.insert((device.name.clone(), device.facts.ip)));
         if devices.is_empty() {
             Err(self.absent("no interface has an address"))
         } else {
@@ -118,7 +124,7 @@ impl Search<'_> {
         let on_device = |info: &Info| self.provider.medium != Medium::Rdma || info.device() == name;
         let info = infos.into_iter().find(|info| info.source().is_some() && on_device(info));
         let info = info.ok_or_else(|| self.absent(&format!("{ip} on {name} cannot be used")))?;
-        Ok(Device::new(name, Some(ip), info))
+        Ok(Device::new(name, Some(ip), 0, info))
     }
 
     fn shared_memory(&self) -> Result<Device> {
@@ -130,7 +136,7 @@ impl Search<'_> {
         let info = self.query(None)?.into_iter().next();
         let info =
             info.ok_or_else(|| self.absent("/dev/shm has less than 16 MiB free per core"))?;
-        Ok(Device::new("shm".into(), None, info))
+        Ok(Device::new("shm".into(), None, 0, info))
     }
 
     fn rdma(&self, wanted: &[String]) -> Result<Vec<Device>> {
@@ -142,14 +148,16 @@ impl Search<'_> {
             let native = infiniband_network(info.source_name()).filter(|_| has_ip);
             let network = interface.map(network_of).or(native.map(|it| network_id(&it)));
             let network = network.unwrap_or_else(|| network_id(&[]));
-            Device { network, ..Device::new(info.device(), ip, info) }
+            Device::new(info.device(), ip, network, info)
         };
         let mut all: Vec<_> = self.query(None)?.into_iter().map(describe).collect();
         let is_native = |it: &Device| {
-            it.hardware.is_infiniband && infiniband_network(it.info.source_name()).is_some()
+            it.facts.hardware.is_infiniband && infiniband_network(it.info.source_name()).is_some()
         };
-        all.retain(|it| !has_ip || it.ip.and_then(preference).is_some() || is_native(it));
-        all.sort_by_key(|it| (it.name.clone(), it.ip.is_none(), it.ip.and_then(preference)));
+        all.retain(|it| !has_ip || it.facts.ip.and_then(preference).is_some() || is_native(it));
+        all.sort_by_key(|it| {
+            (it.name.clone(), it.facts.ip.is_none(), it.facts.ip.and_then(preference))
+        });
         if all.is_empty() {
             let with = if has_ip { " with an IP address or on InfiniBand" } else { "" };
             return Err(self.absent(&format!("this host has no active device{with} for it")));
@@ -161,7 +169,7 @@ impl Search<'_> {
         for wanted in if wanted.is_empty() { &names } else { wanted } {
             let ip = resolve(wanted).ok().map(|(_, ip)| ip);
             let matches =
-                |device: &Device| device.name == *wanted || (ip.is_some() && device.ip == ip);
+                |device: &Device| device.name == *wanted || (ip.is_some() && device.facts.ip == ip);
             if chosen.iter().any(matches) {
                 continue;
             }
@@ -171,9 +179,9 @@ impl Search<'_> {
                     names.join(", ")
                 ))
             })?);
-            chosen.push(match device.ip {
+            chosen.push(match device.facts.ip {
                 Some(ip) if self.port != 0 => {
-                    Device { network: device.network, ..self.bind(device.name, ip)? }
+                    Device { facts: device.facts, ..self.bind(device.name, ip)? }
                 }
                 _ => device,
             });

@@ -1,5 +1,5 @@
-/* Where the devices sit, after a p5.48xlarge: two NUMA nodes, each with four PCI switches, each with
- * four devices. Fewer than 32 devices are spread evenly over those places. */
+/* Where the devices sit, after a p5.48xlarge: two NUMA nodes, each with four PCI switches, each
+ * with four devices. Fewer than 32 devices are spread evenly over those places. */
 #pragma once
 
 #include "common.h"

@@ -67,7 +67,8 @@ static enum status check_remote_access(const struct qp *qp, const struct work *w
         return STATUS_UNKNOWN_TO_PEER;
     struct ibv_sge buffer = {work->remote_address, work->length, work->remote_key};
     unsigned access = is_write(work) ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
-    bool allowed = !work->length || region_allows(target->device, target->qp->domain, buffer, access);
+    bool allowed =
+        !work->length || region_allows(target->device, target->qp->domain, buffer, access);
     return allowed ? STATUS_OK : STATUS_BAD_REMOTE_KEY;
 }
 

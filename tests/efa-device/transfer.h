@@ -1,4 +1,5 @@
-/* Checks work as a device does, and moves its bytes. The functions need the device's queues_lock. */
+/* Checks work as a device does, and moves its bytes. The functions need the device's queues_lock.
+ */
 #pragma once
 
 #include "qp.h"

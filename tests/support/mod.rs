@@ -111,9 +111,10 @@ impl Path {
     }
 
     /// Like [`stall_mid_read`](Self::stall_mid_read), but with the reader stopped and the owner
-    /// running. With shm, whose reads finish as they are posted, none has been posted yet.
+    /// running. With shm and efa's device reads, the whole fetch could finish before the reader
+    /// stops, so no read has been posted yet.
     pub fn pause_mid_read(self, owner: &Process, reader: &Process, key: u64) {
-        if self == Self::Fabric && provider() == "shm" {
+        if !self.owner_serves_reads() && matches!(&*provider(), "shm" | "efa") {
             return pause_after_reply(owner, reader, key);
         }
         self.stall_mid_read(owner, reader, key);
