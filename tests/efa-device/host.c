@@ -32,8 +32,11 @@ static void create_this_host(void) {
     int file = memfd_create(name, MFD_CLOEXEC);
     if (file < 0 || ftruncate(file, sizeof(struct shared_host)))
         die("cannot create shared memory: %m");
-    self.address = (struct address){
-        .prefix = ADDRESS_PREFIX, .token = token, .pid = getpid(), .descriptor = file};
+    self.address = (struct address){.prefix = ADDRESS_PREFIX,
+                                    .run = htobe16(settings()->launcher % 0x8000 | 0x8000),
+                                    .token = token,
+                                    .pid = getpid(),
+                                    .descriptor = file};
     self.counters = counters_create();
     self.shared = map(file);
     self.shared->rate = settings()->rate;

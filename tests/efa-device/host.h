@@ -10,7 +10,9 @@
 struct address {
     uint8_t prefix;
     uint8_t device;
-    uint16_t unused;
+    /* In network order. libfabric names files after the GID, and ci/efa-run finds its own by this.
+     */
+    uint16_t run;
     /* Tells the host from a later process with the same id. */
     uint32_t token;
     int32_t pid;
