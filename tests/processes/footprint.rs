@@ -20,15 +20,9 @@ fn until_memory_falls_to(rank: &Process, level: u64) {
     assert!(has_fallen, "{} KiB too much", (rank.memory("VmRSS") - level) / KIB);
 }
 
-/// The provider can then touch a batch after its deregistration, so the owner must keep it. Before
-/// 1.21, efa serves readers on its own host through shm.
-fn efa_may_serve_reads_itself(path: Path, owner: &Process) -> bool {
-    if path == Path::Host || provider() != "efa" {
-        return false;
-    }
-    let version = owner.run(|owner| owner.info().libfabric.clone()).unwrap();
-    let version: Vec<u32> = version.split('.').map(|part| part.parse().unwrap()).collect();
-    path.emulates_reads() || version < vec![1, 21]
+/// The provider can then touch a batch after its deregistration, so the owner must keep it.
+fn efa_may_serve_reads_itself(owner: &Process) -> bool {
+    owner.run(|owner| owner.info().reason.contains("served in software"))
 }
 
 fn a_killed_readers_batch_is_freed_once_removed(path: Path) {
@@ -40,7 +34,7 @@ fn a_killed_readers_batch_is_freed_once_removed(path: Path) {
     reader.kill();
     assert!(owner.run(|owner| owner.remove(1)));
     owner.until(0, |stats, _| stats.total.pins == 0);
-    if efa_may_serve_reads_itself(path, &owner) {
+    if efa_may_serve_reads_itself(&owner) {
         return owner.until(LEN, |stats, len| stats.total.held_bytes == len);
     }
     until_memory_falls_to(&owner, with_batch - LEN + 8 * MIB);

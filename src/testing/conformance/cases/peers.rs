@@ -180,11 +180,15 @@ pub fn every_rail_carries_bytes(job: &mut Job) {
     job.all_offer("batch", 4 * MIB);
     let before = job.stats();
     assert_eq!(before.rails.len(), job.info().devices.len());
+    // Where the owner has fewer rails, ours that have no partner stay idle.
+    let counts = job.gather(&[before.rails.len() as u8]);
+    let unpaired = before.rails.len().saturating_sub(counts[job.owner.0 as usize][0].into());
     let idle_rails = || {
         job.check(&job.get(job.ask("batch")).unwrap(), 1, 0..4 * MIB);
         let now = job.stats();
         let uses_fabric = now.total.fabric_bytes > before.total.fabric_bytes;
-        now.rails.iter().zip(&before.rails).filter(|(now, then)| uses_fabric && now == then).count()
+        let idle = now.rails.iter().zip(&before.rails).filter(|(now, then)| now == then).count();
+        if uses_fabric { idle } else { unpaired }
     };
-    eventually("the number of idle rails", idle_rails, 0);
+    eventually("the number of idle rails", idle_rails, unpaired);
 }
