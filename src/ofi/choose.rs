@@ -205,6 +205,7 @@ pub(super) fn open_provider(
     // Others' devices come last, to stand in if none of ours opens.
     planned.sort_by_key(|(_, verdict)| !matches!(verdict, Verdict::Used(_)));
     let rails = planned.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Used(_))).count();
+    let provider = &provider.for_rails(rails.min(MAX_RAILS));
     let memlock = check_memlock(provider, rails.min(MAX_RAILS))?;
     let address = FabricAddress {
         provider: provider.exact_name().into(),

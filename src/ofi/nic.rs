@@ -26,6 +26,8 @@ const BURST: usize = 16;
 /// The most of a provider's transmit queue that we use.
 const MAX_QUEUE: usize = 4096;
 const READS_PER_PEER: usize = 256;
+/// How many packets an emulated read has on their way at once. Each takes a receive of the provider's.
+const PACKETS_PER_READ: usize = 32;
 const SENDS_PER_PEER: usize = 64;
 /// The most sends in flight where each needs a registered buffer.
 const REGISTERED_SENDS: usize = 128;
@@ -83,7 +85,14 @@ impl<E: Endpoint> FabricNic<E> {
         let queue = attributes.tx_size.min(attributes.cq_size.saturating_sub(receives));
         let queue = queue.min(MAX_QUEUE);
         let most_sends = if attributes.mr_mode.local { REGISTERED_SENDS } else { usize::MAX };
-        let reads = Budget::new(queue / 2, READS_PER_PEER);
+        let reads = match attributes.emulated_reads {
+            // Only half of a budget is used while every peer has a read.
+            true => Budget::new(
+                (queue / 2).min((2 * attributes.rx_size / PACKETS_PER_READ).max(16)),
+                READS_PER_PEER,
+            ),
+            false => Budget::new(queue / 2, READS_PER_PEER),
+        };
         let sends = Budget::new((queue / 4).min(most_sends), SENDS_PER_PEER);
 
         let registry = Registry::new(endpoint.domain(), attributes, &provider, seed);

@@ -21,6 +21,9 @@ const VERBS_UNCACHED: u64 = 1 << 60;
 pub(crate) const EFA_DIRECT: &str = "efa-direct";
 pub(crate) const EFA_RDM: &str = "efa-rdm";
 
+/// What efa-rdm registers for each entry of a queue. By default it has 12,288.
+const EFA_PACKET: u64 = 9280;
+
 /// What carries a provider's bytes, and so how its devices are found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Medium {
@@ -116,6 +119,18 @@ impl Provider {
     /// The providers that `auto` tries, best first.
     pub const AUTOMATIC: [&str; 4] = ["efa", "verbs", "cxi", "tcp"];
 
+    /// The row for each of this many rails.
+    pub fn for_rails(&self, rails: usize) -> Self {
+        let mut row = self.clone();
+        if self.alias == EFA_RDM {
+            let [tx, rx] =
+                [self.tx_size, self.rx_size].map(|all| (all.unwrap_or(0) / rails).max(256));
+            (row.tx_size, row.rx_size) = (Some(tx), Some(rx));
+            row.locks = (tx + rx + 2) as u64 * EFA_PACKET;
+        }
+        row
+    }
+
     /// What peers are told, which names the fabric too.
     pub fn exact_name(&self) -> &'static str {
         if self.fabric.is_some() { self.alias } else { self.name }
@@ -194,10 +209,9 @@ impl Provider {
             alias: EFA_RDM,
             fabric: Some("efa"),
             tag_bits: 64,
-            // The provider has a packet of 9 KiB for each entry, and by default 12,288 entries.
-            tx_size: Some(256),
-            rx_size: Some(256),
-            locks: 5 * MIB,
+            // Shared among the rails. Emulated reads crawl if they overrun the receive queue.
+            tx_size: Some(1024),
+            rx_size: Some(4096),
             teardown: Teardown::LeakBuffers,
             // Removal resets our message numbers for a peer, while the peer keeps counting.
             removes_peers: false,

@@ -43,12 +43,13 @@ pub(crate) struct RealEndpoint {
 impl RealEndpoint {
     /// `name` is for providers that let us choose it. `memlock` is only passed on.
     pub fn open(
-        info: Info,
+        mut info: Info,
         provider: &Provider,
         device: &str,
         name: Option<&CStr>,
         memlock: Option<Memlock>,
     ) -> Result<Self> {
+        info.limit_queues(provider);
         let (ep_attr, tx, rx) = info.queues();
         let mut attributes = Attributes {
             provider: provider.name.into(),

@@ -29,7 +29,7 @@ pub(crate) struct Info {
     raw: NonNull<sys::fi_info>,
 }
 
-// SAFETY: it is plain heap memory, which nothing changes once `query` has returned it.
+// SAFETY: it is plain heap memory, which changes only through `&mut self`.
 unsafe impl Send for Info {}
 // SAFETY: as above.
 unsafe impl Sync for Info {}
@@ -128,6 +128,14 @@ impl Info {
             fabric.prov_name = libc::strdup(name.as_ptr());
             Ok(copy)
         }
+    }
+
+    /// Shortens the queues to what `provider` asks for.
+    pub(super) fn limit_queues(&mut self, provider: &Provider) {
+        // SAFETY: we own it, and `fi_getinfo` fills in every attribute struct.
+        let (tx, rx) = unsafe { (&mut *self.raw().tx_attr, &mut *self.raw().rx_attr) };
+        tx.size = tx.size.min(provider.tx_size.unwrap_or(usize::MAX));
+        rx.size = rx.size.min(provider.rx_size.unwrap_or(usize::MAX));
     }
 
     pub(super) fn get(&self) -> *mut sys::fi_info {
