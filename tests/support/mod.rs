@@ -88,7 +88,11 @@ impl Path {
         let owners_turn = || {
             reader.stop();
             owner.resume();
-            owner.until_asleep();
+            match self.emulates_reads() {
+                // It polls for as long as the pin lasts.
+                true => owner.run(|_| std::thread::sleep(Duration::from_millis(30))),
+                false => owner.until_asleep(),
+            }
         };
         readers_turn();
         // If the turns took longer than the lease, the reader first needs a renewal.
