@@ -8,9 +8,16 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// Variables with which an OpenMP runtime binds the main thread, perhaps before this library loads.
-const OPENMP_BINDING: [&str; 4] =
-    ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"];
+/// Whether an OpenMP runtime is told to bind the main thread, which it may do before this library loads.
+fn openmp_binds() -> bool {
+    let says = |name| {
+        let value = std::env::var(name).ok().filter(|it| !it.trim().is_empty())?.to_lowercase();
+        Some(!value.split(',').any(|word| ["false", "none", "disabled"].contains(&word.trim())))
+    };
+    // An earlier one overrides the later ones.
+    ["KMP_AFFINITY", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"].into_iter().find_map(says)
+        == Some(true)
+}
 
 /// CPUs by number. The text form is the kernel's, such as `0-3,8`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,7 +29,7 @@ static AT_LOAD: OnceLock<CpuSet> = OnceLock::new();
 #[unsafe(link_section = ".init_array")]
 static NOTE_AT_LOAD: extern "C" fn() = {
     extern "C" fn note() {
-        let _ = sched_getaffinity(None).map(|allowed| AT_LOAD.set(allowed));
+        let _ = sched_getaffinity(None).map(|allowed| AT_LOAD.get_or_init(|| allowed));
     }
     note
 };
@@ -50,10 +57,7 @@ impl Cpus {
     pub fn of_this_process() -> Self {
         // This reference makes the linker take the entry from a static library too.
         std::hint::black_box(&NOTE_AT_LOAD);
-        let binds = |name| {
-            std::env::var(name).is_ok_and(|it| !["", "false"].contains(&&*it.to_lowercase()))
-        };
-        if OPENMP_BINDING.into_iter().any(binds) {
+        if openmp_binds() {
             return Self::permitted();
         }
         AT_LOAD.get().map(Self::in_set).unwrap_or_default().or(&Self::of_this_thread())

@@ -101,7 +101,7 @@ pub struct Stats {
     pub batches: u64,
     /// Their size.
     pub stored_bytes: u64,
-    /// Receive buffers waiting in the pool, which belongs to no one peer.
+    /// Receive buffers and other registered memory that wait in the pool, which belongs to no one peer.
     pub pooled_bytes: u64,
 }
 

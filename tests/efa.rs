@@ -137,7 +137,7 @@ fn short_batches_and_packs_need_no_registration_of_their_own() {
     let before = registrations(&owner);
     owner.run(|owner| (0..1000).for_each(|key| owner.put(key, 5 * KIB + key * 50, key)));
     let made = registrations(&owner) - before;
-    assert!(made <= 20 * DEVICES, "{made} registrations");
+    assert!(made <= 30 * DEVICES, "{made} registrations");
     reader.run(|reader| (0..1000).for_each(|key| reader.expect(0, key, 5 * KIB + key * 50, key)));
 
     owner.put(0, BIG, 7);
@@ -155,6 +155,12 @@ fn short_batches_and_packs_need_no_registration_of_their_own() {
     assert!(registrations(&owner) - before <= 12 * DEVICES, "60 packs were registered one by one");
 
     owner.until_clean();
+    owner.run(|owner| (0..990).for_each(|key| assert!(owner.remove(key))));
+    let uncounted = || {
+        let counted = owner.stats(|stats| stats.pooled_bytes + 2 * stats.stored_bytes);
+        (efa::total(owner.id(), "registered_bytes") / DEVICES).saturating_sub(counted)
+    };
+    assert!(eventually(|| uncounted() < MIB), "{} bytes", uncounted());
     owner.run(|owner| owner.clear());
     let is_freed = || efa::total(owner.id(), "registered_bytes") < DEVICES * MIB;
     assert!(eventually(is_freed), "the copies stay registered");
@@ -197,8 +203,13 @@ fn a_destination_that_is_allocated_or_short_is_registered_once() {
             counts.push((count("registrations"), count("registered_bytes")));
         }
         assert_eq!(counts[0], counts[3]);
-        // Resizing moved the memory, so its registrations went.
-        assert_eq!(counts[3].1 - counts[5].1, DEVICES * 4 * MIB);
+        // Resizing moved the memory, so new registrations took the place of its old ones.
+        assert_eq!(counts[5], (counts[3].0 + DEVICES, counts[3].1 + DEVICES * 4 * MIB));
+
+        let large = reader.allocate(64 << 20).unwrap();
+        let large = reader.fetch_into(Request::new(0, 2), large).wait().unwrap().buffer;
+        pattern::verify(&large[..1 << 20], 2, 0).unwrap();
+        assert_eq!(count("registrations"), counts[5].0, "a short fetch pinned all of it");
     });
 }
 
@@ -241,6 +252,59 @@ fn an_owner_stays_awake_while_it_may_be_serving_emulated_reads() {
     reader.finish_fetch(BIG, 1);
     owner.until_clean();
     owner.until_asleep();
+}
+
+#[test]
+fn a_reader_on_its_host_does_not_keep_such_an_owner_awake() {
+    let mut ranks = [(); 2].map(|()| models()[2]().env("BT_TEST_EFA_DEVICES", "1").start());
+    Process::open_job(&mut ranks, "backend=auto");
+    let [owner, reader] = &ranks;
+    assert_eq!(fabric_of(owner), "efa-rdm");
+    owner.put(1, BIG, 1);
+    pause_after_reply(owner, reader, 1);
+    let before = sleeps(owner);
+    assert!(eventually(|| sleeps(owner) > before + 100));
+    assert_eq!(owner.stats(|stats| stats.total.pins), 1, "it slept only once the pin had lapsed");
+}
+
+#[test]
+fn emulated_reads_from_many_dead_owners_leave_room_for_a_healthy_one() {
+    let launch = || models()[2]().env("BT_TEST_EFA_DEVICES", "16").start();
+    let reader = launch().opened(0, None, EFA);
+    let owner = |rank| {
+        let owner = launch().opened(rank, None, EFA);
+        reader.connect(&owner);
+        owner.put(1, 4 * MIB, 1);
+        reader.expect(&owner, 1, 4 * MIB, 1);
+        owner
+    };
+    for owner in (1..20).map(owner) {
+        let reads = reader.stats(|stats| stats.total.reads);
+        pause_after_reply(&owner, &reader, 1);
+        owner.stop();
+        reader.resume();
+        reader.until(reads, |stats, reads| stats.total.reads > reads);
+        reader.run(|reader| reader.fetches.clear());
+    }
+    let (before, healthy) = (reader.rail_bytes(), owner(20));
+    let uses_all = || {
+        reader.expect(&healthy, 1, 4 * MIB, 1);
+        reader.rail_bytes().iter().zip(&before).all(|(now, then)| now > then)
+    };
+    assert!(eventually(uses_all));
+}
+
+#[test]
+fn batches_cannot_take_the_locked_memory_that_libfabric_1_needs_to_answer() {
+    let old = || {
+        reading().env("BATCH_TRANSPORT_LIBFABRIC", "libfabric.so.1").env("BT_TEST_EFA_DEVICES", "1")
+    };
+    let mut ranks = [limited(old(), "65536").start(), old().start()];
+    Process::open_job(&mut ranks, &format!("{EFA} timeout=5"));
+    let [owner, reader] = &ranks;
+    owner.put(0, KIB, 1);
+    owner.run(|owner| assert!((1..100).any(|key| owner.publish(key, vec![0; 1 << 20]).is_err())));
+    reader.expect(owner, 0, KIB, 1);
 }
 
 fn limited(launch: Launch, kib: &str) -> Launch {

@@ -100,8 +100,8 @@ pub(super) fn route(
 
 /// Pairs our rails with theirs, by index. The first pair carries the asks.
 ///
-/// If the two have networks in common, only rails on one network are paired. Otherwise the networks
-/// are taken to be routed, or in the same order on both sides.
+/// Rails on a network that the two have in common are paired first. The other networks may be routed,
+/// and a pair that does not answer carries nothing.
 fn pair_rails(
     ours: &[RailAddress],
     theirs: &[RailAddress],
@@ -109,18 +109,21 @@ fn pair_rails(
 ) -> Vec<(usize, usize)> {
     let networks = |rails: &[RailAddress]| BTreeSet::from_iter(rails.iter().map(|it| it.network));
     let common = &networks(ours) & &networks(theirs);
-    let mut pairs = Vec::new();
-    for network in common.iter().map(Some).chain(common.is_empty().then_some(None)) {
+    let (mut pairs, mut sure) = (Vec::new(), None);
+    for network in common.iter().map(Some).chain([None]) {
         let on_it = |rails: &[RailAddress]| {
-            let is_on_it = |&at: &usize| network.is_none_or(|it| *it == rails[at].network);
+            let is_on_it = |&at: &usize| common.get(&rails[at].network) == network;
             Vec::from_iter((0..rails.len()).filter(is_on_it))
         };
+        if network.is_none() && !pairs.is_empty() {
+            sure = Some(pairs.len());
+        }
         pairs.extend(pair_among([ours, theirs], [on_it(ours), on_it(theirs)], ranks));
     }
     if ours[0].network != 0 {
         // Every rail carries some peers' asks, and two ranks ask each other over one connection.
-        let first = (ranks[0].0 as usize + ranks[1].0 as usize) % pairs.len();
-        pairs.rotate_left(first);
+        let sure = sure.unwrap_or(pairs.len());
+        pairs[..sure].rotate_left((ranks[0].0 as usize + ranks[1].0 as usize) % sure);
     }
     pairs
 }
@@ -184,7 +187,13 @@ mod tests {
 
     #[test]
     fn rdma_rails_pair_by_subnet_where_they_share_one() {
-        assert_eq!(pairs("a1 b2 c3", "a2 b1 c4"), [(0, 1), (1, 0)]);
+        assert_eq!(pairs("a1 b2 c3", "a2 b1 c4"), [(0, 1), (1, 0), (2, 2)]);
+        assert_eq!(
+            pairs_of("a3 b1", "a4 b1", [1, 0]),
+            [(1, 1), (0, 0)],
+            "asks go where they surely arrive"
+        );
+        assert_eq!(pairs("a1 b2", "a1"), [(0, 0)]);
         assert_eq!(pairs("a1 b2", "a3 b4"), [(0, 0), (1, 1)]);
     }
 

@@ -109,6 +109,7 @@ impl<N: Nic + ?Sized> Engine<N> {
             outbox: Default::default(),
             ledger: Default::default(),
             readable_pins: Default::default(),
+            polled_pins: Default::default(),
             actions: Default::default(),
             shortest_lease: None,
             has_new_lease: false,
@@ -395,12 +396,13 @@ impl<N: Nic + ?Sized> Engine<N> {
         let is_reading =
             |rail: &Rail| rail.reads > 0 && cx.now.awake - rail.read_at < STALLED_AFTER;
         let mut polled = cx.rails.iter().filter(|rail| rail.traits.reads_need_polling);
-        polled.any(|rail| cx.readable_pins.exist() || is_reading(rail))
+        cx.polled_pins.exist() || polled.any(is_reading)
     }
 
     /// Whether this rank is reading, or may be being read from.
     pub fn is_moving_bytes(&self) -> bool {
-        self.state.requester.has_reads() || self.state.cx.readable_pins.exist()
+        let State { cx, requester, .. } = &self.state;
+        requester.has_reads() || cx.readable_pins.exist() || cx.polled_pins.exist()
     }
 
     pub fn stats(&self) -> Stats {

@@ -13,8 +13,14 @@ use crate::lock;
 
 struct Allocation {
     len: usize,
-    /// With the count of forks before them, since a fork may give the memory other pages.
-    regions: Mutex<Option<(u64, Arc<Regions>)>>,
+    registered: Mutex<Option<Registered>>,
+}
+
+struct Registered {
+    /// The count of forks before it, since a fork may give the memory other pages.
+    forks: u64,
+    /// `None` if it failed, which takes as long to find out again.
+    regions: Option<Arc<Regions>>,
 }
 
 /// By address.
@@ -33,11 +39,12 @@ pub(super) struct Listing {
 impl Allocations {
     pub fn list(&self, memory: &[u8]) -> Listing {
         let (address, len) = (memory.as_ptr().addr(), memory.len());
-        lock(&self.0).insert(address, Arc::new(Allocation { len, regions: Mutex::default() }));
+        lock(&self.0).insert(address, Arc::new(Allocation { len, registered: Mutex::default() }));
         Listing { table: Arc::downgrade(&self.0), address, origin: Origin::here() }
     }
 
-    /// Registrations that cover `memory`, if it lies in an allocation. Slow the first time.
+    /// Registrations that cover `memory`, if it lies in an allocation. Slow the first time, when it
+    /// registers the whole allocation if that has at most `longest` bytes.
     ///
     /// # Safety
     /// The memory must stay lent until the result is dropped.
@@ -45,6 +52,7 @@ impl Allocations {
         &self,
         registrars: &Registrars,
         memory: NonNull<[u8]>,
+        longest: usize,
     ) -> Option<Arc<Regions>> {
         let address = memory.addr().get();
         let (offset, allocation) = {
@@ -53,23 +61,30 @@ impl Allocations {
             (address - start + memory.len() <= found.len)
                 .then(|| (address - start, found.clone()))?
         };
-        let (mut regions, forks) = (lock(&allocation.regions), fork::count());
-        if regions.as_ref().is_none_or(|(then, _)| *then != forks) {
-            *regions = None;
+        let (mut registered, forks) = (lock(&allocation.registered), fork::count());
+        registered.take_if(|it| it.forks != forks);
+        if registered.is_none() && allocation.len <= longest {
             // SAFETY: the allocation starts there. It is writable, and its listing goes before it.
             let made = unsafe {
                 let start = memory.cast::<u8>().sub(offset);
                 registrars.landing(NonNull::slice_from_raw_parts(start, allocation.len))
             };
-            *regions = Some((forks, Arc::new(made.ok()?)));
+            *registered = Some(Registered { forks, regions: made.ok().map(Arc::new) });
         }
-        regions.as_ref().map(|(_, regions)| regions.clone())
+        registered.as_ref()?.regions.clone()
     }
 
     /// Lets go of every registration. One that a fetch is using lasts until that ends.
     pub fn deregister(&self) {
-        let take = |it: &Arc<Allocation>| it.regions.try_lock().ok()?.take();
+        let take = |it: &Arc<Allocation>| it.registered.try_lock().ok()?.take();
         let _freed_unlocked = Vec::from_iter(lock(&self.0).values().filter_map(take));
+    }
+}
+
+impl Listing {
+    /// Drops the entry, and gives the way to make another once the memory has changed.
+    pub fn suspend(self) -> Option<Allocations> {
+        self.table.upgrade().filter(|_| self.origin.is_here()).map(Allocations)
     }
 }
 

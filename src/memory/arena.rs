@@ -16,9 +16,10 @@ use crate::error::Result;
 use crate::fork::Origin;
 use crate::lock;
 
-/// A new slab doubles the room for its slots' length, within these bounds.
+/// A new slab doubles the room for its slots' length, within these bounds. One slot in use keeps
+/// a whole slab.
 const SHORTEST_SLAB: usize = 1 << 20;
-const LONGEST_SLAB: usize = 32 << 20;
+const LONGEST_SLAB: usize = 4 << 20;
 
 /// Slots of one length, in one registration for each rail.
 struct Slab {
@@ -125,10 +126,10 @@ impl Arena {
         drop(state);
     }
 
+    /// Those of the free slots.
     pub fn idle_bytes(&self) -> usize {
-        let state = lock(&self.0);
-        let all = state.shelves.iter().flat_map(|(&len, all)| all.iter().map(move |it| (len, it)));
-        all.filter(|(len, shelf)| shelf.is_unused(*len)).map(|(_, it)| it.slab.memory.len()).sum()
+        let free = |all: &[Shelf]| all.iter().map(|shelf| shelf.free.len()).sum::<usize>();
+        lock(&self.0).shelves.iter().map(|(slot_len, all)| slot_len * free(all)).sum()
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::{fmt, io, slice};
 
-use super::allocations::Listing;
+use super::allocations::{Allocations, Listing};
 use super::batch::Storage;
 use super::huge_pages::HugePagePart;
 use super::mapping::{Mapping, check_len};
@@ -64,14 +64,23 @@ impl BatchMut {
         Ok(Self { listing: None, memory, len, shareable })
     }
 
-    /// Has fetches into this memory register it only once, until it is resized or frozen.
+    /// Has fetches into this memory register it only once.
     pub(crate) fn listed_in(mut self, pool: &Pool) -> Self {
-        if matches!(self.memory, Memory::Mapped(_) | Memory::Shared(_))
-            && pool.registrars().register_landings()
-        {
-            self.listing = Some(pool.allocations.list(&self));
-        }
+        self.list(Some(&pool.allocations).filter(|_| pool.registrars().register_landings()));
         self
+    }
+
+    fn list(&mut self, allocations: Option<&Allocations>) {
+        let has_own_pages = matches!(self.memory, Memory::Mapped(_) | Memory::Shared(_));
+        self.listing = allocations.filter(|_| has_own_pages).map(|it| it.list(self));
+    }
+
+    /// Runs `change`, which may move the memory or give it other pages, while nothing has it registered.
+    fn unregistered<R>(&mut self, change: impl FnOnce(&mut Self) -> R) -> R {
+        let allocations = self.listing.take().and_then(Listing::suspend);
+        let result = change(self);
+        self.list(allocations.as_ref());
+        result
     }
 
     /// `len` is within the part.
@@ -89,10 +98,12 @@ impl BatchMut {
     /// Shortens the batch, or extends it with zeros. A long batch is not copied.
     pub fn resize(&mut self, len: usize) -> Result<()> {
         check_len(len)?;
-        self.listing.take_if(|_| len != self.len);
+        if len == self.len { Ok(()) } else { self.unregistered(|this| this.set_len(len)) }
+    }
+
+    fn set_len(&mut self, len: usize) -> Result<()> {
         let wants_file = self.shareable && len >= SHARED_FROM;
         let is_done = match &mut self.memory {
-            _ if len == self.len => true,
             Memory::Shared(file) if wants_file => file.resize(len),
             Memory::Mapped(mapping) if len >= MAPPED_FROM && !wants_file => {
                 mapping.resize(len)?;
@@ -155,11 +166,10 @@ impl BatchMut {
     ///
     /// Pages that can be shared on this host are not copied the first time.
     pub fn snapshot(&mut self) -> Result<Batch> {
-        self.listing = None;
-        let sealed = match &mut self.memory {
+        let sealed = self.unregistered(|this| match &mut this.memory {
             Memory::Shared(file) => file.seal_apart(),
             _ => None,
-        };
+        });
         let Some(sealed) = sealed else {
             return Ok(self.copy(self.len)?.freeze());
         };

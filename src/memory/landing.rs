@@ -111,14 +111,16 @@ impl Landing {
     ) -> Result<Self> {
         destination.forget_regions();
         let registrars = pool.registrars();
+        let is_short = registrars.cost().is_some_and(|it| len <= COPIES_PER_COST * it.copies_up_to);
+        // A short result is no reason to pin an allocation that is far longer.
+        let longest = if is_short { COPIES_PER_COST * len } else { usize::MAX };
         let allocated = |memory| match registrars.register_landings() {
             // SAFETY: the destination drops the regions before it gives the memory back.
-            true => unsafe { pool.allocations.regions(registrars, memory) },
+            true => unsafe { pool.allocations.regions(registrars, memory, longest) },
             false => None,
         };
-        let is_copy_cheaper =
-            registrars.cost().is_some_and(|it| len <= COPIES_PER_COST * it.copies_up_to)
-                && destination.segments(0..len).any(|segment| allocated(segment.memory).is_none());
+        let is_copy_cheaper = is_short
+            && destination.segments(0..len).any(|segment| allocated(segment.memory).is_none());
         let copied_below = match destination.buffer_count() {
             _ if is_copy_cheaper => usize::MAX,
             1 => 0,

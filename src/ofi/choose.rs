@@ -85,9 +85,10 @@ impl Fabric {
             None if self.is_named => {
                 Some("a setting names other devices, or another provider".into())
             }
-            None if self.nics[0].traits().has_equal_rails => {
-                Some(format!("{} offers no usable address on it", self.address.provider))
-            }
+            None if self.nics[0].traits().has_equal_rails => Some(format!(
+                "{} offers no usable address on it; verbs needs an IP address",
+                self.address.provider
+            )),
             None => Some(self.reason.clone()),
         }
     }
@@ -154,7 +155,7 @@ pub(super) fn best_fabric(
     let direct = Provider::find(EFA_DIRECT, version(library)).filter(|direct| {
         provider.name == direct.name
             && !surroundings.avoids_efa_direct
-            && Search { library, provider: direct, port: 0 }.devices(&[]).is_ok()
+            && Search::new(library, direct, &Config::default()).devices(&[]).is_ok()
     });
     direct.unwrap_or(provider)
 }
@@ -201,7 +202,7 @@ pub(super) fn open_provider(
     config: &Config,
     surroundings: &Surroundings,
 ) -> Result<Fabric> {
-    let mut planned = plan(&Search { library, provider, port: config.port }, config, surroundings)?;
+    let mut planned = plan(&Search::new(library, provider, config), config, surroundings)?;
     // Others' devices come last, to stand in if none of ours opens.
     planned.sort_by_key(|(_, verdict)| !matches!(verdict, Verdict::Used(_)));
     let rails = planned.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Used(_))).count();

@@ -8,6 +8,7 @@ use super::names::infiniband_network;
 use super::providers::{Medium, Naming, Provider};
 use super::real::{Info, version};
 use crate::address::{network_id, network_of};
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::topology::Hardware;
 
@@ -78,10 +79,18 @@ fn resolve(wanted: &str) -> Result<(String, IpAddr)> {
 pub(super) struct Search<'a> {
     pub library: &'static Library,
     pub provider: &'a Provider,
-    pub port: u16,
+    port: u16,
+    /// Whether it offers InfiniBand devices that have no IP address.
+    takes_native: bool,
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
+    pub fn new(library: &'static Library, provider: &'a Provider, config: &Config) -> Self {
+        // rxm cannot compare such addresses when two ranks connect at once, so `auto` avoids them.
+        let takes_native = config.provider != "auto" && config.port == 0;
+        Self { library, provider, port: config.port, takes_native }
+    }
+
     /// The devices in `wanted`, in its order, or all of them if it is empty. There is at least one.
     pub fn devices(&self, wanted: &[String]) -> Result<Vec<Device>> {
         let mut devices = match self.provider.medium {
@@ -152,15 +161,21 @@ impl Search<'_> {
         };
         let mut all: Vec<_> = self.query(None)?.into_iter().map(describe).collect();
         let is_native = |it: &Device| {
-            it.facts.hardware.is_infiniband && infiniband_network(it.info.source_name()).is_some()
+            self.takes_native
+                && it.facts.hardware.is_infiniband
+                && infiniband_network(it.info.source_name()).is_some()
         };
         all.retain(|it| !has_ip || it.facts.ip.and_then(preference).is_some() || is_native(it));
         all.sort_by_key(|it| {
             (it.name.clone(), it.facts.ip.is_none(), it.facts.ip.and_then(preference))
         });
         if all.is_empty() {
-            let with = if has_ip { " with an IP address or on InfiniBand" } else { "" };
-            return Err(self.absent(&format!("this host has no active device{with} for it")));
+            let with = if has_ip {
+                " with an IP address (naming the provider tries InfiniBand without one)"
+            } else {
+                ""
+            };
+            return Err(self.absent(&format!("this host has no active device for it{with}")));
         }
         let mut names: Vec<_> = all.iter().map(|device| device.name.clone()).collect();
         names.dedup();

@@ -24,7 +24,7 @@ use crate::nic::{
 /// The most completions that one poll takes.
 const BURST: usize = 16;
 /// The most of a provider's transmit queue that we use.
-const MAX_QUEUE: usize = 4096;
+pub(super) const MAX_QUEUE: usize = 4096;
 const READS_PER_PEER: usize = 256;
 /// How many packets an emulated read has on their way at once. Each takes a receive of the provider's.
 const PACKETS_PER_READ: usize = 32;
@@ -85,14 +85,7 @@ impl<E: Endpoint> FabricNic<E> {
         let queue = attributes.tx_size.min(attributes.cq_size.saturating_sub(receives));
         let queue = queue.min(MAX_QUEUE);
         let most_sends = if attributes.mr_mode.local { REGISTERED_SENDS } else { usize::MAX };
-        let reads = match attributes.emulated_reads {
-            // Only half of a budget is used while every peer has a read.
-            true => Budget::new(
-                (queue / 2).min((2 * attributes.rx_size / PACKETS_PER_READ).max(16)),
-                READS_PER_PEER,
-            ),
-            false => Budget::new(queue / 2, READS_PER_PEER),
-        };
+        let reads = Budget::new(queue / 2, READS_PER_PEER);
         let sends = Budget::new((queue / 4).min(most_sends), SENDS_PER_PEER);
 
         let registry = Registry::new(endpoint.domain(), attributes, &provider, seed);
@@ -105,8 +98,12 @@ impl<E: Endpoint> FabricNic<E> {
 
         let loopback = provider.medium == Medium::Sockets
             && socket_address(&attributes.name).is_some_and(|name| name.ip().is_loopback());
+        let widest = match attributes.emulated_reads {
+            true => reads.per_peer.min((attributes.rx_size / 2 / PACKETS_PER_READ).max(4)),
+            false => reads.per_peer,
+        };
         let window = |reads_in_flight: &u32| {
-            (if loopback { LOOPBACK_WINDOW } else { *reads_in_flight }).min(reads.per_peer as u32)
+            (if loopback { LOOPBACK_WINDOW } else { *reads_in_flight }).min(widest as u32)
         };
         let max_read = (attributes.max_msg_size as u64).min(MAX_CHUNK_LEN);
         let traits = Traits {

@@ -97,7 +97,7 @@ pub fn survey(config: &Config) -> Survey {
     let alone = Surroundings::alone();
     let describe = |library, provider: Provider| {
         let (name, provider) = (provider.family(), best_fabric(library, provider, &alone));
-        let devices = Search { library, provider: &provider, port: 0 }.devices(&[]);
+        let devices = Search::new(library, &provider, &Config::default()).devices(&[]);
         let opened = open_provider(library, &provider, &Config::default(), &alone);
         ProviderSurvey {
             name: name.into(),

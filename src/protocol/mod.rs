@@ -85,7 +85,9 @@ pub(crate) struct Context {
     pub rails: Vec<Rail>,
     pub outbox: Outbox,
     pub ledger: Ledger,
+    /// On rails whose reads need no polling, and on those whose reads do.
     pub readable_pins: ReadablePins,
+    pub polled_pins: ReadablePins,
     /// For the engine to carry out, in order, after each call.
     pub actions: VecDeque<Action>,
     /// The shortest lease that an owner has given us, and whether the engine has yet to see it.

@@ -126,6 +126,8 @@ fn the_polling_thread_leaves_a_core_that_the_program_chose_and_not_one_that_a_la
         (launched(), "auto", true),
         // An OpenMP runtime can bind the main thread before this library loads.
         (launched().env("OMP_PROC_BIND", "true"), "auto", false),
+        (launched().env("KMP_AFFINITY", "disabled"), "auto", true),
+        (launched().env("OMP_PLACES", "cores").env("OMP_PROC_BIND", "false"), "auto", true),
     ] {
         let rank = launch.start();
         rank.run_with(core, |_, core| {

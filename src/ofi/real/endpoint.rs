@@ -16,7 +16,8 @@ use crate::error::{Error, Result};
 use crate::memory::Remote;
 use crate::ofi::calls::{Attributes, Buffer, Call, Completion, Context, Endpoint, Errno, Failure};
 use crate::ofi::memlock::Memlock;
-use crate::ofi::providers::{Medium, Provider, Waking};
+use crate::ofi::nic::MAX_QUEUE;
+use crate::ofi::providers::{EFA_RDM, Medium, Provider, Waking};
 
 const TAG: u64 = 0;
 const ENDPOINT_LEVEL: i32 = sys::FI_OPT_ENDPOINT as i32;
@@ -64,7 +65,8 @@ impl RealEndpoint {
             inject_size: if provider.tag_bits == 0 { 0 } else { tx.inject_size },
             tx_size: tx.size,
             rx_size: rx.size,
-            cq_size: tx.size + provider.receives,
+            cq_size: provider.receives
+                + if provider.alias == EFA_RDM { MAX_QUEUE } else { tx.size },
             emulated_reads: false,
             wait_fd: None,
             memlock,
@@ -173,16 +175,29 @@ impl RealEndpoint {
         // A library that cannot say may be serving reads in software.
         self.attributes.emulated_reads =
             self.option::<u8>(sys::FI_OPT_EFA_EMULATED_READ) != Some(0);
+        if self.attributes.emulated_reads {
+            // One that waits takes no place in the transmit queue, and a dead owner's waits for ever.
+            self.attributes.tx_size = MAX_QUEUE;
+        }
         // On efa-direct, the length in the attributes is that of a read.
         let longest = self.option::<usize>(sys::FI_OPT_MAX_MSG_SIZE).filter(|_| self.any_tag == 0);
         self.attributes.max_packet = longest.unwrap_or(self.attributes.max_packet);
         // The provider registers its receive buffers at the first poll, and reports a failure only
         // as an event. No peer has our address yet, so the poll takes no completion.
         let _ = self.cq_read(&mut [Completion::default()]);
-        match self.events.as_mut().and_then(Events::next_error) {
-            Some(error) => Err(failed("setting up the provider's receive buffers")(error)),
-            None => Ok(()),
+        if let Some(error) = self.events.as_mut().and_then(Events::next_error) {
+            return Err(failed("setting up the provider's receive buffers")(error));
         }
+        if self.attributes.memlock.is_none() || self.any_tag == 0 {
+            return Ok(());
+        }
+        // Some releases register their send buffers at the first send, by when batches may have taken
+        // the room. The packet is too short to be one of ours, so it is dropped.
+        let name = self.attributes.name.clone();
+        // SAFETY: the name is the provider's own, and one byte can always be injected.
+        let sent = unsafe { self.av_insert(&name).and_then(|ours| self.tinject(&[0], ours)) };
+        sent.map_err(|error| if error == Errno::AGAIN { Errno::NO_MEMORY } else { error })
+            .map_err(failed("setting up the provider's send buffers"))
     }
 
     fn not_enabled(&self, provider: &Provider, errno: Errno) -> Error {

@@ -190,7 +190,9 @@ impl Client {
         }
         offer.send(cx, to, trigger, form, Some(pinned.pin));
         if form == Form::Read && !trigger.hold {
-            pinned.readable = Some(cx.readable_pins.clone());
+            let is_polled = cx.rails[rail].traits.reads_need_polling;
+            pinned.readable =
+                Some(if is_polled { &cx.polled_pins } else { &cx.readable_pins }.clone());
         }
         pinned.is_queued = false;
         true
