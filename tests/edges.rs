@@ -51,17 +51,6 @@ fn a_restarted_rank_does_not_pass_the_barrier_of_its_predecessor() {
     }
 }
 
-#[test]
-fn a_checksum_of_a_sparse_selection_reads_only_its_pieces() {
-    let [owner, reader] = pair();
-    owner.publish(1, owner.concat(&[&vec![3; 4 << 20]]).unwrap()).unwrap();
-    let ends = Request::new(0, 1).strided(0, 8, 3 << 20, 2).checksum();
-    assert_eq!(*reader.fetch(ends).wait().unwrap(), [3; 16]);
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let is_view = |line: &&str| line.contains("memfd:batch-transport") && line.contains(" r--");
-    assert_eq!(maps.lines().find(is_view), None, "the whole extent was mapped and hashed");
-}
-
 /// A backend that changes each request on its way to another.
 struct Wrapper(Shared, fn(Request) -> Request);
 

@@ -363,3 +363,47 @@ fn the_polling_thread_runs_near_its_devices_unless_a_setting_places_it() {
         }
     }
 }
+
+#[test]
+fn a_forked_child_is_refused_efa_with_the_reason() {
+    for library in [std::env::var("BATCH_TRANSPORT_LIBFABRIC").unwrap(), "libfabric.so.1".into()] {
+        let launch = Launch::new().env("BATCH_TRANSPORT_LIBFABRIC", library);
+        launch.env("BT_TEST_EFA_DEVICES", "1").start().opened(0, None, EFA).run(|parent| {
+            parent.close();
+            #[allow(unsafe_code)]
+            // SAFETY: no other thread holds a lock, and the child only opens and exits.
+            unsafe {
+                let (child, mut status) = (libc::fork(), 0);
+                if child == 0 {
+                    let error = parent.open(EFA, Bootstrap::manual(1)).err();
+                    libc::_exit(i32::from(
+                        !error.is_some_and(|it| it.message().contains("forked")),
+                    ));
+                }
+                assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_alone_falls_back_to_tcp_says_why_its_job_fails() {
+    let folder = tempfile::tempdir().unwrap();
+    let ranks = [Launch::new().start(), limited(Launch::new(), "1024").start()];
+    let opening = [0, 1].map(|rank: u32| {
+        ranks[rank as usize].spawn(
+            (folder.path().display().to_string(), rank),
+            |it, (path, rank)| {
+                it.open("backend=fabric", Bootstrap::directory(path, rank, 2))
+                    .unwrap_err()
+                    .to_string()
+            },
+        )
+    });
+    assert_has(&opening.map(Running::finish)[1], "ulimit -l");
+
+    let open = |rank: &mut Local| {
+        rank.open("provider=efa-direct", Bootstrap::manual(0)).unwrap_err().to_string()
+    };
+    assert_has(&reading().start().run(open), "RDMA read and write");
+}

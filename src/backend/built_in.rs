@@ -73,7 +73,12 @@ impl BuiltIn {
         // Where no rank was cut off from the next, all can reach each other.
         let must_probe = lessons.needs_fabric || transport.contact.fabric.is_some();
         for (rank, address) in (0..).map(Rank).zip(addresses) {
-            transport.add_route(rank, &address, must_probe)?;
+            transport.add_route(rank, &address, must_probe).map_err(|error| {
+                // Where ranks chose differently, one of their reasons is the cause.
+                let message =
+                    format!("{} (on this rank, {})", error.message(), transport.info.reason);
+                Error::new(error.kind(), message).with_peer(rank)
+            })?;
         }
         log::info!("rank {} is open: {}", transport.info.rank, transport.info.reason);
         Ok(transport)

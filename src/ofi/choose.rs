@@ -10,7 +10,7 @@ use super::devices::{Device, Facts, Search, unavailable};
 use super::memlock::Memlock;
 use super::providers::{EFA_DIRECT, Medium, Provider};
 use super::rdma::{Verdict, judge};
-use super::real::{RealEndpoint, Starting, library, version};
+use super::real::{RealEndpoint, Starting, is_inherited, library, version};
 use super::shm;
 use crate::address::{FabricAddress, RailAddress};
 use crate::config::Config;
@@ -18,6 +18,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_RAILS;
 use crate::nic::Nic;
 use crate::topology;
+
+/// Why a device is unused, if the reason for the choice of provider says the rest.
+pub(super) const NO_RDMA: &str = "no RDMA provider can be used";
 
 /// What the choice needs to know about the rest of the job.
 pub(crate) struct Surroundings {
@@ -89,7 +92,7 @@ impl Fabric {
                 "{} offers no usable address on it; verbs needs an IP address",
                 self.address.provider
             )),
-            None => Some(self.reason.clone()),
+            None => Some(NO_RDMA.into()),
         }
     }
 
@@ -98,7 +101,8 @@ impl Fabric {
         let idle = Vec::from_iter(idle.filter_map(|name| Some((self.passes_over(&name)?, name))));
         for alike in idle.chunk_by(|a, b| a.0 == b.0) {
             let names = Vec::from_iter(alike.iter().map(|(_, name)| name.as_str())).join(", ");
-            log::warn!("not using the active RDMA device(s) {names}: {}", alike[0].0);
+            let why = if alike[0].0 == NO_RDMA { &self.reason } else { &alike[0].0 };
+            log::warn!("not using the active RDMA device(s) {names}: {why}");
         }
     }
 }
@@ -167,7 +171,7 @@ fn check_memlock(provider: &Provider, rails: usize) -> Result<Option<Memlock>> {
         && ["FI_OFI_RXM_BUFFER_SIZE", "FI_OFI_RXM_EAGER_LIMIT"].iter().any(is_set);
     let memlock = Memlock::binding(rails, if is_resized { 0 } else { provider.locks });
     match memlock.filter(|_| provider.medium == Medium::Rdma) {
-        Some(memlock) if !memlock.is_enough() => Err(unavailable(memlock.advice(0))),
+        Some(memlock) if !memlock.is_enough() => Err(unavailable(memlock.advice(0, 0))),
         memlock => Ok(memlock),
     }
 }
@@ -203,6 +207,12 @@ pub(super) fn open_provider(
     surroundings: &Surroundings,
 ) -> Result<Fabric> {
     let mut planned = plan(&Search::new(library, provider, config), config, surroundings)?;
+    if provider.name == "efa" && is_inherited() {
+        return Err(unavailable(
+            "this process was forked after its parent had loaded libfabric, and so has the parent's \
+             devices; fork before that `open`, or start a new program (multiprocessing: \"spawn\")",
+        ));
+    }
     // Others' devices come last, to stand in if none of ours opens.
     planned.sort_by_key(|(_, verdict)| !matches!(verdict, Verdict::Used(_)));
     let rails = planned.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Used(_))).count();
@@ -264,7 +274,7 @@ impl Fabric {
         let endpoint = RealEndpoint::open(info, provider, &device, name.as_deref(), memlock)
             .map_err(|error| match memlock.filter(|_| error.kind() == ErrorKind::OutOfMemory) {
                 Some(memlock) => {
-                    Error::new(error.kind(), format!("{error}; {}", memlock.advice(0)))
+                    Error::new(error.kind(), format!("{error}; {}", memlock.advice(0, 0)))
                 }
                 None => error,
             })?;
@@ -286,7 +296,8 @@ impl Fabric {
         }
         if self.nics.iter().any(|nic| nic.traits().reads_need_polling) {
             self.reason += "; reads may be served in software, which is slower (device reads need \
-                            Nitro v4 or p4d, and FI_EFA_USE_DEVICE_RDMA=1 before 1.18)";
+                            Nitro v4 or p4d; libfabric 1.17 uses them only under \
+                            FI_EFA_USE_DEVICE_RDMA=1, and cannot say whether it does)";
         }
     }
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use libfabric_sys::Library;
 
 use super::names::infiniband_network;
-use super::providers::{Medium, Naming, Provider};
+use super::providers::{EFA_DIRECT, Medium, Naming, Provider};
 use super::real::{Info, version};
 use crate::address::{network_id, network_of};
 use crate::config::Config;
@@ -169,6 +169,12 @@ impl<'a> Search<'a> {
         all.sort_by_key(|it| {
             (it.name.clone(), it.facts.ip.is_none(), it.facts.ip.and_then(preference))
         });
+        if all.is_empty() && self.provider.alias == EFA_DIRECT {
+            return Err(unavailable(
+                "it needs libfabric 2.1 or later, and EFA devices with RDMA read and write; to \
+                 reach this host, every rank must use the provider efa-rdm",
+            ));
+        }
         if all.is_empty() {
             let with = if has_ip {
                 " with an IP address (naming the provider tries InfiniBand without one)"

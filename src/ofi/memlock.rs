@@ -38,14 +38,18 @@ impl Memlock {
         self.limit >= self.need(0)
     }
 
-    /// The limit, the need with `registered` bytes on each rail, and the fix.
-    pub(super) fn advice(self, registered: u64) -> String {
+    /// The limit, the need for `more` bytes on each rail besides those `registered`, and the fix.
+    pub(super) fn advice(self, registered: u64, more: u64) -> String {
+        // If the sum seems to fit, then something that it leaves out has taken the room.
+        let need = Some(self.need(registered + more)).filter(|&need| need > self.limit);
+        let need =
+            need.unwrap_or(self.limit + if more > 0 { self.rails * more } else { self.need(0) });
         format!(
             "the limit on locked memory is {} KiB and at least {} KiB are needed, for {} device(s) \
              that each lock every long batch too; raise it with `ulimit -l unlimited` (memlock in \
              /etc/security/limits.conf, LimitMEMLOCK in systemd, --ulimit memlock=-1 in Docker)",
             self.limit / 1024,
-            self.need(registered).max(self.limit + 1).div_ceil(1024),
+            need.div_ceil(1024),
             self.rails,
         )
     }

@@ -295,7 +295,8 @@ pub(crate) fn check_compatible(ours: &FabricAddress, theirs: &FabricAddress) -> 
             }
         }
         (Some(a), Some(b)) if a.name == b.name => {
-            "only one has efa-direct; set BATCH_TRANSPORT_PROVIDER=efa-rdm on every rank"
+            "these fabrics cannot talk; name the provider efa-rdm on every rank (--provider, or \
+             BATCH_TRANSPORT_PROVIDER=efa-rdm)"
         }
         _ => "set BATCH_TRANSPORT_PROVIDER to the same provider on every rank",
     };

@@ -115,7 +115,7 @@ impl<D: Domain> Registry<D> {
     pub fn memlock_advice(&self, more: usize) -> Option<String> {
         let memlock = self.attributes.memlock?;
         let held: usize = lock(&self.regions).open.values().map(|(_, len)| len).sum();
-        Some(memlock.advice((held + more) as u64))
+        Some(memlock.advice(held as u64, more as u64))
     }
 
     fn explain(&self, error: Errno, len: usize) -> Error {

@@ -1,6 +1,6 @@
 //! What this host offers.
 
-use super::choose::{Fabric, Surroundings, best_fabric, choose, open_provider};
+use super::choose::{Fabric, NO_RDMA, Surroundings, best_fabric, choose, open_provider};
 use super::devices::Search;
 use super::memlock;
 use super::providers::{EFA_DIRECT, Provider};
@@ -60,8 +60,7 @@ fn devices(chosen: &Result<Fabric>) -> Vec<DeviceSurvey> {
         }
     }
     for name in topology::active_rdma_devices() {
-        let why =
-            chosen.as_ref().map_or_else(|it| Some(it.to_string()), |it| it.passes_over(&name));
+        let why = chosen.as_ref().map_or_else(|_| Some(NO_RDMA.into()), |it| it.passes_over(&name));
         all.extend(why.map(|why| describe(name, false, why)));
     }
     all

@@ -48,7 +48,7 @@ enum Command {
 /// The options that override the environment's choice of network.
 #[derive(Args)]
 struct Network {
-    /// auto, tcp, shm, verbs, efa, cxi, or a full name such as 'tcp;ofi_rxm' [default: auto]
+    /// auto, tcp, shm, verbs, efa, cxi, or an exact name such as efa-rdm or 'tcp;ofi_rxm' [default: auto]
     #[arg(long, value_name = "P")]
     provider: Option<String>,
     /// The interfaces or RDMA devices to use, separated by commas

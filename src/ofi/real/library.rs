@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use libfabric_sys::Library;
 
@@ -40,8 +40,16 @@ impl Drop for Starting {
     }
 }
 
+static LOADED_IN: OnceLock<Origin> = OnceLock::new();
+
+/// Whether this process was forked from the one that loaded the library.
+pub(crate) fn is_inherited() -> bool {
+    LOADED_IN.get().is_some_and(|origin| !origin.is_here())
+}
+
 /// Loads the library on first use.
 pub(crate) fn library() -> Result<&'static Library> {
+    LOADED_IN.get_or_init(Origin::here);
     static LIBRARY: LazyLock<Result<Library>> =
         LazyLock::new(|| load(&candidates(std::env::var_os(VARIABLE))));
     LIBRARY.as_ref().map_err(Error::clone)

@@ -10,7 +10,7 @@ mod siblings;
 
 pub(super) use endpoint::RealEndpoint;
 pub(super) use info::Info;
-pub(super) use library::{Starting, library, version};
+pub(super) use library::{Starting, is_inherited, library, version};
 
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};

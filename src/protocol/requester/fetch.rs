@@ -87,3 +87,22 @@ impl FetchState {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_sparse_selection_with_a_checksum_declines_shared_pages() {
+        let declines = |request: Request| {
+            let state = FetchState::new(&request, false, Now::default());
+            matches!(
+                state.trigger(RequestId(1), Stamp::ZERO),
+                Ask::Trigger(Trigger { copy: true, .. })
+            )
+        };
+        let rows = |length| Request::new(0, 1).strided(0, length, 1000, 1000);
+        assert!(declines(rows(8).checksum()));
+        assert!(!declines(rows(8)) && !declines(rows(900).checksum()));
+    }
+}
