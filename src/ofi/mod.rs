@@ -22,14 +22,17 @@ mod real;
 
 mod choose;
 mod devices;
+mod fabric;
 mod rdma;
 mod share;
 mod shm;
+mod surroundings;
 pub mod survey;
 
 #[cfg(test)]
 mod tests;
 
-pub(crate) use choose::{Surroundings, open};
+pub(crate) use choose::open;
 pub(crate) use nic::FabricNic;
 pub(crate) use providers::{check_compatible, mix_efa_fabrics};
+pub(crate) use surroundings::Surroundings;

@@ -1,7 +1,9 @@
 //! What this host offers.
 
-use super::choose::{Fabric, NO_RDMA, Surroundings, best_fabric, choose, open_provider};
+use super::Surroundings;
+use super::choose::{best_fabric, choose};
 use super::devices::Search;
+use super::fabric::{Fabric, NO_RDMA, open_provider};
 use super::memlock;
 use super::providers::{EFA_DIRECT, Provider};
 use super::rdma::Verdict;

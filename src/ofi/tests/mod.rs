@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::choose::{Fabric, Surroundings, open};
+use super::Surroundings;
+use super::choose::open;
+use super::fabric::Fabric;
 use super::providers::Provider;
 use crate::config::Config;
 use crate::error::Result;
