@@ -122,6 +122,7 @@ impl Store {
         Self { newest, earlier, count: 0, bytes: 0, last_generation: random >> 1, removals }
     }
 
+    #[inline(always)]
     pub fn newest(&self, key: &Key) -> Option<&Arc<Generation>> {
         self.newest.get(key)
     }

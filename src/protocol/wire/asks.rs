@@ -10,6 +10,7 @@ use crate::key::Key;
 use crate::memory::{Pieces, Span, Stride};
 
 impl Trigger {
+    #[inline(always)]
     fn encode<'o>(&self, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
         let (waited, offered) = match self.earlier {
             None => (None, None),
