@@ -26,7 +26,8 @@ pub(crate) struct Cpus(Arc<BTreeSet<usize>>);
 /// What the process was allowed when this library was loaded, before the program bound any thread.
 static AT_LOAD: OnceLock<CpuSet> = OnceLock::new();
 
-#[unsafe(link_section = ".init_array")]
+/// The number has it run before the program's own constructors.
+#[unsafe(link_section = ".init_array.00200")]
 static NOTE_AT_LOAD: extern "C" fn() = {
     extern "C" fn note() {
         let _ = sched_getaffinity(None).map(|allowed| AT_LOAD.get_or_init(|| allowed));

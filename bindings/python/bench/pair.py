@@ -68,7 +68,8 @@ def through_batch_transport(sizes: list[int], rank: int, folder: str) -> None:
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) >= 2:
         os.sched_setaffinity(0, [cores[rank]])
-    with bt.open(bt.Bootstrap.directory(folder, rank, 2), provider="tcp", cpus="inherit") as transport:
+    bootstrap = bt.Bootstrap.directory(folder, rank, 2)
+    with bt.open(bootstrap, provider="tcp", cpus="inherit") as transport:
         for size in sizes:
             (fetch if rank else serve)(size)
         total = transport.stats().total
