@@ -94,8 +94,9 @@ impl Worker {
         };
         match self.rng.u32(..8) {
             0 => {
-                let filled =
-                    self.transport.fetch_into(request, vec![0; LARGEST as usize]).wait()?;
+                // glibc would keep a vector's pages in this thread's heap, which looks like a leak.
+                let buffer = BatchMut::zeroed(LARGEST as usize)?;
+                let filled = self.transport.fetch_into(request, buffer).wait()?;
                 assert_eq!(check(&filled.buffer[..filled.len], filled.meta, 0), filled.meta.size);
             }
             1 | 2 => {
