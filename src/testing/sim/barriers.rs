@@ -26,8 +26,8 @@ pub(super) async fn take_part(process: Rc<Process>, count: u64) {
             }
             let is_calm = !has_faults_since(began);
             world.require(!(are_all_in && is_calm), || format!("barrier {number} hangs"));
-            // A restarted rank takes no part.
-            if is_calm && ranks().any(|it| it.id != it.rank as usize) {
+            // A restarted rank takes no part, and a live one is rightly waited for.
+            if ranks().any(|it| it.id != it.rank as usize && (is_calm || it.is_open())) {
                 return;
             }
         };
