@@ -264,6 +264,8 @@ static void a_loan_tells_when_nothing_more_lands() {
     const Result late =
         result_by_callback(job.fetch_into(job.theirs().deadline(1ms).version(9), target));
     CHECK(late.error()->code() == BT_TIMEOUT && late.loan().wait_for(60s));
+    // A peer that went on to shut down would refuse that wait before its deadline.
+    MPI_Barrier(MPI_COMM_WORLD);
     CHECK(target.use_count() == 1);
 
     Future filled = job.fetch_into(job.theirs(), target);
