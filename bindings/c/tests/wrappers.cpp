@@ -167,6 +167,7 @@ static void options_ranges_and_prefetch_give_their_bytes() {
     CHECK(get(job.theirs().meta_only()).empty());
     CHECK(throws(BT_TOO_LARGE, "", [&] { return get(job.theirs().max_len(999)); }));
     CHECK(throws(BT_TIMEOUT, "", [&] { return get(job.theirs().min_version(1).deadline(5ms)); }));
+    MPI_Barrier(MPI_COMM_WORLD);
 
     const std::vector<Batch> parts = job.get_ranges(job.theirs(), {{500, 600}, {0, 1}});
     CHECK(has_pattern(parts.at(0), 500, 100) && has_pattern(parts.at(1), 0, 1));
