@@ -151,8 +151,10 @@ fn short_batches_and_packs_need_no_registration_of_their_own() {
         });
     };
     let before = registrations(&owner);
-    (0..5).for_each(|_| half());
-    assert!(registrations(&owner) - before <= 12 * DEVICES, "60 packs were registered one by one");
+    (0..10).for_each(|_| half());
+    // Those are 120 packs or more. The owner has at most 32 at once, and each may start a slab.
+    let made = registrations(&owner) - before;
+    assert!(made <= 40 * DEVICES, "{made} registrations");
 
     owner.until_clean();
     owner.run(|owner| (0..990).for_each(|key| assert!(owner.remove(key))));
