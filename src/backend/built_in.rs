@@ -39,13 +39,15 @@ pub(super) struct BuiltIn {
 fn affinity(config: &Config, devices: &[String]) -> Result<Affinity> {
     let opener = Cpus::of_this_thread();
     let cpus = match config.cpus.parse::<Cpus>() {
-        Ok(named) if named.and(&Cpus::permitted()).is_empty() => {
+        Ok(named) => {
             let permitted = Cpus::permitted();
-            return Err(Error::invalid(format!(
-                "cpus is {named}, and this process may use only {permitted}"
-            )));
+            if named.and(&permitted).is_empty() {
+                return Err(Error::invalid(format!(
+                    "cpus is {named}, and this process may use only {permitted}"
+                )));
+            }
+            named
         }
-        Ok(named) => named,
         Err(()) if config.cpus == "inherit" => opener,
         Err(()) => {
             let near =

@@ -142,14 +142,14 @@ impl Wiring {
             Some(error) => format!("no pages are shared ({error});"),
             None => "ranks on this host share pages where they may; for others,".into(),
         };
-        let surroundings = self.surroundings(rank, others);
+        let kind = self.kind;
         let mut open_fabric = || {
-            let fabric = ofi::open(config, &surroundings)?;
+            let fabric = ofi::open(config, &self.surroundings(rank, others))?;
             self.nics.extend(fabric.nics);
             self.contact.fabric = Some(fabric.address);
             Ok::<_, Error>(fabric.reason)
         };
-        Ok(match self.kind {
+        Ok(match kind {
             Kind::Local => "the local backend was asked for".into(),
             Kind::Host => "the host backend was asked for".into(),
             Kind::Fabric => open_fabric()?,
