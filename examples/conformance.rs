@@ -33,10 +33,14 @@ fn run() -> Result<ExitCode, Box<dyn std::error::Error>> {
     // Every rank learns every result, so one reports them.
     let reports = bootstrap.rank().0 == 0;
     let config = Config::from_env()?;
-    let must_use_fabric = config.provider != "auto" || config.backend == "fabric";
+    let path = match (&*config.backend, &*config.provider) {
+        ("socket", _) => Some(Path::Socket),
+        (backend, "auto") if backend != "fabric" => None,
+        _ => Some(Path::Fabric),
+    };
     let mut suite = Suite::join(config, bootstrap)?;
-    if must_use_fabric {
-        suite = suite.expect_path(Path::Fabric);
+    if let Some(path) = path {
+        suite = suite.expect_path(path);
     }
     let mut failed = 0;
     for name in &cases {

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
+use hmac::{Hmac, KeyInit, Mac};
 use if_addrs::IfAddr;
 
 use crate::codec::{Reader, Writer};
@@ -13,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_RAILS;
 
 /// The version of addresses and packets. Peers must agree on it.
-pub(crate) const WIRE_VERSION: u8 = 2;
+pub(crate) const WIRE_VERSION: u8 = 3;
 const PREFIX: &str = "bt-";
 const MAX_LEN: usize = 16 << 10;
 /// The longest name of a NIC.
@@ -90,6 +91,19 @@ impl fmt::Debug for Address {
 
 /// Lets a peer in. New for each `open`.
 pub(crate) type Secret = [u8; 16];
+
+/// The first half of the HMAC-SHA-256 of `parts`.
+pub(crate) fn keyed_hash(secret: &Secret, parts: &[&[u8]]) -> [u8; 16] {
+    let mut mac = Hmac::<sha2::Sha256>::new_from_slice(secret).expect("any length will do");
+    parts.iter().for_each(|part| mac.update(part));
+    *mac.finalize().into_bytes().first_chunk().expect("it has 32 bytes")
+}
+
+/// Compares in a time that does not depend on where the two differ.
+#[inline]
+pub(crate) fn is_same(ours: Secret, theirs: Secret) -> bool {
+    u128::from_ne_bytes(ours) ^ u128::from_ne_bytes(theirs) == 0
+}
 
 /// What decides whether two processes share a loopback interface and abstract sockets.
 ///
@@ -197,6 +211,44 @@ pub(crate) struct RailAddress {
     pub network: u64,
 }
 
+/// The socket backend's side of an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct SocketAddress {
+    pub id: [u8; 16],
+    /// The likeliest first. Those of one interface are together.
+    pub places: Vec<Place>,
+}
+
+/// Somewhere that a rank may be reached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub address: SocketAddr,
+    /// The length of its subnet's prefix, as IPv6 with IPv4 mapped into it.
+    pub prefix: u8,
+    /// Counts the rank's interfaces from 1. An advertised address has 0.
+    pub interface: u8,
+}
+
+impl SocketAddress {
+    pub const MAX_PLACES: usize = 64;
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out = self.id.to_vec();
+        out.u8(self.places.len() as u8);
+        self.places
+            .iter()
+            .for_each(|it| _ = out.socket_address(it.address).u8(it.prefix).u8(it.interface));
+        out
+    }
+
+    fn decode(r: &mut Reader<'_>) -> Option<Self> {
+        let (id, count) = (r.array()?, r.u8().filter(|&it| usize::from(it) <= Self::MAX_PLACES)?);
+        let place =
+            |_| Some(Place { address: r.socket_address()?, prefix: r.u8()?, interface: r.u8()? });
+        Some(Self { id, places: (0..count).map(place).collect::<Option<_>>()? })
+    }
+}
+
 /// See [`RailAddress::network`].
 pub(crate) fn network_id(bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot(bytes) | 1
@@ -226,6 +278,7 @@ pub(crate) fn network_of(interface: &if_addrs::Interface) -> u64 {
 const LOCAL: u8 = 1;
 const HOST: u8 = 2;
 const FABRIC: u8 = 3;
+const SOCKET: u8 = 4;
 
 /// The contents of a built-in backend's [`Address`].
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -234,17 +287,30 @@ pub(crate) struct Contact {
     pub host_id: HostId,
     /// The name of the in-process NIC, if other ranks may use it.
     pub local: Option<Vec<u8>>,
-    /// The name of the same-host NIC.
+    /// The id of the same-host NIC.
     pub host: Option<Vec<u8>>,
     pub fabric: Option<FabricAddress>,
+    pub socket: Option<SocketAddress>,
 }
 
 impl Contact {
+    /// What packets carry to be let in. The secret cannot be worked out from it.
+    pub fn pass(&self) -> Secret {
+        keyed_hash(&self.secret, &[b"packets"])
+    }
+
+    pub fn has_network(&self) -> bool {
+        self.fabric.is_some() || self.socket.is_some()
+    }
+
     pub fn encode(&self) -> Address {
         let mut out = vec![WIRE_VERSION];
         self.host_id.encode(out.put(&self.secret));
         let fabric = self.fabric.as_ref().map(FabricAddress::encode);
-        for (tag, body) in [(LOCAL, &self.local), (HOST, &self.host), (FABRIC, &fabric)] {
+        let socket = self.socket.as_ref().map(SocketAddress::encode);
+        for (tag, body) in
+            [(LOCAL, &self.local), (HOST, &self.host), (FABRIC, &fabric), (SOCKET, &socket)]
+        {
             if let Some(body) = body {
                 out.u8(tag).u32(body.len() as u32).put(body);
             }
@@ -276,6 +342,7 @@ impl Contact {
                 LOCAL => contact.local = Some(name()?),
                 HOST => contact.host = Some(name()?),
                 FABRIC => contact.fabric = Some(FabricAddress::decode(&mut Reader(body))?),
+                SOCKET => contact.socket = Some(SocketAddress::decode(&mut Reader(body))?),
                 _ => {}
             }
         }

@@ -1,5 +1,7 @@
 //! Little-endian fields, as addresses and packets spell them.
 
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
 use bytes::Buf;
 
 /// Reads fields from bytes that anyone may have written. `None` means that they ran out.
@@ -34,8 +36,22 @@ impl<'a> Reader<'a> {
         self.bytes(len.into())
     }
 
+    /// An IPv6 address, with IPv4 mapped into it, and a port.
+    pub fn socket_address(&mut self) -> Option<SocketAddr> {
+        let ip = Ipv6Addr::from(self.array::<16>()?).to_canonical();
+        Some(SocketAddr::new(ip, self.0.try_get_u16_le().ok()?))
+    }
+
     pub fn text(&mut self) -> Option<String> {
         String::from_utf8(self.short()?.to_vec()).ok()
+    }
+}
+
+/// As IPv6, with IPv4 mapped into it.
+pub(crate) fn mapped(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
     }
 }
 
@@ -53,6 +69,10 @@ pub(crate) trait Writer {
 
     fn u64(&mut self, value: u64) -> &mut Self {
         self.put(&value.to_le_bytes())
+    }
+
+    fn socket_address(&mut self, address: SocketAddr) -> &mut Self {
+        self.put(&mapped(address.ip()).octets()).put(&address.port().to_le_bytes())
     }
 
     /// Writes at most the first 255 bytes.

@@ -1,5 +1,7 @@
 //! Settings, and their spelling in the environment.
 
+use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::cpus::Cpus;
@@ -7,8 +9,9 @@ use crate::error::{Error, Result};
 use crate::limits::{MAX_CHUNK_LEN, MAX_RAILS};
 
 const PREFIX: &str = "BATCH_TRANSPORT_";
-const NAMES: &str = "backend, provider, interface, port, chunk, window, timeout, lease, \
-                     bootstrap_timeout, pool_idle, max_held, cpus";
+const NAMES: &str = "backend, provider, interface, port, advertise, chunk, window, timeout, \
+                     lease, bootstrap_timeout, pool_idle, max_held, cpus";
+const MAX_ADVERTISED: usize = 8;
 const MAX_WINDOW: u32 = 256;
 const SHORTEST_TERM: Duration = Duration::from_millis(10);
 const LONGEST_TERM: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -23,7 +26,7 @@ const LONGEST_TERM: Duration = Duration::from_secs(365 * 24 * 3600);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
-    /// `auto`, `fabric`, `host`, `local`, or a name given to
+    /// `auto`, `socket`, `fabric`, `host`, `local`, or a name given to
     /// [`register_backend`](crate::register_backend).
     pub backend: String,
     /// `auto`, `tcp`, `shm`, `verbs`, `efa`, `cxi`, or a full name such as `tcp;ofi_rxm`.
@@ -31,8 +34,13 @@ pub struct Config {
     pub provider: String,
     /// The network interfaces or RDMA devices to use, one rail each. Empty chooses automatically.
     pub interface: Vec<String>,
-    /// The port to listen on, for providers that have ports. 0 takes a free one.
+    /// The port to listen on, where the network has ports. 0 takes a free one.
     pub port: u16,
+    /// With this, the rank takes the first free port from `port` up to it.
+    pub last_port: Option<u16>,
+    /// Where peers reach this rank, if that is no address of its own, as behind NAT. Each is an IP
+    /// address or a host's name, with `:PORT` unless that is the port that the rank listens on.
+    pub advertise: Vec<String>,
     /// The length of each read of this rank's batches. `None` takes the provider's tuned value.
     pub chunk: Option<u64>,
     /// Reads in flight per owner and rail. `None` follows the provider and the round-trip time.
@@ -59,6 +67,8 @@ impl Default for Config {
             provider: "auto".into(),
             interface: Vec::new(),
             port: 0,
+            last_port: None,
+            advertise: Vec::new(),
             chunk: None,
             window: None,
             timeout: Duration::from_secs(30),
@@ -92,21 +102,31 @@ impl Config {
     }
 
     /// Sets the field called `name` from text. Sizes may have units (`4MiB`). Times are seconds,
-    /// or have units (`500ms`). Interfaces are separated by commas.
+    /// or have units (`500ms`). Lists are separated by commas, and `port` may be a range
+    /// (`7000-7063`).
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let value = value.trim();
         let bad = |want: &str| Error::invalid(format!("{name} must be {want}, not {value:?}"));
         let size = || parse_size::parse_size(value).map_err(|_| bad("a size such as 4MiB"));
         let time = || parse_time(value).ok_or_else(|| bad("a time such as 30 or 500ms"));
+        let words = value.split(',').map(str::trim).filter(|word| !word.is_empty());
+        let port = |text: &str| {
+            text.trim()
+                .parse()
+                .map_err(|_| bad("a number up to 65535, or a range such as 7000-7063"))
+        };
         let mut next = self.clone();
         match name {
             "backend" => next.backend = value.into(),
             "provider" => next.provider = value.into(),
-            "interface" => {
-                let names = value.split(',').map(str::trim).filter(|name| !name.is_empty());
-                next.interface = names.map(String::from).collect();
+            "interface" => next.interface = words.map(String::from).collect(),
+            "advertise" => next.advertise = words.map(String::from).collect(),
+            "port" => {
+                (next.port, next.last_port) = match value.split_once('-') {
+                    Some((first, last)) => (port(first)?, Some(port(last)?)),
+                    None => (port(value)?, None),
+                }
             }
-            "port" => next.port = value.parse().map_err(|_| bad("a number up to 65535"))?,
             "chunk" => next.chunk = Some(size()?),
             "window" => next.window = Some(value.parse().map_err(|_| bad("a whole number"))?),
             "timeout" => next.timeout = time()?,
@@ -130,6 +150,11 @@ impl Config {
         Ok(())
     }
 
+    /// The ports to try, in order.
+    pub(crate) fn ports(&self) -> RangeInclusive<u16> {
+        self.port..=self.last_port.unwrap_or(self.port)
+    }
+
     /// Refuses values outside their range.
     pub(crate) fn check(&self) -> Result<()> {
         let require = |holds: bool, rule: String| holds.then_some(()).ok_or(Error::invalid(rule));
@@ -149,6 +174,18 @@ impl Config {
             ["auto", "inherit"].contains(&&*self.cpus) || self.cpus.parse::<Cpus>().is_ok(),
             format!("cpus must be auto, inherit or a list such as 0-3,8, not {:?}", self.cpus),
         )?;
+        require(
+            self.last_port.is_none_or(|last| (1..=last).contains(&self.port)),
+            "a range for port must start above 0, and not end before it starts".into(),
+        )?;
+        require(
+            self.advertise.len() <= MAX_ADVERTISED,
+            format!("advertise may have at most {MAX_ADVERTISED} addresses"),
+        )?;
+        self.advertise.iter().try_for_each(|entry| {
+            let rule = "advertise takes an IP address or a host's name, with or without :PORT";
+            require(split_port(entry).is_some(), format!("{rule}, and not {entry:?}"))
+        })?;
         let terms = [
             ("timeout", self.timeout),
             ("lease", self.lease),
@@ -159,6 +196,26 @@ impl Config {
             require(holds, format!("{name} must be between 10 ms and a year"))
         })
     }
+}
+
+/// The host and the port of `HOST`, `HOST:PORT`, `[IPV6]` or `[IPV6]:PORT`, if a peer could call it.
+pub(crate) fn split_port(entry: &str) -> Option<(&str, Option<u16>)> {
+    let (host, port) = match entry.rsplit_once(':') {
+        Some((host, port)) if !entry.ends_with(']') && entry.parse::<Ipv6Addr>().is_err() => {
+            (host, Some(port.parse().ok().filter(|&port| port != 0)?))
+        }
+        _ => (entry, None),
+    };
+    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    let is_callable = match host.parse::<IpAddr>() {
+        Ok(ip) => !ip.is_unspecified() && !ip.is_multicast(),
+        // The resolver would read `7000` or `10.1` as an address.
+        Err(_) => {
+            host.contains(|c: char| c.is_ascii_alphabetic())
+                && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        }
+    };
+    is_callable.then_some((host, port))
 }
 
 fn parse_time(text: &str) -> Option<Duration> {
@@ -185,6 +242,14 @@ mod tests {
         assert_eq!(config.timeout, Duration::from_millis(1500));
         assert_eq!(config.lease, Duration::from_millis(250));
         assert_eq!(config.interface, ["eth0", "eth1"]);
+        config.set("port", "7000 - 7003").unwrap();
+        assert_eq!(config.ports(), 7000..=7003);
+        config.set("advertise", "node-1, 10.0.0.1:80, fd00::1, [fd00::1], [fd00::1]:80").unwrap();
+        let [v6, v6_80] = [None, Some(80)].map(|port| ("fd00::1", port));
+        assert_eq!(
+            Vec::from_iter(config.advertise.iter().filter_map(|it| split_port(it))),
+            [("node-1", None), ("10.0.0.1", Some(80)), v6, v6, v6_80]
+        );
     }
 
     #[test]
@@ -197,6 +262,13 @@ mod tests {
             ("lease", "nan"),
             ("chnk", "1"),
             ("cpus", "all"),
+            ("port", "7010-7000"),
+            ("port", "0-10"),
+            ("port", "7000-"),
+            ("advertise", "0.0.0.0"),
+            ("advertise", "7000"),
+            ("advertise", "node:http"),
+            ("advertise", "tcp://node:7000"),
         ];
         for (name, value) in cases {
             let error = config.set(name, value).unwrap_err();

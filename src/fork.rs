@@ -6,8 +6,11 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock};
@@ -72,7 +75,51 @@ extern "C" fn after_fork() {
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
+    if let Some(mut unshared) = UNSHARED.try_lock() {
+        for &descriptor in ManuallyDrop::new(std::mem::take(&mut *unshared)).iter() {
+            // SAFETY: its `Unshared` is from another process now, and so never closes it again.
+            unsafe { libc::close(descriptor) };
+        }
+    }
     after_fork();
+}
+
+static UNSHARED: ForkSafe<BTreeSet<RawFd>> = ForkSafe::new(BTreeSet::new());
+
+/// A descriptor that a forked child closes at once, and must not use. A child that kept a socket
+/// would keep its port, and hide the parent's death from its peers.
+pub(crate) struct Unshared<T: AsRawFd>(ManuallyDrop<T>, Origin);
+
+impl<T: AsRawFd> Unshared<T> {
+    pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        let mut unshared = UNSHARED.lock();
+        let opened = open()?;
+        unshared.insert(opened.as_raw_fd());
+        Ok(Self(ManuallyDrop::new(opened), Origin::here()))
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.1.is_here()
+    }
+}
+
+impl<T: AsRawFd> Deref for Unshared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: AsRawFd> Drop for Unshared<T> {
+    fn drop(&mut self) {
+        if self.is_open() {
+            let mut unshared = UNSHARED.lock();
+            unshared.remove(&self.0.as_raw_fd());
+            // SAFETY: nothing uses it afterwards.
+            unsafe { ManuallyDrop::drop(&mut self.0) };
+        }
+    }
 }
 
 /// Has `work` run just before each fork, while no other thread holds a [`ForkSafe`] lock. Only the

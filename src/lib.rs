@@ -35,6 +35,7 @@ mod config;
 mod cpus;
 mod error;
 mod fork;
+mod interface;
 mod os;
 mod table;
 mod topology;
@@ -56,9 +57,12 @@ mod nic;
 mod protocol;
 
 mod engine;
+mod stream;
+
 mod host;
 mod local;
 mod ofi;
+mod socket;
 
 mod backend;
 mod bootstrap;

@@ -55,9 +55,11 @@ impl LocalNic {
             max_reads: 0,
             reads_need_polling: false,
             has_equal_rails: false,
+            may_be_slow: false,
+            stops_reads: false,
             after_lapse: AfterLapse::Free,
             sharing: Sharing::All,
-            has_ports: false,
+            locate: |_| None,
         };
         Ok(Self { name, traits, mailbox })
     }

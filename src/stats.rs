@@ -18,7 +18,7 @@ pub struct Info {
     pub provider: Option<String>,
     /// libfabric's version, such as `2.6`, if a provider is open.
     pub libfabric: Option<String>,
-    /// The provider's interfaces or devices, one for each rail.
+    /// The network's interfaces or devices, one for each rail.
     pub devices: Vec<String>,
     /// Why this backend and provider are in use.
     pub reason: String,
@@ -37,6 +37,8 @@ pub struct Counters {
     pub reads: u64,
     /// Bytes fetched through the libfabric provider.
     pub fabric_bytes: u64,
+    /// Bytes fetched through the socket backend.
+    pub socket_bytes: u64,
     /// Bytes fetched with no copy, from this rank or one on this host.
     pub shared_bytes: u64,
     /// Bytes fetched from this host by copying, because they were few or could not be shared.
@@ -56,7 +58,7 @@ pub struct Counters {
 impl Counters {
     /// Bytes fetched by any path.
     pub fn fetched_bytes(&self) -> u64 {
-        self.fabric_bytes + self.shared_bytes + self.copied_bytes
+        self.fabric_bytes + self.socket_bytes + self.shared_bytes + self.copied_bytes
     }
 }
 
@@ -67,6 +69,7 @@ impl std::ops::AddAssign for Counters {
         self.retries += other.retries;
         self.reads += other.reads;
         self.fabric_bytes += other.fabric_bytes;
+        self.socket_bytes += other.socket_bytes;
         self.shared_bytes += other.shared_bytes;
         self.copied_bytes += other.copied_bytes;
         self.served_bytes += other.served_bytes;
@@ -77,7 +80,7 @@ impl std::ops::AddAssign for Counters {
     }
 }
 
-/// What one of the provider's rails has carried to this rank.
+/// What one of the network's rails has carried to this rank.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RailStats {
     /// The interface or device.
@@ -93,7 +96,7 @@ pub struct Stats {
     pub total: Counters,
     /// Each peer that this rank has fetched from or is serving.
     pub peers: BTreeMap<Rank, Counters>,
-    /// The provider's rails.
+    /// The network's rails.
     pub rails: Vec<RailStats>,
     /// Fetches that have not finished.
     pub in_flight: u64,

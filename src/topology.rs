@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use crate::cpus::Cpus;
 
 const RDMA: &str = "/sys/class/infiniband";
-const CLASSES: [&str; 3] = [RDMA, "/sys/class/cxi", "/sys/class/net"];
+const CXI: &str = "/sys/class/cxi";
+const CLASSES: [&str; 3] = [RDMA, CXI, "/sys/class/net"];
 const NODES: &str = "/sys/devices/system/node";
 
 fn read(path: impl AsRef<Path>) -> String {
@@ -64,6 +65,11 @@ impl Hardware {
             is_infiniband: active.iter().any(|port| read(port.join("link_layer")) == "InfiniBand"),
         }
     }
+}
+
+/// Whether any of libfabric's RDMA providers may have a device.
+pub(crate) fn has_rdma() -> bool {
+    !entries(CXI).is_empty() || !active_rdma_devices().is_empty()
 }
 
 /// The RDMA devices that have an active port.

@@ -2,7 +2,7 @@
 //! restarted. `ci/chaos` runs it.
 //!
 //! `BT_TEST_SECONDS` is the duration, `BT_TEST_SEED` fixes the choices, and `BT_TEST_PROVIDER`
-//! names a provider, or `auto` for the default backend.
+//! names a provider, or the backend `socket` or `auto`.
 
 mod support;
 
@@ -171,6 +171,7 @@ impl Job {
     fn open(rank: u32) -> Process {
         let settings = match provider().as_str() {
             "auto" => TERMS.into(),
+            "socket" => Path::Socket.settings(TERMS),
             _ => Path::Fabric.settings(TERMS),
         };
         Launch::new().start().opened(rank, Some(RANKS), &settings)
@@ -262,7 +263,8 @@ fn eight_ranks_under_faults_give_no_wrong_byte_never_hang_and_stay_flat() {
         assert!(verified - before > 20 * spell.as_secs(), "too few fetches succeeded");
         for (now, then) in levels.iter().zip(first.get_or_insert_with(|| levels.clone())) {
             assert!(now.0 < then.0 + allowed, "memory has grown");
-            // Two ranks that connect to each other at once may keep both connections.
+            // Two ranks that connect to each other at once may keep both connections, and an extra
+            // lane stays for a moment.
             assert!(now.1 <= then.1 + u64::from(RANKS), "descriptors have grown");
         }
     }

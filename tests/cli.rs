@@ -114,10 +114,10 @@ mod files {
     }
 
     #[test]
-    fn auto_reaches_any_server_and_needs_no_libfabric_on_one_host() {
+    fn auto_reaches_any_server_and_needs_no_libfabric_without_rdma() {
         let (folder, data) = Folder::with_data(LEN);
         let get = || folder.command("get --address-file addr data -o -");
-        // `auto` never takes the second for itself where there is a native tcp provider.
+        // `auto` takes neither for itself.
         for provider in [&provider(), "tcp;ofi_rxm"] {
             let serve = format!("serve --provider {provider} --address-file addr data");
             let _server = folder.await_server(&mut folder.command(&serve));
@@ -125,10 +125,16 @@ mod files {
         }
 
         let missing = ("BATCH_TRANSPORT_LIBFABRIC", "/nonexistent/libfabric.so.1");
-        let _server =
-            folder.await_server(folder.command("serve --address-file addr data").envs([missing]));
-        let output = get().envs([missing]).output().unwrap();
-        assert!(output.stdout == data, "{}", String::from_utf8_lossy(&output.stderr));
+        for (options, over_sockets) in [("", 0), ("--backend socket --port 20000-30000 ", LEN)] {
+            let serve = format!("serve {options}--address-file addr data");
+            let _server = folder.await_server(folder.command(&serve).envs([missing]));
+            let output = get().envs([missing, ("RUST_LOG", "info")]).output().unwrap();
+            let log = String::from_utf8_lossy(&output.stderr);
+            assert!(
+                output.stdout == data && log.contains(&format!(" {over_sockets} over sockets")),
+                "{log}"
+            );
+        }
     }
 
     #[test]

@@ -30,6 +30,19 @@ mod auto {
     conformance_tests!(Suite::new(config("auto")).expect_path(Path::SameHost));
 }
 
+mod socket {
+    use super::*;
+    conformance_tests!(Suite::new(config("socket")).expect_path(Path::Socket));
+}
+
+mod two_socket_rails {
+    use super::*;
+    conformance_tests!({
+        let interface = vec!["127.0.0.1".into(), "127.0.0.2".into()];
+        Suite::new(Config { interface, ..config("socket") }).expect_path(Path::Socket)
+    });
+}
+
 mod fabric {
     use super::*;
     conformance_tests!(Suite::new(fabric_config()).expect_path(Path::Fabric));

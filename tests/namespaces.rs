@@ -10,8 +10,19 @@ use std::time::{Duration, Instant};
 use batch_transport::ErrorKind;
 use support::*;
 
+on_paths!(
+    [fabric Fabric, socket Socket]
+    a_reader_throttled_to_many_leases_finishes_a_removed_batch,
+    a_link_cut_past_the_timeout_gives_an_error_and_works_once_restored,
+    a_link_restored_within_the_timeout_lets_the_fetch_resume,
+    two_rails_both_carry_one_fetch,
+    a_slow_rail_takes_less,
+    a_cut_rail_is_left_out_until_it_is_restored,
+    a_loopback_address_from_another_host_is_refused_with_the_setting_to_change,
+);
+
 /// An owner and a reader, with a link `railN` between them at each of `rates`, in tc's units.
-fn linked(rates: &[&str], settings: &str) -> [Process; 2] {
+fn linked(path: Path, rates: &[&str], settings: &str) -> [Process; 2] {
     let hosts = [new_host(), new_host()];
     let rails: Vec<_> = (0..rates.len()).map(|rail| format!("rail{rail}")).collect();
     for (number, (rail, rate)) in rails.iter().zip(rates).enumerate() {
@@ -27,7 +38,7 @@ fn linked(rates: &[&str], settings: &str) -> [Process; 2] {
     for host in &hosts {
         assert!(eventually(|| on(host, "ip link").matches("state UP").count() == rails.len()));
     }
-    let settings = Path::Fabric.settings(&format!("interface={} {settings}", rails.join(",")));
+    let settings = path.settings(&format!("interface={} {settings}", rails.join(",")));
     let mut numbers = 0..;
     let [owner, reader] = hosts.map(|host| host.opened(numbers.next().unwrap(), None, &settings));
     reader.connect(&owner);
@@ -67,10 +78,9 @@ fn cut_mid_read(owner: &Process, reader: &Process, rail: usize) {
     reader.resume();
 }
 
-#[test]
-fn a_reader_throttled_to_many_leases_finishes_a_removed_batch() {
+fn a_reader_throttled_to_many_leases_finishes_a_removed_batch(path: Path) {
     const LEASE: Duration = Duration::from_millis(800);
-    let [owner, reader] = linked(&["40mbit"], &format!("lease={LEASE:?} timeout=2"));
+    let [owner, reader] = linked(path, &["40mbit"], &format!("lease={LEASE:?} timeout=2"));
     owner.put(1, BIG, 10);
     let began = Instant::now();
     reader.start_fetch(&owner, 1);
@@ -80,9 +90,8 @@ fn a_reader_throttled_to_many_leases_finishes_a_removed_batch() {
     assert!(began.elapsed() > 5 * LEASE);
 }
 
-#[test]
-fn a_link_cut_past_the_timeout_gives_an_error_and_works_once_restored() {
-    let [owner, reader] = linked(&["200mbit"], "timeout=2 lease=1");
+fn a_link_cut_past_the_timeout_gives_an_error_and_works_once_restored(path: Path) {
+    let [owner, reader] = linked(path, &["200mbit"], "timeout=2 lease=1");
     owner.put(1, BIG, 10);
     cut_mid_read(&owner, &reader, 0);
     reader.run(|reader| assert_error(&reader.finish().unwrap_err(), &[ErrorKind::Timeout], 0, 1));
@@ -94,9 +103,8 @@ fn a_link_cut_past_the_timeout_gives_an_error_and_works_once_restored() {
     owner.until_clean();
 }
 
-#[test]
-fn a_link_restored_within_the_timeout_lets_the_fetch_resume() {
-    let [owner, reader] = linked(&["200mbit"], "");
+fn a_link_restored_within_the_timeout_lets_the_fetch_resume(path: Path) {
+    let [owner, reader] = linked(path, &["200mbit"], "");
     owner.put(1, BIG, 10);
     cut_mid_read(&owner, &reader, 0);
     assert!(!reader.run(|reader| reader.fetches[0].wait_timeout(Duration::from_millis(1500))));
@@ -104,10 +112,9 @@ fn a_link_restored_within_the_timeout_lets_the_fetch_resume() {
     reader.finish_fetch(BIG, 10);
 }
 
-#[test]
-fn two_rails_both_carry_one_fetch() {
+fn two_rails_both_carry_one_fetch(path: Path) {
     const LEN: u64 = 64 * MIB;
-    let [owner, reader] = linked(&["400mbit", "400mbit"], "");
+    let [owner, reader] = linked(path, &["400mbit", "400mbit"], "");
     owner.put(1, LEN, 10);
     let before = reader.rail_bytes();
     reader.expect(&owner, 1, LEN, 10);
@@ -117,22 +124,20 @@ fn two_rails_both_carry_one_fetch() {
     }
 }
 
-#[test]
-fn a_slow_rail_takes_less() {
+fn a_slow_rail_takes_less(path: Path) {
     const LEN: u64 = 96 * MIB;
-    let [owner, reader] = linked(&["50mbit", "500mbit"], "");
+    let [owner, reader] = linked(path, &["50mbit", "500mbit"], "");
     owner.put(1, LEN, 10);
     reader.expect(&owner, 1, LEN, 10);
     let [slow, fast] = received(&reader);
     assert!(slow > MIB && fast > 2 * slow, "{slow} on the slow rail and {fast} on the fast");
 }
 
-#[test]
-fn a_cut_rail_is_left_out_until_it_is_restored() {
+fn a_cut_rail_is_left_out_until_it_is_restored(path: Path) {
     const LEN: u64 = 48 * MIB;
     // The first rail carries the triggers too.
     for rail in [0, 1] {
-        let [owner, reader] = linked(&["400mbit", "400mbit"], "timeout=4");
+        let [owner, reader] = linked(path, &["400mbit", "400mbit"], "timeout=4");
         owner.put(1, LEN, 10);
         owner.put(2, 8 * MIB, 11);
         cut_mid_read(&owner, &reader, rail);
@@ -147,9 +152,8 @@ fn a_cut_rail_is_left_out_until_it_is_restored() {
     }
 }
 
-#[test]
-fn a_loopback_address_from_another_host_is_refused_with_the_setting_to_change() {
-    let settings = Path::Fabric.settings("");
+fn a_loopback_address_from_another_host_is_refused_with_the_setting_to_change(path: Path) {
+    let settings = path.settings("");
     let [here, there] = [0, 1].map(|rank| new_host().opened(rank, None, &settings));
     let message = here.refusal_of(1, there.address());
     assert!(message.contains("loopback") && message.contains("_INTERFACE"), "{message}");

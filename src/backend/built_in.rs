@@ -14,7 +14,6 @@ use crate::fetch::{Barrier, Fetch, FetchId, Resolver};
 use crate::key::{Key, Rank};
 use crate::memory::{BatchMut, HugePageAllocator};
 use crate::nic::{Nic, Sharing};
-use crate::ofi;
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
 use crate::publication::Publication;
@@ -23,6 +22,7 @@ use crate::stats::{Info, Stats};
 use crate::store::Publisher;
 use crate::topology::Hardware;
 use crate::transport::Transport;
+use crate::{ofi, socket};
 
 /// Fetches submitted under one hold of the lock. The first leave while the rest are made.
 const BURST: usize = 128;
@@ -32,6 +32,7 @@ pub(super) struct BuiltIn {
     publisher: Publisher,
     huge_pages: HugePageAllocator,
     contact: Contact,
+    socket_rails: Vec<socket::Rail>,
     info: Info,
 }
 
@@ -65,7 +66,7 @@ fn random_u64() -> Result<u64> {
 impl BuiltIn {
     pub fn open(config: Config, mut bootstrap: Bootstrap<'_>) -> Result<Self> {
         let mut lessons = Lessons::default();
-        // Each lesson is learnt once, so there are at most three rounds.
+        // Each lesson is learnt once, so there are at most four rounds.
         let (transport, addresses) = loop {
             let (transport, addresses, learnt) = Self::meet(&config, &mut bootstrap, lessons)?;
             if std::mem::replace(&mut lessons, learnt) == learnt {
@@ -73,7 +74,7 @@ impl BuiltIn {
             }
         };
         // Where no rank was cut off from the next, all can reach each other.
-        let must_probe = lessons.needs_fabric || transport.contact.fabric.is_some();
+        let must_probe = lessons.needs_network || transport.contact.has_network();
         for (rank, address) in (0..).map(Rank).zip(addresses) {
             transport.add_route(rank, &address, must_probe).map_err(|error| {
                 // Where ranks chose differently, one of their reasons is the cause.
@@ -111,10 +112,12 @@ impl BuiltIn {
         });
         let all = bootstrap.exchange(mine.as_deref().map_err(|&it| it.clone()), timeout)?;
         let all = all.iter().flatten().map(|entry| entry.split_at(entry.len().min(1)));
-        lessons.needs_fabric |= all.clone().any(|(is_cut_off, _)| is_cut_off == [1]);
+        lessons.needs_network |= all.clone().any(|(is_cut_off, _)| is_cut_off == [1]);
         let addresses = Vec::from_iter(all.map(|(_, address)| Address::from_bytes(address)));
         let providers = Vec::from_iter(addresses.iter().filter_map(Address::provider));
         lessons.avoids_efa_direct |= ofi::mix_efa_fabrics(&providers);
+        let has_sockets = |it: &Address| Contact::decode(it).is_ok_and(|it| it.socket.is_some());
+        lessons.needs_sockets |= !providers.is_empty() && addresses.iter().any(has_sockets);
         Ok((opened?.0, addresses, lessons))
     }
 
@@ -124,15 +127,15 @@ impl BuiltIn {
         reason: String,
         bootstrap: &Bootstrap<'_>,
     ) -> Result<Self> {
-        let Wiring { nics, contact, .. } = wiring;
-        let (rank, ranks, secret) = (bootstrap.rank(), bootstrap.ranks(), contact.secret);
+        let Wiring { nics, contact, socket_rails, .. } = wiring;
+        let (rank, ranks, secret) = (bootstrap.rank(), bootstrap.ranks(), contact.pass());
         let fabric = contact.fabric.as_ref();
         let rails = nics.iter().map(|nic| nic.traits()).filter(|it| it.sharing == Sharing::None);
         let info = Info {
             rank: rank.0,
             ranks,
             backend: config.backend.clone(),
-            provider: rails.clone().next().map(|traits| traits.provider.clone()),
+            provider: fabric.and(rails.clone().next_back()).map(|traits| traits.provider.clone()),
             libfabric: fabric.map(|fabric| format!("{}.{}", fabric.version.0, fabric.version.1)),
             devices: rails.map(|traits| traits.device.clone()).collect(),
             reason,
@@ -150,7 +153,14 @@ impl BuiltIn {
         let publisher = runtime
             .command(|engine| engine.connect(rank, to_self, token).map(|()| engine.publisher()));
         let publisher = publisher.and_then(|publisher| publisher)?;
-        Ok(Self { runtime, publisher, huge_pages: HugePageAllocator::default(), contact, info })
+        Ok(Self {
+            runtime,
+            publisher,
+            huge_pages: HugePageAllocator::default(),
+            contact,
+            socket_rails,
+            info,
+        })
     }
 
     fn add_route(&self, rank: Rank, address: &Address, must_probe: bool) -> Result<()> {
@@ -161,7 +171,13 @@ impl BuiltIn {
                 let message = "that is this rank's own number; give the peer another";
                 return (theirs == self.contact).then_some(()).ok_or(Error::invalid(message));
             }
-            let route = route(&self.contact, &theirs, [Rank(self.info.rank), rank], must_probe)?;
+            let route = route(
+                &self.contact,
+                &self.socket_rails,
+                &theirs,
+                [Rank(self.info.rank), rank],
+                must_probe,
+            )?;
             let token = Token(random_u64()?);
             self.runtime.command(|engine| engine.connect(rank, route, token))?
         };
@@ -235,7 +251,9 @@ impl Transport for BuiltIn {
             self.runtime.check_process()?;
             return self.huge_pages.allocate(len);
         }
-        let batch = BatchMut::allocate(len, self.contact.host.is_some())?;
+        // Sockets send a memfd's pages with no copy.
+        let batch =
+            BatchMut::allocate(len, self.contact.host.is_some() || self.contact.socket.is_some())?;
         Ok(match pool.filter(|_| self.runtime.check_process().is_ok()) {
             Some(pool) => batch.listed_in(&pool),
             None => batch,

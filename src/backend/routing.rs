@@ -1,14 +1,16 @@
 //! Which of a rank's NICs reach a given peer.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
-use crate::address::{Contact, FabricAddress, RailAddress};
+use crate::address::{Contact, FabricAddress, RailAddress, SocketAddress};
+use crate::codec::Writer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::{self, Barred};
 use crate::key::Rank;
 use crate::local::LocalNic;
-use crate::ofi;
 use crate::protocol::{RailPair, Route};
+use crate::{ofi, socket};
 
 fn incompatible(message: String) -> Error {
     Error::new(ErrorKind::Incompatible, message)
@@ -19,12 +21,13 @@ fn offers(contact: &Contact) -> String {
         (Some(FabricAddress { provider, version: (major, minor), .. }), _) => {
             format!("provider {provider} of libfabric {major}.{minor}")
         }
+        _ if contact.socket.is_some() => "the socket backend".into(),
         (None, Some(_)) => "only the host backend, for its own host and user".into(),
         (None, None) => "the local backend, for its own process".into(),
     }
 }
 
-/// The name of `theirs`'s same-host NIC if `ours` may use it, and otherwise what is in the way.
+/// The id of `theirs`'s same-host NIC if `ours` may use it, and otherwise what is in the way.
 fn same_host<'a>(
     ours: &Contact,
     theirs: &'a Contact,
@@ -36,11 +39,17 @@ fn same_host<'a>(
     if us.user != them.user {
         return Err(Some(format!("it runs as user {}, and this rank as {}", them.user, us.user)));
     }
-    let listens_widely = |side: &Contact| side.fabric.as_ref().is_some_and(|it| !it.loopback);
+    let listens_widely = |side: &Contact| {
+        let mut places = side.socket.iter().flat_map(|it| &it.places);
+        side.fabric.as_ref().is_some_and(|it| !it.loopback)
+            || places.any(|it| it.interface == 0 || !it.address.ip().is_loopback())
+    };
     match must_probe.then(|| host::probe(name)) {
         Some(Err(Barred::Refused(cause))) => Err(Some(cause)),
         // Hosts that are copies of one another, or that hide /proc, can look like one.
-        Some(Err(Barred::Absent)) if listens_widely(ours) && listens_widely(theirs) => {
+        Some(Err(Barred::Absent))
+            if (ours.socket.is_some() || listens_widely(ours)) && listens_widely(theirs) =>
+        {
             Err(Some("its socket is not on this host".into()))
         }
         // If it has exited, the first fetch says so.
@@ -52,25 +61,45 @@ fn same_host<'a>(
 /// to be on this host is taken to be within reach.
 pub(super) fn route(
     ours: &Contact,
+    socket_rails: &[socket::Rail],
     theirs: &Contact,
     ranks @ [_, rank]: [Rank; 2],
     must_probe: bool,
 ) -> Result<Route> {
-    let by = |rail, name: &[u8]| Ok(Route::in_order(theirs.secret, rail, vec![name.to_vec()]));
+    let by = |rail, name: &[u8]| Ok(Route::in_order(theirs.pass(), rail, vec![name.to_vec()]));
     if let (Some(_), Some(name)) = (&ours.local, &theirs.local)
         && LocalNic::exists(name)
     {
         return by(0, name);
     }
     let obstacle = match same_host(ours, theirs, must_probe) {
-        Ok(name) => return by(1, name),
+        Ok(id) => return by(1, &[id, &theirs.secret].concat()),
         Err(obstacle) => obstacle,
     };
+    let first_rail = 1 + usize::from(ours.host.is_some());
     let (Some(our_fabric), Some(their_fabric)) = (&ours.fabric, &theirs.fabric) else {
+        if let (Some(_), Some(address)) = (&ours.socket, &theirs.socket) {
+            if let Some(obstacle) = obstacle {
+                log::info!("rank {rank} is reached over sockets: {obstacle}");
+            }
+            let is_same_host = ours.host_id.shares_loopback(theirs.host_id);
+            return by_sockets(
+                socket::pair(socket_rails, address, is_same_host),
+                first_rail,
+                address,
+                theirs,
+            );
+        }
+        let fix = match ours.has_network() && theirs.has_network() {
+            true => {
+                "; set the same backend and provider on both (BATCH_TRANSPORT_BACKEND, BATCH_TRANSPORT_PROVIDER)"
+            }
+            false => "",
+        };
         let (ours, theirs) = (offers(ours), offers(theirs));
         let obstacle = obstacle.map(|it| format!("; they cannot share pages: {it}"));
         return Err(incompatible(format!(
-            "it cannot be reached: it uses {theirs}, and this rank {ours}{}",
+            "it cannot be reached: it uses {theirs}, and this rank {ours}{}{fix}",
             obstacle.unwrap_or_default()
         )));
     };
@@ -87,15 +116,37 @@ pub(super) fn route(
     if let Some(obstacle) = obstacle {
         log::info!("rank {rank} is reached over {}: {obstacle}", our_fabric.provider);
     }
-    let first_rail = 1 + usize::from(ours.host.is_some());
     let pair = |(rail, place): (usize, usize)| RailPair {
-        rail: first_rail + rail,
+        rail: first_rail + socket_rails.len() + rail,
         place,
         name: their_fabric.rails[place].name.clone(),
     };
     let rails =
         pair_rails(&our_fabric.rails, &their_fabric.rails, ranks).into_iter().map(pair).collect();
-    Ok(Route { secret: theirs.secret, rails })
+    Ok(Route { secret: theirs.pass(), rails })
+}
+
+fn by_sockets(
+    pairs: Vec<(usize, Vec<SocketAddr>)>,
+    first_rail: usize,
+    address: &SocketAddress,
+    theirs: &Contact,
+) -> Result<Route> {
+    if pairs.is_empty() {
+        return Err(incompatible(
+            "it is on another host, and listens only on loopback, or on addresses that this host has \
+             too; name its network interface with the interface setting \
+             (BATCH_TRANSPORT_INTERFACE or --interface), or have it advertise an address"
+                .into(),
+        ));
+    }
+    let pair = |(rail, addresses): (usize, Vec<SocketAddr>)| {
+        let mut name = [address.id, theirs.secret].concat();
+        addresses.into_iter().for_each(|address| _ = name.socket_address(address));
+        // The owner's first NIC serves every read.
+        RailPair { rail: first_rail + rail, place: 0, name }
+    };
+    Ok(Route { secret: theirs.pass(), rails: pairs.into_iter().map(pair).collect() })
 }
 
 /// Pairs our rails with theirs, by index. The first pair carries the asks.

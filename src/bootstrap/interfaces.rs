@@ -1,4 +1,4 @@
-//! Chooses the interfaces that tcp listens on, from what every host has.
+//! Chooses the interfaces for TCP, from what every host has.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -11,10 +11,12 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::os;
 
 const MAX_CHOSEN: usize = 4;
+/// Each that does not answer delays a first connection.
+const MAX_OFFERED: usize = 8;
 /// Bounds what each rank sends to all others.
 const MAX_LISTED: usize = 64;
 
-/// An interface that is up, with its first IPv4 address, or else its first IPv6 address.
+/// An interface that is up, with its first address of one family.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Interface {
     name: String,
@@ -47,7 +49,9 @@ impl Site {
         found.retain(|found| found.is_oper_up() && !found.is_loopback() && !found.is_link_local());
         found.sort_by_key(|found| found.ip().is_ipv6());
         let mut names = HashSet::new();
-        found.retain(|found| found.name != "lo" && names.insert(found.name.clone()));
+        found.retain(|found| {
+            found.name != "lo" && names.insert((found.name.clone(), found.ip().is_ipv6()))
+        });
 
         let default_route = default_route();
         let interfaces = found.into_iter().take(MAX_LISTED).map(|found| {
@@ -103,9 +107,37 @@ fn default_route() -> Option<String> {
     })
 }
 
-/// This rank's interfaces, one for each rail. Every rank gets as many, and the same position
-/// stands for the same network. `all` includes `mine`.
+/// For the socket backend: this rank's interfaces, the likeliest first, and how many are rails. Those
+/// are the ones on a subnet that another host has, or else the first.
+pub(crate) fn socket_interfaces(mine: &Site, all: &[Site]) -> (Vec<String>, usize) {
+    let others = all.iter().filter(|site| !site.host_id.shares_loopback(mine.host_id));
+    let theirs = others.flat_map(|site| &site.interfaces);
+    let subnets = HashSet::<_>::from_iter(theirs.clone().map(Interface::subnet));
+    let taken = HashSet::<_>::from_iter(theirs.map(|it| it.address));
+    let is_twin = |it: &Interface| taken.contains(&it.address);
+    let is_shared = |it: &Interface| !is_twin(it) && subnets.contains(&it.subnet());
+    let mut ours = Vec::from_iter(&mine.interfaces);
+    ours.sort_by_key(|it| match is_shared(it) {
+        true => (0, Reverse(it.speed), it.subnet()),
+        false if it.has_default_route => (1, Reverse(it.speed), it.subnet()),
+        false => (2 + u8::from(is_twin(it)), Reverse(it.speed), it.subnet()),
+    });
+    let mut names = HashSet::new();
+    ours.retain(|it| names.insert(&it.name));
+    let rails = ours.iter().filter(|it| is_shared(it)).count().clamp(1, MAX_CHOSEN);
+    (ours.iter().take(MAX_OFFERED).map(|it| it.name.clone()).collect(), rails)
+}
+
+/// For libfabric's tcp: this rank's interfaces, one for each rail. Every rank gets as many, and the
+/// same position stands for the same network. `all` includes `mine`.
 pub(crate) fn tcp_interfaces(mine: &Site, all: &[Site]) -> Result<Vec<String>> {
+    // It binds an interface's first address.
+    let firsts = |site: &Site| {
+        let (mut site, mut names) = (site.clone(), HashSet::new());
+        site.interfaces.retain(|it| names.insert(it.name.clone()));
+        site
+    };
+    let (mine, all) = (&firsts(mine), Vec::from_iter(all.iter().map(firsts)));
     if all.iter().all(|site| site.host_id.shares_loopback(mine.host_id)) {
         return Ok(vec!["lo".into()]);
     }
@@ -212,6 +244,14 @@ mod tests {
         let one = host(1, "docker0=172.17.0.1 a=10.0.1.1");
         let two = host(2, "docker0=172.17.0.1 b=10.0.2.1 wan=10.0.3.1");
         assert_eq!(choices(&[one, two]), ["a", "wan"]);
+    }
+
+    #[test]
+    fn sockets_offer_every_interface_and_stripe_over_the_shared_ones() {
+        let one = host(1, "docker0=172.17.0.1 own=10.0.5.1 wan=10.0.7.1 a=10.0.1.1 ib0=10.0.9.1");
+        let two = host(2, "docker0=172.17.0.1 x=10.0.1.2 ib0=10.0.9.2");
+        let (names, rails) = socket_interfaces(&one, &[one.clone(), two]);
+        assert_eq!((&*names.join(" "), rails), ("ib0 a wan own docker0", 2));
     }
 
     #[test]

@@ -27,6 +27,8 @@ struct Pending {
     owner: Rank,
     /// The caller lent buffers, wherever they are now.
     has_destination: bool,
+    /// Its reads have been told to stop, so its buffer is about to be freed.
+    is_stopping: bool,
     /// When it must end, in real time, and the time that the request allowed.
     deadline: Option<Box<(Duration, Duration)>>,
     task: Option<Running>,
@@ -36,7 +38,7 @@ struct Pending {
 enum Running {
     Preparing(RequestId, TaskHandle<Option<Destination>>),
     Delivering(TaskHandle<Arrived>),
-    /// The fetch has failed, and waits for a task to give back the caller's buffers.
+    /// The fetch has failed, and waits for a task or its reads to give back the caller's buffers.
     Failing(Error),
 }
 
@@ -85,6 +87,7 @@ impl Pending {
         counters.fetches += 1;
         *match delivered.path {
             Path::Fabric => &mut counters.fabric_bytes,
+            Path::Socket => &mut counters.socket_bytes,
             Path::Shared => &mut counters.shared_bytes,
             Path::Copied => &mut counters.copied_bytes,
         } += delivered.len as u64;
@@ -124,8 +127,10 @@ impl Fetches {
             self.deadlines.insert((at, fetch));
             Some(Box::new((at, allowed)))
         });
-        self.pending
-            .insert(fetch, Pending { resolver, owner, has_destination, deadline, task: None });
+        self.pending.insert(
+            fetch,
+            Pending { resolver, owner, has_destination, is_stopping: false, deadline, task: None },
+        );
         fetch
     }
 
@@ -165,7 +170,7 @@ impl Fetches {
     pub fn fail(&mut self, cx: &mut Context, fetch: FetchId, error: Error) {
         let Some(mut pending) = self.take(fetch) else { return };
         let (error, has_begun) = match pending.task.take() {
-            None => (error, false),
+            None => (error, pending.is_stopping),
             Some(Running::Preparing(_, task)) => (error, task.recall().is_none()),
             Some(Running::Delivering(task)) => (error, task.recall().is_none()),
             Some(Running::Failing(earlier)) => (earlier, true),
@@ -279,12 +284,19 @@ impl Fetches {
         self.buffers[&attempt].chunk(range, rail)
     }
 
+    pub fn on_stopping(&mut self, fetch: FetchId) {
+        self.pending.entry(fetch).and_modify(|pending| pending.is_stopping = true);
+    }
+
     /// If the fetch goes on, it has the caller's buffers again for its next attempt.
-    pub fn free_buffer(&mut self, fetch: FetchId, attempt: RequestId) {
+    pub fn free_buffer(&mut self, cx: &mut Context, fetch: FetchId, attempt: RequestId) {
         let landed = self.buffers.remove(&attempt).and_then(Landing::finish);
         let Some(pending) = self.pending.get_mut(&fetch) else { return };
         if let Some(Landed::Destination(destination, _)) = landed {
-            pending.resolver.destination = Some(destination);
+            (pending.resolver.destination, pending.is_stopping) = (Some(destination), false);
+            if let Some(Running::Failing(error)) = pending.task.take() {
+                self.fail(cx, fetch, error);
+            }
         } else if !pending.has_destination {
             pending
                 .task

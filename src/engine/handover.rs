@@ -36,6 +36,10 @@ const IN_LAST_TURN: u64 = u64::MAX;
 
 /// What the hand-over needs of an engine. `Engine` explains the methods that it shares.
 pub(super) trait Pollable {
+    type Copying;
+
+    fn next_copy(&mut self) -> Option<Self::Copying>;
+    fn finish_copy(&mut self, copying: Self::Copying);
     fn step(&mut self) -> Result<bool>;
     fn flush(&mut self) -> Result<()>;
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep;
@@ -53,6 +57,9 @@ pub(super) trait EngineLock {
     /// Runs `work` under the lock, or fails without running it if the engine is gone.
     fn locked<R>(&self, work: impl FnOnce(&mut Self::Engine, &mut Watch) -> Result<R>)
     -> Result<R>;
+
+    /// Runs a bulk copy, without the lock.
+    fn copy(&self, copying: &mut <Self::Engine as Pollable>::Copying) -> Result<()>;
 }
 
 /// When the polling thread will wake by itself, if it has armed the NICs and may be asleep on them.
@@ -255,24 +262,39 @@ impl Handover {
         }
     }
 
-    /// Steps the engine once. Still under the lock, `inspect` is told whether a NIC had anything.
+    /// Steps the engine once, and does one bulk copy if there is any. Then, under the lock,
+    /// `inspect` is told whether a NIC had anything.
     #[inline(always)]
     fn step<L: EngineLock, R>(
         &self,
         lock: &L,
         is_caller: bool,
-        inspect: impl FnOnce(&L::Engine, bool) -> R,
+        mut inspect: impl FnMut(&L::Engine, bool) -> R,
     ) -> Result<R> {
         if self.contenders.load(Relaxed) > 0 {
             self.let_commands_in();
         }
-        lock.locked(|engine, watch| {
-            // A step may disarm a NIC, whose descriptor would then never wake the polling thread.
+        // A step may disarm a NIC, whose descriptor would then never wake the polling thread.
+        let disarm = |watch: &mut Watch| {
             if watch.0.take().is_some() && is_caller {
                 self.doorbell.ring();
             }
+        };
+        let stepped = lock.locked(|engine, watch| {
+            disarm(watch);
             let was_active = engine.step()?;
-            Ok(inspect(engine, was_active))
+            Ok(match was_active.then(|| engine.next_copy()).flatten() {
+                None => Ok(inspect(engine, was_active)),
+                Some(copying) => Err(copying),
+            })
+        })?;
+        stepped.or_else(|mut copying| {
+            lock.copy(&mut copying)?;
+            lock.locked(|engine, watch| {
+                disarm(watch);
+                engine.finish_copy(copying);
+                engine.flush().map(|()| inspect(engine, true))
+            })
         })
     }
 

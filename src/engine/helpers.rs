@@ -16,6 +16,8 @@ use crate::{lock, os};
 const IDLE_LIFE: Duration = Duration::from_secs(2);
 /// Jobs that take longer than this on average count as blocked.
 const BLOCKED_AFTER: Duration = Duration::from_millis(20);
+/// The threads that do bulk copies at once. Each moves 30 Gbit/s or more.
+const MOST_COPYING: usize = 4;
 /// A logger that blocks must not make records pile up without end.
 const MAX_LOG_RECORDS: usize = 4096;
 
@@ -26,6 +28,7 @@ thread_local! {
 pub(super) struct Helpers {
     pub short_tasks: Arc<Threads>,
     pub long_tasks: Arc<Threads>,
+    pub copiers: Arc<Threads>,
     wakers: Arc<Threads>,
     destructors: Arc<Threads>,
     /// One thread, which keeps the records in order.
@@ -34,7 +37,10 @@ pub(super) struct Helpers {
 
 impl Helpers {
     pub fn new(cpus: &Cpus) -> Self {
+        // Whoever polls copies too.
+        let copiers = cpus.len().clamp(1, MOST_COPYING) - 1;
         Self {
+            copiers: Threads::new("bt-copy", copiers, copiers, cpus),
             short_tasks: Threads::new("bt-task", 8, 8, cpus),
             long_tasks: Threads::new("bt-long-task", 8, 8, cpus),
             wakers: Threads::new("bt-wake", 4, 1024, cpus),
@@ -55,8 +61,8 @@ impl Helpers {
 
     /// Threads end as soon as they have no job.
     pub fn close(&self) {
-        let Self { short_tasks, long_tasks, wakers, destructors, log } = self;
-        for threads in [short_tasks, long_tasks, wakers, destructors, log] {
+        let Self { short_tasks, long_tasks, copiers, wakers, destructors, log } = self;
+        for threads in [short_tasks, long_tasks, copiers, wakers, destructors, log] {
             lock(&threads.state).is_closed = true;
             threads.has_job.notify_all();
         }
@@ -66,7 +72,8 @@ impl Helpers {
     /// itself, so there it returns at once.
     pub fn wait(&self) {
         // Tasks come first, since they leave jobs for the others.
-        let all = [&self.short_tasks, &self.long_tasks, &self.wakers, &self.destructors];
+        let all =
+            [&self.short_tasks, &self.long_tasks, &self.copiers, &self.wakers, &self.destructors];
         while !IS_HELPER.get() && all.iter().any(|threads| lock(&threads.state).is_busy()) {
             thread::sleep(Duration::from_micros(200));
         }
@@ -148,6 +155,15 @@ impl Threads {
             if os::spawn(self.name, move || this.watch()).is_err() {
                 lock(&self.state).has_watcher = false;
             }
+        }
+    }
+
+    /// Runs `job` unless it would have to wait for a thread.
+    pub fn run_if_free(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) {
+        let state = lock(&self.state);
+        if state.queued + state.running < self.usual {
+            drop(state);
+            self.run(0, job);
         }
     }
 

@@ -3,6 +3,7 @@
 //! An [`Engine`] has no thread and is told the time, so the simulator runs it as it ships. A
 //! [`Runtime`] gives it a lock, a polling thread and helper threads.
 
+mod copying;
 mod delivery;
 mod fetches;
 mod handover;
@@ -55,6 +56,7 @@ pub(crate) struct Identity {
     pub rank: Rank,
     /// The size of its job, if it is in one.
     pub ranks: Option<u32>,
+    /// What packets must carry to be let in.
     pub secret: Secret,
     /// Random. Generations are numbered from it.
     pub seed: u64,
@@ -71,6 +73,8 @@ pub(crate) struct Engine<N: Nic + ?Sized> {
     timers_at: Duration,
     /// The most records that the timers have seen at once.
     most_records: usize,
+    /// The rail that gave the last bulk copy.
+    copied_rail: usize,
     is_closing: bool,
     is_finished: bool,
 }
@@ -129,6 +133,7 @@ impl<N: Nic + ?Sized> Engine<N> {
             fetches: Fetches::new(pool, driver),
             barrier_futures: Default::default(),
             views: Default::default(),
+            stops: Vec::new(),
         };
         let (tick_at, timers_at) = Default::default();
         Self {
@@ -137,6 +142,7 @@ impl<N: Nic + ?Sized> Engine<N> {
             tick_at,
             timers_at,
             most_records: 0,
+            copied_rail: 0,
             is_closing: false,
             is_finished: false,
         }
@@ -250,7 +256,8 @@ impl<N: Nic + ?Sized> Engine<N> {
         if self.is_closing && (is_tick || is_active) {
             self.advance_shutdown();
         }
-        if !self.state.cx.outbox.is_idle(self.state.cx.now) || self.state.requester.has_work() {
+        let State { cx, requester, stops, .. } = &self.state;
+        if !cx.outbox.is_idle(cx.now) || requester.has_work() || !stops.is_empty() {
             self.flush()?;
         }
         Ok(is_active)
@@ -288,6 +295,10 @@ impl<N: Nic + ?Sized> Engine<N> {
     fn tick(&mut self) {
         let interval = self.state.tick_interval();
         let longest_rest = self.state.shortest_term() / 16;
+        let (now, patience) = (self.state.cx.now.awake, self.state.shortest_term() / 4);
+        for (rail, nic) in self.nics.iter_mut().enumerate() {
+            nic.tick(now, patience, &mut |event| self.state.on_event(rail, event));
+        }
         self.state.advance_barriers();
         let State { cx, owner, requester, fetches, .. } = &mut self.state;
         self.tick_at = cx.now.awake + interval;
@@ -313,6 +324,9 @@ impl<N: Nic + ?Sized> Engine<N> {
     pub fn flush(&mut self) -> Result<()> {
         loop {
             self.state.carry_out();
+            while let Some((rail, peer, reads)) = self.state.stops.pop() {
+                self.nics[rail].stop_reads(peer, &reads, &mut |it| self.state.on_event(rail, it));
+            }
             // Control goes first, so that it does not queue behind the reads.
             let mut in_process = self.send_packets();
             if self.state.requester.has_work() {
@@ -326,7 +340,8 @@ impl<N: Nic + ?Sized> Engine<N> {
             // What a rank sends itself is handled at once, so its own batch is ready on return.
             match in_process {
                 Some(rail) => _ = self.poll(rail)?,
-                None => return Ok(()),
+                None if self.state.stops.is_empty() => return Ok(()),
+                None => {}
             }
         }
     }
@@ -431,6 +446,10 @@ impl<N: Nic + ?Sized> Engine<N> {
     /// Fails this rank's fetches and others' waits, and tells the job that it is done.
     pub fn begin_shutdown(&mut self) {
         self.stop_fetching();
+        let State { cx, requester, barriers, shutdown, .. } = &mut self.state;
+        for rank in Vec::from_iter(requester.silent_ranks().chain(barriers.silent_rank())) {
+            shutdown.suspect(cx, requester, rank);
+        }
         self.state.owner.stop_waits(&mut self.state.cx);
         self.state.advance_barriers();
         self.is_closing = true;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::copying::Copying;
 use super::handover::{EngineLock, Handover, Pollable, Watch};
 use super::helpers::Helpers;
 use super::{Engine, Identity, Task};
@@ -129,6 +130,19 @@ impl Runtime {
                 Err(panic) => runtime.locked(|_, _| Err(panicked(&*panic))),
             };
         });
+    }
+
+    /// Does bulk copies beside whoever polls, until none is waiting.
+    fn help_copy(&self) -> Result<()> {
+        let mut next = self.command(Engine::next_copy)?;
+        while let Some(mut copying) = next {
+            self.copy(&mut copying)?;
+            next = self.command(|engine| {
+                engine.finish_copy(copying);
+                engine.next_copy()
+            })?;
+        }
+        Ok(())
     }
 
     /// Returns to the system what many outstanding requests have left in the heaps of the polling
@@ -255,9 +269,33 @@ impl EngineLock for Runtime {
         }
         result
     }
+
+    fn copy(&self, copying: &mut Copying) -> Result<()> {
+        if copying.has_more {
+            let runtime = self.this.clone();
+            self.helpers
+                .copiers
+                .run_if_free(move || _ = runtime.upgrade().map(|it| it.help_copy()));
+        }
+        // It may drop the last handle to a batch.
+        let (ran, leftovers) = deferring(|| catch_unwind(AssertUnwindSafe(|| copying.copy.run())));
+        self.pass_on(leftovers, Vec::new());
+        ran.or_else(|panic| self.locked(|_, _| Err(panicked(&*panic))))
+    }
 }
 
 impl Pollable for DynEngine {
+    type Copying = Copying;
+
+    #[inline]
+    fn next_copy(&mut self) -> Option<Copying> {
+        Engine::next_copy(self)
+    }
+
+    fn finish_copy(&mut self, copying: Copying) {
+        Engine::finish_copy(self, copying);
+    }
+
     #[inline(always)]
     fn step(&mut self) -> Result<bool> {
         Engine::step(self)

@@ -6,12 +6,12 @@ use std::time::Duration;
 use super::Clock;
 use super::fetches::{Fetches, closing};
 use super::task::{Done, Task, Work};
-use crate::address::Secret;
+use crate::address::is_same;
 use crate::codec::Reader;
 use crate::error::{Error, ErrorKind};
 use crate::fetch::{FetchId, Resolver};
 use crate::memory::{Batch, Views, headroom};
-use crate::nic::{Arrival, Event, Refusal};
+use crate::nic::{Arrival, Event, Handle, ReadId, Refusal};
 use crate::protocol::action::Path;
 use crate::protocol::wire::{Answer, Ask, Header, Message, Token};
 use crate::protocol::{Action, Barriers, Context, Owner, Party, Received, Requester, Shutdown};
@@ -30,12 +30,11 @@ pub(super) struct State {
     /// The futures of the barriers that have yet to end, with their numbers.
     pub barrier_futures: VecDeque<(u64, Resolver)>,
     pub views: Views,
+    pub stops: Vec<Stop>,
 }
 
-/// Compares in a time that does not depend on where the secrets differ.
-fn is_same(ours: Secret, theirs: Secret) -> bool {
-    u128::from_ne_bytes(ours) ^ u128::from_ne_bytes(theirs) == 0
-}
+/// Reads that the engine is to end early: a rail, a peer, and the reads.
+pub(super) type Stop = (usize, Handle, Vec<ReadId>);
 
 impl State {
     /// The shortest of our timeout and of the leases that we give and are given.
@@ -66,11 +65,19 @@ impl State {
         match event {
             Event::Packet(packet) => _ = self.on_packet(rail, packet),
             Event::Read { id, result } => self.requester.on_read(&mut self.cx, id, result),
+            Event::Reading(id) => self.requester.on_reading(&self.cx, id),
+            Event::Receiving(peer) => {
+                for party in self.cx.outbox.parties(rail, peer) {
+                    if let Party::Owner(token) = party {
+                        self.requester.on_receiving(&self.cx, token, rail);
+                    }
+                }
+            }
             Event::Broken { peer, cause } => {
                 for party in self.cx.outbox.parties(rail, peer) {
                     match party {
                         Party::Owner(token) => {
-                            self.requester.on_broken(&self.cx, token, rail, &cause)
+                            self.requester.on_broken(&mut self.cx, token, rail, &cause)
                         }
                         Party::Requester(token) => {
                             self.owner.on_broken(&mut self.cx, token, &cause)
@@ -111,6 +118,10 @@ impl State {
                             self.barriers.on_status(&self.cx, rank, status);
                             self.advance_barriers();
                             Answer::Barrier(self.barriers.status)
+                        }
+                        Ask::Suspect(rank) => {
+                            self.shutdown.on_suspect(rank);
+                            continue;
                         }
                         ask => {
                             self.owner.on_ask(&mut self.cx, token, ask);
@@ -221,7 +232,11 @@ impl State {
             Action::NeedBuffer { fetch, attempt, len, copied_below } => {
                 fetches.provide_buffer(cx, requester, (fetch, attempt), len, copied_below);
             }
-            Action::FreeBuffer { fetch, attempt } => fetches.free_buffer(fetch, attempt),
+            Action::FreeBuffer { fetch, attempt } => fetches.free_buffer(cx, fetch, attempt),
+            Action::StopReads { fetch, rail, peer, reads } => {
+                fetches.on_stopping(fetch);
+                self.stops.push((rail, peer, reads));
+            }
             Action::Deliver { fetch, attempt, meta, checksums, path } => {
                 fetches.deliver_buffer(cx, (fetch, attempt), meta, checksums, path);
             }

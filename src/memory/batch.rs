@@ -169,6 +169,17 @@ impl Batch {
         }
     }
 
+    /// Lends the sealed memfd that has these bytes among its own, if there is one, and their offset.
+    pub(crate) fn with_pages<R>(&self, work: impl FnOnce(BorrowedFd<'_>, u64) -> R) -> Option<R> {
+        let mut storage = &**self.storage;
+        while let Storage::Guarded(inner, _) = storage {
+            storage = &inner.storage;
+        }
+        let Storage::Shared(shared) = storage else { return None };
+        let offset = self.start.addr().get() - shared.mapping.start().addr().get();
+        shared.with_file(|file| work(file, offset as u64))
+    }
+
     /// The size, version and generation of the batch that these bytes came from.
     pub fn meta(&self) -> Meta {
         self.meta

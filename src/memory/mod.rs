@@ -33,7 +33,7 @@ pub use destination::Destination;
 pub(crate) use exposed::Exposed;
 pub(crate) use huge_pages::HugePageAllocator;
 pub(crate) use landing::{Chunk, Landed, Landing, Unscattered};
-pub(crate) use packet::PacketBuffer;
+pub(crate) use packet::{PacketBuffer, StreamBuffer};
 pub(crate) use pieces::{Pieces, Stride};
 pub(crate) use pool::Pool;
 pub(crate) use region::{Cost, Region, Regions, Registrar, Registrars, Remote};

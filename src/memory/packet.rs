@@ -1,5 +1,6 @@
-//! A buffer that packets are received into, and that a result may keep instead of a copy.
+//! Buffers that packets are received into, and that a result may keep instead of a copy.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use super::batch::Storage;
@@ -42,6 +43,64 @@ impl PacketBuffer {
         // SAFETY: passed on from the caller.
         unsafe { self.packet.set_len(len) };
         &self.packet
+    }
+}
+
+/// The same for a stream, whose packets come in parts, or several at once.
+pub(crate) struct StreamBuffer {
+    /// Its packet is all of its capacity.
+    buffer: PacketBuffer,
+    unread: Range<usize>,
+}
+
+impl StreamBuffer {
+    /// `None` if there is no memory.
+    pub fn new(capacity: usize, aligned_at: usize) -> Option<Self> {
+        let mut buffer = PacketBuffer::new(capacity, aligned_at).ok()?;
+        // SAFETY: the memory is new and that long. Later writes come after `may_overwrite`.
+        unsafe {
+            buffer.packet.start().write_bytes(0, capacity);
+            buffer.received(capacity);
+        }
+        Some(Self { buffer, unread: 0..0 })
+    }
+
+    /// A batch that has [`unread`](Self::unread) within it.
+    pub fn whole(&self) -> &Batch {
+        &self.buffer.packet
+    }
+
+    pub fn unread(&self) -> &[u8] {
+        &self.buffer.packet[self.unread.clone()]
+    }
+
+    pub fn consume(&mut self, len: usize) {
+        self.unread.start += len;
+    }
+
+    /// Moves the unread bytes to the start, of new memory if a result has the old, and gives the
+    /// room after them. `None` if there is no memory.
+    #[inline]
+    pub fn room(&mut self) -> Option<&mut [u8]> {
+        let (len, capacity) = (self.unread.len(), self.buffer.capacity);
+        let old = match self.buffer.packet.may_overwrite() {
+            true => None,
+            false => Some(std::mem::replace(self, Self::new(capacity, self.buffer.aligned_at)?)),
+        };
+        let start = self.buffer.packet.start().as_ptr();
+        // SAFETY: the bytes are initialised, no other handle to them exists, and `self` is borrowed.
+        let all = unsafe { std::slice::from_raw_parts_mut(start, capacity) };
+        match (old, std::mem::replace(&mut self.unread, 0..len)) {
+            (Some(old), _) => all[..len].copy_from_slice(old.unread()),
+            (None, unread) if unread.start > 0 => all.copy_within(unread, 0),
+            (None, _) => {}
+        }
+        Some(&mut all[len..])
+    }
+
+    /// The first `len` bytes of the room have been filled.
+    pub fn advance(&mut self, len: usize) {
+        self.unread.end += len;
     }
 }
 

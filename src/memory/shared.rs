@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
@@ -141,7 +142,7 @@ impl UnsealedFile {
 /// A file that can no longer change by way of its descriptor, and the owner's mapping of it.
 pub(super) struct SealedFile {
     /// `None` once the file cannot be offered to others.
-    file: ForkSafe<Option<OwnedFd>>,
+    file: ForkSafe<Option<Arc<OwnedFd>>>,
     len: usize,
     /// It stays writable, for the NICs that insist on that.
     pub mapping: Mapping,
@@ -153,7 +154,7 @@ impl SealedFile {
         let sealed = fs::fcntl_add_seals(&file, SEALS).inspect_err(|error| {
             log::info!("cannot seal a batch, so ranks on this host will copy it: {error}");
         });
-        Self { file: ForkSafe::new(sealed.ok().map(|()| file)), len, mapping, _quota }
+        Self { file: ForkSafe::new(sealed.ok().map(|()| Arc::new(file))), len, mapping, _quota }
     }
 
     /// A fork during the copy does not undo it.
@@ -171,7 +172,8 @@ impl SealedFile {
     }
 
     pub fn with_file<R>(&self, work: impl FnOnce(BorrowedFd<'_>) -> R) -> Option<R> {
-        self.file.lock().as_ref().map(|file| work(file.as_fd()))
+        let file = self.file.lock().clone()?;
+        Some(work(file.as_fd()))
     }
 
     pub fn close(&self) {

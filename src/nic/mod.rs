@@ -3,8 +3,12 @@
 //! A NIC promises little: packets may be lost, repeated or reordered, and a read may take
 //! forever. It must never block, and must keep a stuck peer from using up what others need.
 
+use std::any::Any;
+use std::fmt;
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::error::Result;
 use crate::memory::{Attachment, Batch, Chunk, Registrar, Remote};
@@ -46,7 +50,7 @@ pub(crate) enum Sharing {
 /// What the engine needs to know about a NIC. All NICs of one provider agree on `inline`.
 #[derive(Clone, Debug)]
 pub(crate) struct Traits {
-    /// The provider's full name, or `host` or `local`.
+    /// The provider's full name, or `socket`, `host` or `local`.
     pub provider: String,
     /// The interface or device.
     pub device: String,
@@ -66,10 +70,14 @@ pub(crate) struct Traits {
     pub reads_need_polling: bool,
     /// Whether the provider's rails are equally fast, so that even a short fetch gains from many.
     pub has_equal_rails: bool,
+    /// Whether a link may be so slow that reads of the tuned length would hold up all else.
+    pub may_be_slow: bool,
+    /// Whether it has [`Nic::stop_reads`].
+    pub stops_reads: bool,
     pub after_lapse: AfterLapse,
     pub sharing: Sharing,
-    /// Whether endpoint names are socket addresses.
-    pub has_ports: bool,
+    /// The socket address in a peer's name, if it has one.
+    pub locate: fn(&[u8]) -> Option<SocketAddr>,
 }
 
 /// Control messages for one peer, sent as one tagged message. Most have nothing but `bytes`, and the
@@ -109,10 +117,25 @@ pub(crate) enum Refusal {
     Unconnected,
     /// The peer is known to have exited.
     Gone,
+    /// Nothing listens where the peer did, or another process does. Most likely it has exited.
+    Closed(String),
+    /// Connecting to the peer has failed.
+    Unreachable(String),
     /// The NIC or the peer can take no more peers, as the text says. Trying again does not help.
     Limit(String),
     /// The call failed. The text gives the cause and, where there is one, the fix.
     Failed(String),
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Busy => "a queue is full",
+            Self::Unconnected => "there is no connection to it",
+            Self::Gone => "it has exited",
+            Self::Closed(it) | Self::Unreachable(it) | Self::Limit(it) | Self::Failed(it) => it,
+        })
+    }
 }
 
 pub(crate) enum Event<'a> {
@@ -122,11 +145,21 @@ pub(crate) enum Event<'a> {
         id: ReadId,
         result: Result<(), String>,
     },
+    /// Bytes of a read, or of those that it must follow, have come since the last tick.
+    Reading(ReadId),
+    /// So have bytes of a packet that is not yet whole.
+    Receiving(Handle),
     /// The connection to a peer broke, or a packet that was taken could not be sent.
     Broken {
         peer: Handle,
         cause: String,
     },
+}
+
+/// Bytes that a NIC moves in software, which a thread does outside the engine's lock. It takes a
+/// bounded time, and never waits for a peer.
+pub(crate) trait BulkCopy: Any + Send {
+    fn run(&mut self);
 }
 
 /// How the polling thread may wait for a NIC.
@@ -173,6 +206,24 @@ pub(crate) trait Nic: Send {
 
     /// Makes a bounded amount of progress, and says whether it saw any. An error ends the NIC.
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool>;
+
+    /// Ends reads early: now, or when the copy that has their chunks is finished.
+    fn stop_reads(&mut self, _peer: Handle, _reads: &[ReadId], _sink: &mut dyn FnMut(Event<'_>)) {}
+
+    /// Whether [`next_copy`](Self::next_copy) may give one. While it may, each poll sees progress.
+    fn has_copies(&self) -> bool {
+        false
+    }
+
+    /// Several may run at once. Each must then be given to [`finish_copy`](Self::finish_copy).
+    fn next_copy(&mut self) -> Option<Box<dyn BulkCopy>> {
+        None
+    }
+
+    fn finish_copy(&mut self, _copy: Box<dyn BulkCopy>, _sink: &mut dyn FnMut(Event<'_>)) {}
+
+    /// Gives the awake time, at least every 100 ms, and how long a connection may be silent.
+    fn tick(&mut self, _now: Duration, _patience: Duration, _sink: &mut dyn FnMut(Event<'_>)) {}
 
     /// Prepares to sleep, and adds the descriptors to watch. They stay open until the NIC drops.
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep;

@@ -6,10 +6,18 @@ use super::Surroundings;
 use super::calls::Version;
 use super::devices::{Search, unavailable};
 use super::fabric::{Fabric, open_provider};
-use super::providers::{EFA_DIRECT, Provider};
+use super::providers::{EFA_DIRECT, Medium, Provider};
 use super::real::{Starting, library, version};
 use crate::config::Config;
 use crate::error::{Error, Result};
+
+/// Why the `auto` backend takes sockets without even loading libfabric, if it does.
+pub(crate) fn bars_rdma(config: &Config) -> Option<&'static str> {
+    match config.advertise.is_empty() {
+        false => Some("an address is advertised"),
+        true => (!crate::topology::has_rdma()).then_some("this host has no active RDMA device"),
+    }
+}
 
 /// Opens the provider that `config` names, or the best that works.
 pub(crate) fn open(config: &Config, surroundings: &Surroundings) -> Result<Fabric> {
@@ -41,12 +49,14 @@ pub(super) fn choose(
 ) -> Result<Fabric> {
     let mut passed_over = String::new();
     let mut last = unavailable("no provider was tried");
-    for provider in candidates(&config.provider, version(library))? {
+    let mut candidates = candidates(&config.provider, version(library))?;
+    candidates.retain(|it| it.medium == Medium::Rdma || !surroundings.is_rdma_only);
+    for provider in candidates {
         let is_exact = config.provider == provider.alias;
         let alias = if is_exact { provider.alias } else { provider.family() };
         let provider =
             if is_exact { provider } else { best_fabric(library, provider, surroundings) };
-        match open_provider(library, &provider, config, surroundings) {
+        match open_at_free_port(library, &provider, config, surroundings) {
             Ok(mut fabric) => {
                 let name = provider.exact_name();
                 let reason = match config.provider.as_str() {
@@ -65,6 +75,24 @@ pub(super) fn choose(
         }
     }
     Err(last)
+}
+
+/// libfabric binds one given port, so this tries each of a range.
+fn open_at_free_port(
+    library: &'static Library,
+    provider: &Provider,
+    config: &Config,
+    surroundings: &Surroundings,
+) -> Result<Fabric> {
+    let open =
+        |port| open_provider(library, provider, &Config { port, ..config.clone() }, surroundings);
+    let is_taken = |error: &Error| error.message().contains(&library.strerror(libc::EADDRINUSE));
+    let mut ports = config.ports();
+    let last = ports.next_back().expect("the settings have been checked");
+    ports
+        .map(open)
+        .find(|opened| !opened.as_ref().is_err_and(is_taken))
+        .unwrap_or_else(|| open(last))
 }
 
 /// efa-direct in place of efa, where the devices, the library and the other ranks have it.

@@ -1,6 +1,6 @@
 //! Finding the devices that a provider can use on this host.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use libfabric_sys::Library;
 
@@ -10,6 +10,7 @@ use super::real::{Info, version};
 use crate::address::{network_id, network_of};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
+use crate::interface::{self, preference};
 use crate::topology::Hardware;
 
 /// One rail, not yet open.
@@ -38,41 +39,9 @@ pub(super) fn unavailable(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }
 
-/// Orders addresses: IPv4 first. A link-local IPv6 address means nothing to another host.
-fn preference(ip: IpAddr) -> Option<u8> {
-    match ip {
-        IpAddr::V4(_) => Some(0),
-        IpAddr::V6(ip) => (!ip.is_unicast_link_local()).then_some(1),
-    }
-}
-
-/// Each interface's usable addresses, the best first.
-fn interfaces() -> Result<Vec<(String, IpAddr)>> {
-    let all = crate::os::interfaces()?;
-    let mut all: Vec<_> = all.into_iter().map(|found| (found.name.clone(), found.ip())).collect();
-    all.retain(|&(_, ip)| preference(ip).is_some());
-    all.sort_by(|a, b| (&a.0, preference(a.1)).cmp(&(&b.0, preference(b.1))));
-    Ok(all)
-}
-
-/// The interface and address that `wanted` names, by either.
+/// The interface that `wanted` names, and its best address.
 fn resolve(wanted: &str) -> Result<(String, IpAddr)> {
-    let address = wanted.parse::<IpAddr>().ok();
-    let all = match (interfaces(), address) {
-        // A hardened service may be allowed to listen, but not to list its interfaces.
-        (Err(_), Some(ip)) => return Ok((wanted.into(), ip)),
-        (Err(_), None) if wanted == "lo" => return Ok((wanted.into(), Ipv4Addr::LOCALHOST.into())),
-        (all, _) => all?,
-    };
-    let found = all.iter().find(|(name, ip)| name == wanted || Some(*ip) == address).cloned();
-    found.or(address.filter(IpAddr::is_loopback).map(|ip| ("lo".into(), ip))).ok_or_else(|| {
-        let all: Vec<_> = all.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
-        Error::invalid(format!(
-            "this host has no interface {wanted:?} with an IP address; \
-             set BATCH_TRANSPORT_INTERFACE to one of {}",
-            all.join(", ")
-        ))
-    })
+    interface::resolve(wanted).map(|(name, ips)| (name, ips[0]))
 }
 
 /// Looks for one provider's devices.
@@ -100,7 +69,7 @@ impl<'a> Search<'a> {
                 let mut chosen: Vec<_> =
                     wanted.iter().map(|it| resolve(it)).collect::<Result<_>>()?;
                 if wanted.is_empty() {
-                    chosen = interfaces()?;
+                    chosen = interface::all()?;
                     chosen.dedup_by(|later, first| later.0 == first.0);
                 }
                 chosen.into_iter().map(|(name, ip)| self.bind(name, ip)).collect::<Result<_>>()?

@@ -32,7 +32,8 @@ pub mod survey;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use choose::open;
+pub(crate) use choose::{bars_rdma, open};
+pub(crate) use fabric::Fabric;
 pub(crate) use nic::FabricNic;
 pub(crate) use providers::{check_compatible, mix_efa_fabrics};
 pub(crate) use surroundings::Surroundings;

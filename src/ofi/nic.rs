@@ -122,12 +122,14 @@ impl<E: Endpoint> FabricNic<E> {
             max_reads: reads.total,
             reads_need_polling: attributes.emulated_reads,
             has_equal_rails: provider.medium == Medium::Rdma,
+            may_be_slow: provider.medium == Medium::Sockets,
+            stops_reads: false,
             after_lapse: match attributes.emulated_reads {
                 true => AfterLapse::Hold,
                 false => provider.after_lapse,
             },
             sharing: Sharing::None,
-            has_ports: provider.naming == Naming::Socket,
+            locate: if provider.naming == Naming::Socket { socket_address } else { |_| None },
         };
         let mut nic = Self {
             endpoint: ManuallyDrop::new(endpoint),

@@ -14,6 +14,8 @@ pub(crate) struct Surroundings {
     pub local_rank: usize,
     /// Some rank cannot use efa-direct.
     pub avoids_efa_direct: bool,
+    /// The automatic choice leaves tcp out, since the socket backend is better.
+    pub is_rdma_only: bool,
 }
 
 impl Surroundings {
@@ -26,6 +28,7 @@ impl Surroundings {
             nodes: vec![None],
             local_rank: 0,
             avoids_efa_direct: false,
+            is_rdma_only: false,
         }
     }
 

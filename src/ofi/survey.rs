@@ -1,8 +1,8 @@
 //! What this host offers.
 
 use super::Surroundings;
-use super::choose::{best_fabric, choose};
-use super::devices::Search;
+use super::choose::{bars_rdma, best_fabric, choose};
+use super::devices::{Search, unavailable};
 use super::fabric::{Fabric, NO_RDMA, open_provider};
 use super::memlock;
 use super::providers::{EFA_DIRECT, Provider};
@@ -19,7 +19,7 @@ pub struct Survey {
     pub library: Result<Library>,
     /// Every provider that this crate knows, the best first. Empty without a library.
     pub providers: Vec<ProviderSurvey>,
-    /// The full name of the provider that [`open`](crate::open) would use, if any.
+    /// The full name of the provider that [`open`](crate::open) would use, or `socket`.
     pub choice: Option<String>,
     /// Why that one, or why none.
     pub reason: String,
@@ -112,8 +112,24 @@ pub fn survey(config: &Config) -> Survey {
         rows.map(move |row| describe(library, row))
     });
     let providers = providers.collect();
-    let config = Config { port: 0, ..config.clone() };
-    let chosen = library.clone().and_then(|library| choose(library, &config, &alone));
+    let config = Config { port: 0, last_port: None, ..config.clone() };
+    let may_use_sockets =
+        config.provider == "auto" && ["auto", "socket"].contains(&&*config.backend);
+    let barred = match &*config.backend {
+        "socket" => Some("the socket backend was asked for"),
+        _ => bars_rdma(&config),
+    };
+    let chosen = match barred.filter(|_| may_use_sockets) {
+        Some(why) => Err(unavailable(why)),
+        None => library.clone().and_then(|library| {
+            choose(
+                library,
+                &config,
+                &Surroundings { is_rdma_only: may_use_sockets, ..Surroundings::alone() },
+            )
+        }),
+    };
+    let choice = chosen.as_ref().ok().map(|fabric| fabric.nics[0].traits().provider.clone());
     Survey {
         library: library.map(|library| {
             let (major, minor) = version(library);
@@ -123,7 +139,7 @@ pub fn survey(config: &Config) -> Survey {
             }
         }),
         providers,
-        choice: chosen.as_ref().ok().map(|fabric| fabric.nics[0].traits().provider.clone()),
+        choice: choice.or(may_use_sockets.then(|| "socket".into())),
         reason: chosen.as_ref().map_or_else(ToString::to_string, |fabric| fabric.reason.clone()),
         memlock: memlock::limit(),
         numa_nodes: topology::numa_nodes()

@@ -9,6 +9,7 @@ use crate::fetch::FetchId;
 use crate::key::Rank;
 use crate::lock;
 use crate::memory::{Batch, Deferred, Exposed, Meta, Pieces};
+use crate::nic::{Handle, ReadId};
 use crate::store::Generation;
 
 pub(crate) enum Action {
@@ -17,6 +18,8 @@ pub(crate) enum Action {
     NeedBuffer { fetch: FetchId, attempt: RequestId, len: usize, copied_below: usize },
     /// An attempt has been given up, and has no read left.
     FreeBuffer { fetch: FetchId, attempt: RequestId },
+    /// Reads of `fetch` are to end early. That is so soon that its failure can wait for them.
+    StopReads { fetch: FetchId, rail: usize, peer: Handle, reads: Vec<ReadId> },
     /// An attempt's buffer has the fetch's result. The protocol has forgotten both.
     Deliver { fetch: FetchId, attempt: RequestId, meta: Meta, checksums: Checksums, path: Path },
     /// The owner keeps the generation until the fetch is cancelled.
@@ -34,6 +37,7 @@ pub(crate) type Checksums = Vec<(Range<usize>, u64)>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Path {
     Fabric,
+    Socket,
     Shared,
     Copied,
 }

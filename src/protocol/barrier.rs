@@ -95,6 +95,11 @@ impl Barriers {
         Some(Err(Error::new(kind, message).with_peer(rank)))
     }
 
+    /// The rank whose silence has stopped the barriers, if one has.
+    pub fn silent_rank(&self) -> Option<Rank> {
+        self.status.fault.filter(|it| it.absence == Absence::Silent).map(|it| it.rank)
+    }
+
     fn add_fault(&mut self, fault: Option<BarrierFault>) {
         // Of two that stop the same barrier, the later is often only a result of the earlier.
         if let Some(new) =
@@ -183,9 +188,9 @@ impl Neighbour {
     fn absence(&mut self, cx: &Context, requester: &Requester) -> Option<Absence> {
         // Its last word, which may say that the barrier has passed, can come after news of its exit.
         let grace = cx.probe_interval().min(Duration::from_millis(100));
-        if requester.has_lost(self.rank)
-            && cx.since(*self.gone_since.get_or_insert(cx.now.awake)) > grace
-        {
+        let is_lost = requester.has_lost(cx, self.rank);
+        self.gone_since = is_lost.then(|| self.gone_since.unwrap_or(cx.now.awake));
+        if self.gone_since.is_some_and(|since| cx.since(since) > grace) {
             return Some(Absence::Exited);
         }
         self.silent_since

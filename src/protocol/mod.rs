@@ -60,7 +60,11 @@ pub(crate) struct Rail {
 impl Rail {
     /// How the bytes count that it moves, as opposed to those that it shares.
     pub fn copying_path(&self) -> Path {
-        if self.traits.sharing == Sharing::None { Path::Fabric } else { Path::Copied }
+        match self.traits.sharing {
+            Sharing::None if self.traits.stops_reads => Path::Socket,
+            Sharing::None => Path::Fabric,
+            Sharing::Files | Sharing::All => Path::Copied,
+        }
     }
 }
 
@@ -121,7 +125,7 @@ impl Context {
 
     fn socket_address(&self, queue: QueueId) -> Option<SocketAddr> {
         let to = self.outbox.recipient(queue);
-        self.rails[to.rail].traits.has_ports.then(|| crate::address::socket_address(&to.name))?
+        (self.rails[to.rail].traits.locate)(&to.name)
     }
 
     /// How often a silent peer is asked for a sign of life.

@@ -1,4 +1,7 @@
 //! Packets waiting to leave: one queue for each peer and rail, so a stuck peer delays no other.
+//!
+//! Within a queue, control messages go ahead of those that carry bytes, so that a slow link still
+//! renews its leases.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -51,7 +54,10 @@ struct Queue {
     to: Recipient,
     header: Vec<u8>,
     max_packet: usize,
-    packets: VecDeque<Packet>,
+    /// The packets whose messages may overtake, and the others.
+    lines: [VecDeque<Packet>; 2],
+    /// How many of the others have left, or been dropped.
+    passed: u64,
     queued_bytes: usize,
     /// Set while the NIC refuses the first packet.
     refused: Option<Backoff>,
@@ -60,6 +66,17 @@ struct Queue {
     is_pending: bool,
     is_closing: bool,
 }
+
+impl Queue {
+    fn discard(&mut self) {
+        self.passed += self.lines[1].len() as u64;
+        (self.lines, self.queued_bytes) = Default::default();
+    }
+}
+
+/// The place of a message that carries bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket(QueueId, u64);
 
 #[derive(Default)]
 pub(crate) struct Outbox {
@@ -93,7 +110,8 @@ impl Outbox {
             to: Recipient { party, rail, name: name.to_vec(), handle: None },
             header: header.encode(),
             max_packet: rails[rail].traits.inline + PACKET_OVERHEAD,
-            packets: VecDeque::new(),
+            lines: Default::default(),
+            passed: 0,
             queued_bytes: 0,
             refused: None,
             linger_until: Duration::ZERO,
@@ -158,8 +176,9 @@ impl Outbox {
         let copied =
             if matches!(enclosure, Enclosure::Tail(_)) { 0 } else { message.inline().len() };
         // With no memory too, the message is as good as lost.
-        if queue.packets.back().is_some_and(fits) {
-            let last = queue.packets.back_mut().expect("just seen");
+        let line = &mut queue.lines[usize::from(!message.may_overtake())];
+        if line.back().is_some_and(fits) {
+            let last = line.back_mut().expect("just seen");
             let Ok(()) = last.bytes.try_reserve(MAX_MESSAGE + copied) else { return };
         } else {
             let mut bytes = self.spares.pop().unwrap_or_default();
@@ -167,9 +186,9 @@ impl Outbox {
             let Ok(()) = bytes.try_reserve(PACKET_OVERHEAD + copied) else { return };
             bytes.extend_from_slice(&queue.header);
             queue.queued_bytes += bytes.len();
-            queue.packets.push_back(Packet { bytes, ..Packet::default() });
+            line.push_back(Packet { bytes, ..Packet::default() });
         }
-        let packet = queue.packets.back_mut().expect("just made sure");
+        let packet = line.back_mut().expect("just made sure");
         let before = packet.len();
         match enclosure {
             Enclosure::None => {}
@@ -186,9 +205,28 @@ impl Outbox {
     /// Sends a message a moment later, which keeps its system call out of the caller's wait.
     pub(super) fn send_soon<'m>(&mut self, id: QueueId, message: &impl Message<'m>, now: Now) {
         let queue = &self.queues[id.0];
-        let until = if queue.packets.is_empty() { now.awake + LINGER } else { queue.linger_until };
+        let until = if queue.queued_bytes == 0 { now.awake + LINGER } else { queue.linger_until };
         self.send(id, message);
         Self::make_pending(&mut self.queues, &mut self.pending, id).linger_until = until;
+    }
+
+    /// That of the queue's latest message with bytes.
+    pub(super) fn ticket(&self, id: QueueId) -> Ticket {
+        let queue = &self.queues[id.0];
+        Ticket(id, queue.passed + queue.lines[1].len() as u64)
+    }
+
+    /// Whether that message has yet to leave. Its queue must be open.
+    pub(super) fn holds(&self, Ticket(id, place): Ticket) -> bool {
+        self.queues[id.0].passed < place
+    }
+
+    /// Drops what waits, since nobody is there to take it.
+    pub(super) fn discard(&mut self, id: QueueId) {
+        self.retry(id);
+        let queue = &mut self.queues[id.0];
+        queue.discard();
+        queue.refused = None;
     }
 
     /// Whether earlier packets are still stuck, so that sending them again would be pointless.
@@ -219,12 +257,15 @@ impl Outbox {
     /// no pages with a reply, it asks again.
     pub(super) fn drop_attachments(&mut self, id: QueueId) {
         let queue = &mut self.queues[id.0];
-        queue.packets.iter_mut().for_each(|packet| packet.shared = None);
+        queue.lines.iter_mut().flatten().for_each(|packet| packet.shared = None);
     }
 
     /// Frees what a burst has left behind.
     pub fn shrink(&mut self) {
-        self.queues.iter_mut().for_each(|(_, queue)| table::shrink_queue(&mut queue.packets));
+        self.queues
+            .iter_mut()
+            .flat_map(|(_, queue)| &mut queue.lines)
+            .for_each(table::shrink_queue);
         if table::is_sparse(self.queues.len(), self.queues.capacity()) {
             self.queues.shrink_to_fit();
         }
@@ -265,7 +306,9 @@ impl Outbox {
                 return true;
             }
             let mut is_crowded_out = false;
-            while let Some(packet) = queue.packets.front_mut() {
+            loop {
+                let line = usize::from(queue.lines[0].is_empty());
+                let Some(packet) = queue.lines[line].front_mut() else { break };
                 let (len, was_inserted) = (packet.len(), queue.to.handle.is_some());
                 let sent = send(&mut queue.to, packet);
                 if let (false, Some(handle)) = (was_inserted, queue.to.handle) {
@@ -277,7 +320,8 @@ impl Outbox {
                     break;
                 }
                 (queue.queued_bytes, queue.refused) = (queue.queued_bytes - len, None);
-                if let Some(sent) = queue.packets.pop_front()
+                queue.passed += line as u64;
+                if let Some(sent) = queue.lines[line].pop_front()
                     && self.spares.len() < MAX_SPARES
                 {
                     self.spares.push(sent.bytes);
@@ -296,7 +340,8 @@ impl Outbox {
                 return false;
             }
             if queue.refused.is_some_and(|backoff| now.awake - backoff.since > patience) {
-                (queue.packets, queue.queued_bytes, queue.refused) = (VecDeque::new(), 0, None);
+                queue.discard();
+                queue.refused = None;
             }
             if let Some(Backoff { since, retry_at }) = queue.refused {
                 self.stuck.insert((retry_at, *id));

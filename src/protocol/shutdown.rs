@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::wire::{Ask, Phase};
 use super::{Context, Requester, tree};
@@ -31,12 +31,14 @@ pub(crate) struct Shutdown {
     pub phase: Phase,
     released_at: Duration,
     neighbours: FxHashMap<Rank, Neighbour>,
+    /// Ranks that have been silent for the timeout already. They get only a moment more.
+    suspects: FxHashSet<Rank>,
 }
 
 impl Shutdown {
     pub fn new(ranks: Option<u32>) -> Self {
-        let neighbours = FxHashMap::default();
-        Self { ranks, phase: Phase::Running, released_at: Duration::ZERO, neighbours }
+        let (neighbours, suspects) = Default::default();
+        Self { ranks, phase: Phase::Running, released_at: Duration::ZERO, neighbours, suspects }
     }
 
     fn neighbour(&mut self, rank: Rank) -> &mut Neighbour {
@@ -47,6 +49,7 @@ impl Shutdown {
 
     pub fn on_status(&mut self, cx: &Context, rank: Rank, phase: Phase) {
         if self.ranks.is_some_and(|ranks| rank.0 < ranks) {
+            self.suspects.remove(&rank);
             let neighbour = self.neighbour(rank);
             neighbour.phase = neighbour.phase.max(phase);
             (neighbour.silent_since, neighbour.is_lost) = (None, false);
@@ -59,6 +62,20 @@ impl Shutdown {
     /// `rank` is a new process, which has not finished.
     pub fn forget(&mut self, rank: Rank) {
         self.neighbours.remove(&rank);
+        self.suspects.remove(&rank);
+    }
+
+    pub fn on_suspect(&mut self, rank: Rank) {
+        self.suspects.extend(self.ranks.filter(|&ranks| rank.0 < ranks).map(|_| rank));
+    }
+
+    /// Notes a rank that this one has found silent, and tells those who would wait for it.
+    pub fn suspect(&mut self, cx: &mut Context, requester: &mut Requester, rank: Rank) {
+        let Some(ranks) = self.ranks.filter(|&ranks| rank.0 < ranks) else { return };
+        self.suspects.insert(rank);
+        for other in tree::parent(rank).into_iter().chain(tree::children(rank, ranks)) {
+            requester.tell(cx, other, &Ask::Suspect(rank), false);
+        }
     }
 
     fn release(&mut self, cx: &Context) {
@@ -110,16 +127,18 @@ impl Shutdown {
     fn ask(&mut self, cx: &mut Context, requester: &mut Requester, rank: Rank) -> bool {
         let phase = self.phase;
         let interval = if phase == Phase::Released { LINGER / 8 } else { cx.probe_interval() };
+        let is_suspect = self.suspects.contains(&rank);
+        let patience = if is_suspect { 2 * cx.probe_interval() } else { cx.config.timeout };
         let neighbour = self.neighbour(rank);
         let is_due =
             neighbour.told.is_none_or(|(told, at)| told != phase || cx.since(at) > interval);
-        let mut is_there = requester.knows(rank) && !requester.has_lost(rank);
+        let mut is_there = requester.knows(rank) && !requester.has_lost(cx, rank);
         if is_there && is_due {
             requester.tell(cx, rank, &Ask::Status(phase), neighbour.silent_since.is_some());
             neighbour.told = Some((phase, cx.now.awake));
             neighbour.silent_since.get_or_insert(cx.now.awake);
         }
-        is_there &= neighbour.silent_since.is_none_or(|since| cx.since(since) < cx.config.timeout);
+        is_there &= neighbour.silent_since.is_none_or(|since| cx.since(since) < patience);
         if !is_there && !std::mem::replace(&mut neighbour.is_lost, true) && phase != Phase::Released
         {
             let place = requester.at_address(cx, rank);

@@ -5,6 +5,7 @@ pub mod pattern;
 mod ranks;
 pub mod rig;
 pub mod sim;
+pub mod stream;
 pub mod wire;
 
 pub use ranks::open_ranks;

@@ -110,9 +110,11 @@ impl NullNic {
             max_reads: 1024,
             reads_need_polling: false,
             has_equal_rails: false,
+            may_be_slow: false,
+            stops_reads: false,
             after_lapse: AfterLapse::Free,
             sharing: Sharing::None,
-            has_ports: false,
+            locate: |_| None,
         };
         let (spare, reads) = Default::default();
         Self { rank: rank as usize, name: name(rank), traits, mailboxes, spare, reads }

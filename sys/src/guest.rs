@@ -1,4 +1,4 @@
-//! Keeps libfabric's start-up from changing the process.
+//! Keeps libfabric's start-up from taking the program's signals.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use std::{mem, ptr};
 
-/// Debian's libfabric loads libpsm, which takes all of these. The shm provider takes four.
+/// The libraries that libfabric loads may take any of these. The shm provider takes four.
 const SIGNALS: [c_int; 6] =
     [libc::SIGINT, libc::SIGILL, libc::SIGABRT, libc::SIGBUS, libc::SIGSEGV, libc::SIGTERM];
 
@@ -14,17 +14,12 @@ thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this thread is inside [`as_guest`].
-pub(crate) fn inside() -> bool {
-    INSIDE.get()
-}
-
-/// Runs calls that load or initialise libfabric. It ignores their `setenv` calls, and afterwards
-/// puts back the signal handlers that they replaced.
+/// Runs calls that load or initialise libfabric, and afterwards puts back the signal handlers that
+/// they replaced.
 pub fn as_guest<R>(work: impl FnOnce() -> R) -> R {
     // Otherwise a second thread could save, and later restore, a handler of libfabric's.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    if inside() {
+    if INSIDE.get() {
         return work();
     }
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);

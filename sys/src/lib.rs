@@ -12,8 +12,8 @@ mod bindings {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }
 
+mod environment;
 mod guest;
-mod imports;
 mod inline;
 mod library;
 

@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::{mem, ptr};
 
+use crate::as_guest;
 use crate::bindings::*;
-use crate::{as_guest, imports};
+use crate::environment::without_psm_handlers;
 
 type GetInfo = unsafe extern "C" fn(
     version: u32,
@@ -37,15 +38,15 @@ pub struct Library {
 }
 
 impl Library {
-    /// Loads `file`, a path or a name for the system loader to look up, and makes the descriptors
-    /// that it opens close on `exec`. The error is the loader's.
+    /// Loads `file`, a path or a name for the system loader to look up. The error is the loader's.
     ///
     /// # Safety
     /// Loading runs the file's initialisers, so it must be a libfabric, or harmless.
     pub unsafe fn load(file: &OsStr) -> Result<Self, String> {
         let name = CString::new(file.as_bytes()).map_err(|error| error.to_string())?;
         // SAFETY: the caller vouches for the file.
-        let handle = as_guest(|| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) });
+        let open = || unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
+        let handle = as_guest(|| without_psm_handlers(open));
         if handle.is_null() {
             return Err(loader_error());
         }
@@ -65,8 +66,6 @@ impl Library {
             if let Some(path) = file_of(version as *const c_void) {
                 library.path = OsStr::from_bytes(path.to_bytes()).into();
             }
-            imports::redirect(version as *const c_void)
-                .map_err(|error| format!("cannot redirect the imports of {file:?}: {error}"))?;
             Ok(library)
         }
     }
@@ -89,7 +88,7 @@ unsafe fn symbol<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Result<
 }
 
 /// The file that `address` was loaded from.
-pub(crate) fn file_of(address: *const c_void) -> Option<CString> {
+fn file_of(address: *const c_void) -> Option<CString> {
     let mut info = libc::Dl_info {
         dli_fname: ptr::null(),
         dli_fbase: ptr::null_mut(),

@@ -93,6 +93,9 @@ pub fn fetches(get: &mut Command, len: u64) -> Vec<u8> {
     let output = get.env("RUST_LOG", "info").output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{get:?}: {errors}");
-    assert!(errors.contains(&format!("fetched {len} bytes through the fabric and 0")), "{errors}");
+    assert!(
+        errors.contains(&format!("fetched {len} bytes through the fabric, 0 over sockets and 0")),
+        "{errors}"
+    );
     output.stdout
 }

@@ -21,6 +21,7 @@ const NEXT_TICK: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct Engine {
+    copies: Vec<usize>,
     /// By number. `None` unless in flight.
     fetches: Vec<Option<Rc<Slot>>>,
     /// Fetches that the next step resolves with no reply, as it does at a deadline.
@@ -29,12 +30,25 @@ pub struct Engine {
 }
 
 impl Pollable for Engine {
+    /// The number of the fetch whose bytes it moves.
+    type Copying = usize;
+
+    fn next_copy(&mut self) -> Option<usize> {
+        self.copies.pop()
+    }
+
+    fn finish_copy(&mut self, number: usize) {
+        self.fetches[number].take().inspect(|slot| slot.set(Ok(Batch)));
+    }
+
     fn step(&mut self) -> Result<bool> {
         let replies = os::with_devices(|devices| {
             devices.is_armed = false;
             std::mem::take(&mut devices.replies)
         });
-        for number in self.due.drain(..).chain(replies.iter().copied()) {
+        // The second fetch's bytes need a bulk copy.
+        self.copies.extend(replies.iter().filter(|&&number| number == 1));
+        for number in self.due.drain(..).chain(replies.iter().copied().filter(|&it| it != 1)) {
             self.fetches[number].take().inspect(|slot| slot.set(Ok(Batch)));
         }
         Ok(!replies.is_empty())
@@ -105,6 +119,10 @@ impl EngineLock for Rank {
     fn locked<R>(&self, work: impl FnOnce(&mut Engine, &mut Watch) -> Result<R>) -> Result<R> {
         let (engine, watch) = &mut *lock(&self.guarded);
         work(engine.as_mut().ok_or(Error("closed"))?, watch)
+    }
+
+    fn copy(&self, _: &mut usize) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use batch_transport::{ErrorKind, Request};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     futures_dropped_mid_read_leave_canaries_intact,
     dropping_the_transport_mid_read_is_safe_and_bounded,
     panicking_mid_read_is_safe_and_bounded,
@@ -54,7 +54,10 @@ fn futures_dropped_mid_read_leave_canaries_intact(path: Path) {
         reader.check_path(LEN as u64);
         most_held
     });
-    assert!(most_held > 0 || !path.owner_serves_reads(), "no fetch was dropped mid-read");
+    assert!(
+        most_held > 0 || path != Path::Fabric || !path.owner_serves_reads(),
+        "no fetch was dropped mid-read"
+    );
     reader.until_clean();
     owner.until_clean();
 }

@@ -8,10 +8,10 @@ use std::time::Duration;
 use batch_transport::testing::pattern;
 use batch_transport::{Batch, ErrorKind, Fetch, Request};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     destructors_and_wakers_that_block_hold_up_no_checksum_or_waker,
     cancelled_checksums_are_not_computed,
     a_deadline_ends_a_fetch_that_waits_to_be_checked,

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     a_killed_readers_batch_is_freed_once_removed,
     an_idle_or_waiting_rank_takes_under_one_percent_of_a_core,
     clear_returns_memory_to_the_system,
@@ -39,7 +39,7 @@ fn a_killed_readers_batch_is_freed_once_removed(path: Path) {
     }
     until_memory_falls_to(&owner, with_batch - LEN + 8 * MIB);
     // shm cannot tell a dead reader from a stopped one, so it keeps the empty range mapped.
-    if path == Path::Host || provider() != "shm" {
+    if path != Path::Fabric || provider() != "shm" {
         owner.until_clean();
     }
 }

@@ -4,17 +4,24 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsString, c_int};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
-use batch_transport::{Bootstrap, ErrorKind};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use batch_transport::{Bootstrap, ErrorKind, Request};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     a_fork_mid_fetch_leaves_the_parents_bytes_right,
-    a_spawned_child_holds_none_of_our_descriptors,
     signal_handlers_and_the_environment_stay_as_they_were,
+    ctrl_c_at_any_moment_of_open_is_the_programs,
+);
+on_paths!(
+    [socket Socket, host Host]
+    a_spawned_child_holds_none_of_our_descriptors,
+    a_forked_worker_does_not_hide_its_parents_death,
 );
 
 fn a_fork_mid_fetch_leaves_the_parents_bytes_right(path: Path) {
@@ -59,6 +66,55 @@ fn a_spawned_child_holds_none_of_our_descriptors(path: Path) {
     reader.finish_fetch(BIG, 10);
 }
 
+fn a_forked_worker_does_not_hide_its_parents_death(path: Path) {
+    let [owner, reader] = path.job("timeout=600");
+    owner.put(1, MIB, 10);
+    reader.expect(&owner, 1, MIB, 10);
+    let worker = owner.run(|_| {
+        // SAFETY: the child only sleeps and exits.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::sleep(60);
+                libc::_exit(0);
+            }
+            child as u32
+        }
+    });
+    assert!(eventually(|| os::all_threads_are(worker, 'S')));
+    let port = owner.port();
+    owner.kill();
+    reader.run(|reader| {
+        let fetch = reader.fetch(Request::new(0, 1).deadline(Duration::from_secs(20)));
+        assert_error(&fetch.wait().unwrap_err(), &[ErrorKind::PeerLost], 0, 1);
+    });
+    assert_eq!(path.rank(0, &format!("port={}", port.unwrap_or(0))).port(), port);
+    kill_process(Pid::from_raw(worker as i32).unwrap(), Signal::KILL).unwrap();
+}
+
+fn ctrl_c_at_any_moment_of_open_is_the_programs(path: Path) {
+    static CAUGHT: AtomicU64 = AtomicU64::new(0);
+    extern "C" fn handler(_: c_int) {
+        CAUGHT.fetch_add(1, SeqCst);
+    }
+    Launch::new().start().run_with(path.settings(""), |_, settings| {
+        // SAFETY: the handler only counts.
+        unsafe { libc::signal(libc::SIGINT, handler as extern "C" fn(c_int) as usize) };
+        let opening =
+            std::thread::spawn(move || Local::default().open(&settings, Bootstrap::manual(0)));
+        for count in 1.. {
+            // SAFETY: the call has no preconditions.
+            unsafe { libc::raise(libc::SIGINT) };
+            assert_eq!(CAUGHT.load(SeqCst), count);
+            if opening.is_finished() {
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        opening.join().unwrap().unwrap();
+    });
+}
+
 #[derive(Debug, PartialEq)]
 struct Surroundings {
     /// Each signal's handler and flags.
@@ -66,6 +122,10 @@ struct Surroundings {
     blocked: String,
     environment: BTreeSet<(OsString, OsString)>,
 }
+
+/// As `docs/providers.md` lists them.
+const SET_BY_PROVIDERS: [&str; 3] =
+    ["PSM2_MULTI_EP", "FI_HMEM_CUDA_USE_DMABUF", "FI_HMEM_ROCR_USE_DMABUF"];
 
 impl Surroundings {
     fn now() -> Self {
@@ -82,7 +142,9 @@ impl Surroundings {
         Self {
             actions: (1..32).map(action).collect(),
             blocked: status.lines().filter(|line| line.starts_with("SigBlk")).collect(),
-            environment: std::env::vars_os().collect(),
+            environment: std::env::vars_os()
+                .filter(|(name, _)| !SET_BY_PROVIDERS.iter().any(|it| name == it))
+                .collect(),
         }
     }
 
@@ -107,7 +169,7 @@ fn signal_handlers_and_the_environment_stay_as_they_were(path: Path) {
         program.open(&settings, Bootstrap::manual(1)).unwrap();
     });
     program.run(Surroundings::assert_unchanged);
-    program.signal(rustix::process::Signal::INT);
+    program.signal(Signal::INT);
     program.connect(&owner);
     program.expect(&owner, 1, MIB, 10);
     program.run(Surroundings::assert_unchanged);

@@ -2,10 +2,10 @@
 
 use batch_transport::Request;
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     a_healthy_job_warns_of_nothing,
     readers_that_come_and_go_cause_no_warning,
     only_the_rank_that_died_is_called_lost,

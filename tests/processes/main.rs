@@ -4,8 +4,8 @@
 //!
 //! | Part | Meaning |
 //! |---|---|
-//! | `::host` | uses no provider, so one run is enough |
-//! | `sockets::` | needs `tcp` or `tcp;ofi_rxm` |
+//! | `::host`, `::socket` | uses no provider, so one run is enough |
+//! | `connections::` | needs TCP: the socket backend, `tcp` or `tcp;ofi_rxm` |
 //! | `footprint::` | measures memory or processor time, which a sanitizer changes |
 
 #[path = "../support/mod.rs"]
@@ -13,6 +13,7 @@ mod support;
 
 mod abandoned;
 mod callbacks;
+mod connections;
 mod footprint;
 mod forks;
 mod guest;
@@ -21,5 +22,4 @@ mod owner_faults;
 mod reader_faults;
 mod refusals;
 mod serving;
-mod sockets;
 mod waits;

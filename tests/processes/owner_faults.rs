@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use batch_transport::ErrorKind::{PeerLost, Timeout};
+use batch_transport::{FetchInto, Request};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     an_owner_killed_before_its_reply_gives_an_error,
     an_owner_killed_while_idle_gives_an_error,
     an_owner_killed_mid_read_gives_an_error,
@@ -15,6 +16,12 @@ on_both_paths!(
     an_owner_stopped_mid_read_times_out_and_serves_again,
     a_rank_restarted_on_its_port_is_reached_only_by_its_new_address,
     one_stuck_owner_starves_nobody,
+    shutdown_does_not_wait_again_for_a_rank_that_one_has_found_silent,
+);
+on_paths!(
+    [socket Socket, host Host]
+    a_killed_owner_is_lost_at_once_whatever_its_readers_wait_for,
+    a_buffer_comes_back_at_once_from_a_stopped_owner,
 );
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -109,7 +116,8 @@ fn an_owner_stopped_mid_read_times_out_and_serves_again(path: Path) {
     if path.owner_serves_reads() {
         reader.run(|reader| {
             assert_error(&reader.finish().unwrap_err(), &[Timeout], 0, 1);
-            assert_eq!(reader.stats().total.held_bytes, BIG);
+            let is_held = reader.info().backend == "fabric";
+            assert_eq!(reader.stats().total.held_bytes, if is_held { BIG } else { 0 });
         });
     } else {
         reader.finish_fetch(BIG, 10);
@@ -148,6 +156,64 @@ fn a_rank_restarted_on_its_port_is_reached_only_by_its_new_address(path: Path) {
         new.expect(other, 1, MIB, other.rank.into());
     }
     shut_down(others.iter().chain([&new]));
+}
+
+fn shutdown_does_not_wait_again_for_a_rank_that_one_has_found_silent(path: Path) {
+    const TIMEOUT: Duration = Duration::from_secs(8);
+    // Rank 0 waits for the silent rank 1 at shutdown, and rank 2 finds it silent.
+    let [root, silent, reader] = path.job(&format!("timeout={TIMEOUT:?}"));
+    silent.stop();
+    reader.run(|reader| assert_error(&reader.request(1, 1).wait().unwrap_err(), &[Timeout], 1, 1));
+    let began = Instant::now();
+    shut_down([&root, &reader]);
+    assert!(began.elapsed() < TIMEOUT, "it took {:?}", began.elapsed());
+}
+
+fn a_killed_owner_is_lost_at_once_whatever_its_readers_wait_for(path: Path) {
+    let [owner, reading, waiting, late] = path.job("timeout=600 lease=600");
+    owner.put(1, BIG, 10);
+    waiting.meet(&owner);
+    waiting.run(|it| it.fetches = vec![it.fetch(Request::new(0, 1).min_version(11))]);
+    waiting.meet(&owner);
+    path.stall_mid_read(&owner, &reading, 1);
+    let killed = owner.rank;
+    owner.kill();
+    late.run(|late| late.fetches = vec![late.request(0, 1)]);
+    for reader in [&reading, &waiting, &late] {
+        reader.run_with(killed, |it, killed| {
+            assert_error(&it.finish().unwrap_err(), &[PeerLost], killed, 1)
+        });
+    }
+    shut_down([&reading, &waiting, &late]);
+}
+
+fn a_buffer_comes_back_at_once_from_a_stopped_owner(path: Path) {
+    let [owner, reader] = path.job("timeout=600 lease=600");
+    owner.put(1, BIG, 10);
+    reader.meet(&owner);
+    owner.stop();
+    reader.run(|reader| {
+        let request = Request::new(0, 1).deadline(Duration::from_secs(3));
+        let requests = [request, Request::new(0, 1)];
+        reader.keep(requests.map(|request| reader.fetch_into(request, vec![0_u8; BIG as usize])));
+    });
+    reader.stop();
+    owner.resume();
+    owner.until(0, |stats, _| stats.total.pins == 2);
+    owner.stop();
+    reader.resume();
+    reader.run(|reader| {
+        let [late, cancelled] = reader.take::<[FetchInto<Vec<u8>>; 2]>();
+        let unfilled = late.wait().err().unwrap();
+        assert_error(&unfilled.error, &[Timeout], 0, 1);
+        assert!(reader.stats().total.reads > 0);
+        reader.keep([unfilled.buffer.unwrap(), cancelled.cancel().take().unwrap()]);
+        assert_eq!(reader.stats().total.held_bytes, 0);
+    });
+    owner.resume();
+    reader.expect(&owner, 1, BIG, 10);
+    owner.until_clean();
+    assert!(reader.run(|it| it.take::<[Vec<u8>; 2]>().concat().iter().all(|&byte| byte == 0)));
 }
 
 fn one_stuck_owner_starves_nobody(path: Path) {

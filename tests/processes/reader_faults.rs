@@ -5,10 +5,10 @@ use std::time::Duration;
 use batch_transport::testing::pattern;
 use batch_transport::{ErrorKind, Request, Stream};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     a_reader_paused_within_its_lease_finishes_a_replaced_batch,
     a_reader_paused_past_its_lease_gets_the_replacement_whole,
     a_reader_paused_past_its_lease_is_told_of_a_removal,

@@ -2,10 +2,10 @@
 
 use batch_transport::{Address, Bootstrap, ErrorKind, Rank};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     a_rank_that_fails_to_open_is_named_by_the_others,
     a_stranger_without_the_secret_gets_no_bytes_and_releases_no_pin,
     two_jobs_on_one_host_keep_to_their_own_batches,
@@ -44,6 +44,7 @@ fn a_rank_that_fails_to_open_is_named_by_the_others(path: Path) {
     let directory = tempfile::tempdir().unwrap();
     let fault = match path {
         Path::Fabric => "provider=tcp interface=absent0",
+        Path::Socket => "backend=socket interface=absent0",
         Path::Host => "backend=absent0",
     };
     let ranks = [(0, ""), (1, fault), (2, "")].map(|it| (it, Launch::new().start()));
@@ -128,7 +129,10 @@ fn a_stranger_without_the_secret_gets_no_bytes_and_releases_no_pin(path: Path) {
     stranger.connect_to(0, &altered(owner.address(), SECRET_AT));
     stranger.run(|stranger| {
         for (fetch, key) in stranger.request_many(0, [1, 2]).into_iter().zip(1..) {
-            assert_error(&fetch.wait().unwrap_err(), &[ErrorKind::Timeout], 0, key);
+            // Over a stream, the owner's proof does not fit the stranger's secret.
+            let is_heard = stranger.info().backend == "fabric";
+            let kind = if is_heard { ErrorKind::Timeout } else { ErrorKind::PeerLost };
+            assert_error(&fetch.wait().unwrap_err(), &[kind], 0, key);
         }
         stranger.shutdown().unwrap();
         assert_eq!(stranger.stats().total.fetched_bytes(), 0);

@@ -7,10 +7,10 @@ use std::thread;
 
 use batch_transport::{Batch, Request};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     sizes_around_the_owners_chunk_length_arrive_in_that_many_reads,
     a_rank_that_shuts_down_serves_the_rest_of_its_job,
     a_rank_outside_a_job_shuts_down_after_its_readers,

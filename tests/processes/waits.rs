@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use batch_transport::{ErrorKind, Request};
 
-use crate::on_both_paths;
+use crate::on_paths;
 use crate::support::*;
 
-on_both_paths!(
+on_paths!(
     a_waiter_gets_a_version_that_is_removed_at_once,
     a_waiter_that_slept_through_its_version_is_told_so,
     a_waiter_that_slept_through_nothing_goes_on_waiting,

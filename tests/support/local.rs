@@ -75,7 +75,9 @@ impl Local {
     pub fn check_path(&self, len: u64) {
         let total = self.stats().total;
         let by_fabric = if self.info().backend == "fabric" { total.fetched_bytes() } else { 0 };
-        assert!(total.fetched_bytes() >= len && total.fabric_bytes == by_fabric, "{total:?}");
+        let by_socket = if self.info().backend == "socket" { total.fetched_bytes() } else { 0 };
+        assert!(total.fetched_bytes() >= len, "{total:?}");
+        assert_eq!((total.fabric_bytes, total.socket_bytes), (by_fabric, by_socket), "{total:?}");
         if by_fabric > 0 && efa::is_stand_in() && super::provider() == "efa" {
             let count = |name| efa::total(std::process::id(), name);
             let landed = count("read_bytes") + count("received_bytes");
@@ -103,8 +105,14 @@ impl Local {
 
     /// The bytes fetched so far by each path that has any, as in `shared 8, copied 64`.
     pub fn paths(&self) -> String {
-        let Counters { shared_bytes, copied_bytes, fabric_bytes, .. } = self.stats().total;
-        let paths = [("shared", shared_bytes), ("copied", copied_bytes), ("fabric", fabric_bytes)];
+        let Counters { shared_bytes, copied_bytes, fabric_bytes, socket_bytes, .. } =
+            self.stats().total;
+        let paths = [
+            ("shared", shared_bytes),
+            ("copied", copied_bytes),
+            ("fabric", fabric_bytes),
+            ("socket", socket_bytes),
+        ];
         let used = paths.iter().filter(|(_, bytes)| *bytes > 0);
         used.map(|(path, bytes)| format!("{path} {bytes}")).collect::<Vec<_>>().join(", ")
     }

@@ -38,6 +38,8 @@ pub fn provider() -> String {
 pub enum Path {
     /// Through the provider under test.
     Fabric,
+    /// Through the socket backend.
+    Socket,
     /// Through the host backend.
     Host,
 }
@@ -47,6 +49,7 @@ impl Path {
     pub fn settings(self, more: &str) -> String {
         match self {
             Self::Fabric => format!("backend=fabric provider={} {more}", provider()),
+            Self::Socket => format!("backend=socket {more}"),
             Self::Host => format!("backend=host {more}"),
         }
     }
@@ -65,7 +68,7 @@ impl Path {
 
     /// Whether a read moves only while its owner runs.
     pub fn owner_serves_reads(self) -> bool {
-        self == Self::Host || provider().starts_with("tcp") || self.emulates_reads()
+        self != Self::Fabric || provider().starts_with("tcp") || self.emulates_reads()
     }
 
     /// Whether this is efa on devices without RDMA read.
@@ -80,6 +83,9 @@ impl Path {
     /// are one-sided, nothing keeps the fetch from finishing afterwards.
     pub fn stall_mid_read(self, owner: &Process, reader: &Process, key: u64) {
         let reads = reader.stats(|stats| stats.total.reads);
+        let had_lane = reader.run_with(owner.rank, |reader, owner| {
+            reader.stats().peers.get(&owner.into()).is_some_and(|peer| peer.reads > 0)
+        });
         pause_after_reply(owner, reader, key);
         let readers_turn = || {
             owner.stop();
@@ -107,7 +113,9 @@ impl Path {
             has_posted
         });
         assert!(has_posted, "the reader posts no read");
-        if self.owner_serves_reads() {
+        // A new lane takes a turn of each for its handshake.
+        let turns = if self == Self::Fabric || had_lane { 1 } else { 2 };
+        for _ in (0..turns).filter(|_| self.owner_serves_reads()) {
             owners_turn();
             readers_turn();
             reader.until_asleep();
@@ -185,20 +193,27 @@ fn within(time: Duration, mut holds: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// Makes two tests, `NAME::fabric` and `NAME::host`, of each function that takes a [`Path`].
+/// Makes the tests `NAME::fabric`, `NAME::socket` and `NAME::host` of each function that takes a
+/// [`Path`], or those that are listed.
 #[macro_export]
-macro_rules! on_both_paths {
-    ($($name:ident),* $(,)?) => {$(
+macro_rules! on_paths {
+    ($($name:ident),* $(,)?) => {
+        $crate::on_paths!([fabric Fabric, socket Socket, host Host] $($name),*);
+    };
+    ($paths:tt $($name:ident),* $(,)?) => {$(
         mod $name {
-            #[test]
-            fn fabric() {
-                super::$name(super::Path::Fabric);
-            }
+            $crate::path_tests!($name $paths);
+        }
+    )*};
+}
 
-            #[test]
-            fn host() {
-                super::$name(super::Path::Host);
-            }
+/// One function's part of [`on_paths`].
+#[macro_export]
+macro_rules! path_tests {
+    ($name:ident [$($test:ident $path:ident),*]) => {$(
+        #[test]
+        fn $test() {
+            super::$name(super::Path::$path);
         }
     )*};
 }

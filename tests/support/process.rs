@@ -171,6 +171,9 @@ impl Process {
     pub fn port(&self) -> Option<u16> {
         match *self.address().as_bytes().last_chunk::<21>()? {
             [16, 2, 0, high, low, ..] => Some(u16::from_be_bytes([high, low])),
+            [.., 0xff, 0xff, _, _, _, _, low, high, _, _, _, _, _, _] => {
+                Some(u16::from_be_bytes([high, low]))
+            }
             _ => None,
         }
     }

@@ -49,7 +49,7 @@ pub struct bt_info {
     pub provider: *const c_char,
     /// libfabric's version, such as "2.6", or "" if no provider is open.
     pub libfabric: *const c_char,
-    /// The provider's interfaces or devices, one for each rail, separated by commas.
+    /// The network's interfaces or devices, one for each rail, separated by commas.
     pub devices: *const c_char,
     /// Why this backend and provider are in use.
     pub reason: *const c_char,
@@ -83,6 +83,8 @@ pub struct bt_counters {
     pub pinned_bytes: u64,
     /// Memory that cannot be freed yet, because a read or a send may still use it.
     pub held_bytes: u64,
+    /// Bytes fetched through the socket backend.
+    pub socket_bytes: u64,
 }
 
 /// A snapshot of a transport's work and memory.
@@ -139,6 +141,7 @@ impl From<Counters> for bt_counters {
             pins: counters.pins,
             pinned_bytes: counters.pinned_bytes,
             held_bytes: counters.held_bytes,
+            socket_bytes: counters.socket_bytes,
         }
     }
 }

@@ -23,9 +23,9 @@ const CLIENT: Rank = Rank(1);
 Examples:
   batch-transport get --address-file addr weights.bin -o copy.bin
   batch-transport get --address-file addr weights.bin --range 0..4KiB -o - | xxd
-  batch-transport get --interface eth0 --address-file /shared/addr weights.bin -o copy.bin
+  batch-transport get --address-file /shared/addr weights.bin -o copy.bin
 
-To fetch over tcp from another host, both `serve` and `get` need --interface.")]
+To be reached from another host without RDMA, `serve` needs --interface or --advertise.")]
 pub struct Options {
     #[command(flatten)]
     network: Network,
@@ -89,8 +89,9 @@ pub fn run(options: &Options) -> Result {
 
     let total = transport.stats().total;
     log::info!(
-        "fetched {} bytes through the fabric and {} on this host",
+        "fetched {} bytes through the fabric, {} over sockets and {} on this host",
         total.fabric_bytes,
+        total.socket_bytes,
         total.shared_bytes + total.copied_bytes
     );
     // Lets the last release reach the server, which would otherwise wait out a lease.
@@ -99,17 +100,21 @@ pub fn run(options: &Options) -> Result {
     Ok(())
 }
 
-/// Under `auto`, a server that this host's own choice cannot reach is met on its provider.
+/// Under `auto`, a server that this host's own choice cannot reach is met on its own network.
 fn connect(config: Config, server: &Address) -> batch_transport::Result<Arc<dyn Transport>> {
     let attempt = |config| -> batch_transport::Result<_> {
         let transport = batch_transport::open(config, Bootstrap::manual(CLIENT))?;
         transport.connect(SERVER, server).map(|()| transport)
     };
+    let is_automatic = config.backend == "auto" && config.provider == "auto";
     match (attempt(config.clone()), server.provider()) {
         (Err(error), Some(provider))
             if error.kind() == ErrorKind::Incompatible && config.provider == "auto" =>
         {
             attempt(Config { provider, ..config })
+        }
+        (Err(error), None) if error.kind() == ErrorKind::Incompatible && is_automatic => {
+            attempt(Config { backend: "socket".into(), ..config }).or(Err(error))
         }
         (outcome, _) => outcome,
     }

@@ -19,7 +19,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     let config = Config::from_env()?;
-    if !["auto", "fabric", "host", "local"].contains(&config.backend.as_str()) {
+    if !["auto", "socket", "fabric", "host", "local"].contains(&config.backend.as_str()) {
         // This gives the error that any other command would.
         batch_transport::open(config.clone(), batch_transport::Bootstrap::manual(0))?;
     }

@@ -16,7 +16,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::terminal::Result;
 
-/// Moves large batches between processes over libfabric.
+/// Moves large batches between processes, over RDMA, sockets or shared memory.
 #[derive(Parser)]
 #[command(name = "batch-transport", version, after_help = EXAMPLES)]
 struct CommandLine {
@@ -29,7 +29,7 @@ Examples:
   batch-transport info
   batch-transport serve --address-file addr weights.bin &
   batch-transport get --address-file addr weights.bin -o copy.bin
-  batch-transport bench --provider tcp --size 64,64MiB
+  batch-transport bench --backend socket --size 64,64MiB
 
 BATCH_TRANSPORT_* variables hold further settings, and RUST_LOG=info shows the library's choices.";
 
@@ -48,6 +48,9 @@ enum Command {
 /// The options that override the environment's choice of network.
 #[derive(Args)]
 struct Network {
+    /// auto, socket, fabric or host [default: auto]
+    #[arg(long, value_name = "B")]
+    backend: Option<String>,
     /// auto, tcp, shm, verbs, efa, cxi, or an exact name such as efa-rdm or 'tcp;ofi_rxm' [default: auto]
     #[arg(long, value_name = "P")]
     provider: Option<String>,
@@ -59,7 +62,10 @@ struct Network {
 impl Network {
     fn config(&self) -> Result<Config> {
         let mut config = Config::from_env()?;
-        for (name, value) in [("provider", &self.provider), ("interface", &self.interface)] {
+        let Self { backend, provider, interface } = self;
+        for (name, value) in
+            [("backend", backend), ("provider", provider), ("interface", interface)]
+        {
             if let Some(value) = value {
                 config.set(name, value)?;
             }

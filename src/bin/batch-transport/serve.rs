@@ -24,13 +24,20 @@ const READ_LEN: usize = 256 << 10;
 #[command(after_help = "\
 Examples:
   batch-transport serve --address-file addr data/*.bin
-  batch-transport serve --provider tcp --interface eth0 --address-file /shared/addr weights.bin
+  batch-transport serve --interface eth0 --address-file /shared/addr weights.bin
+  batch-transport serve --port 7000 --advertise node1.example.org --address-file addr weights.bin
 
-Without --interface, tcp takes connections only from this host. Whoever can read the address file
-can fetch the files.")]
+Without RDMA, --interface or --advertise, it takes connections only from this host. Whoever can
+read the address file can fetch the files.")]
 pub struct Options {
     #[command(flatten)]
     network: Network,
+    /// The port to listen on, or a range such as 7000-7063 [default: any free one]
+    #[arg(long, value_name = "PORT")]
+    port: Option<String>,
+    /// Where others reach this server, if that is no address of its own, as behind NAT
+    #[arg(long, value_name = "HOST[:PORT]")]
+    advertise: Option<String>,
     /// Where to write this server's address, once every file can be fetched. It replaces only an
     /// earlier address or an empty file
     #[arg(long, value_name = "PATH")]
@@ -52,7 +59,12 @@ pub fn run(options: &Options) -> Result {
     }
     let mut signals = Signals::new(process::ending_signals())?;
 
-    let transport = batch_transport::open(options.network.config()?, Bootstrap::manual(SERVER))?;
+    let mut config = options.network.config()?;
+    for (name, value) in [("port", &options.port), ("advertise", &options.advertise)] {
+        value.iter().try_for_each(|value| config.set(name, value))?;
+    }
+    let is_outward = !config.interface.is_empty() || !config.advertise.is_empty();
+    let transport = batch_transport::open(config, Bootstrap::manual(SERVER))?;
     for (path, key) in options.files.iter().zip(keys) {
         transport.publish(key, load(&*transport, path).map_err(cannot("read", path))?)?;
     }
@@ -65,7 +77,11 @@ pub fn run(options: &Options) -> Result {
         stats.batches,
         if stats.batches == 1 { "" } else { "s" },
         HumanBytes(stats.stored_bytes),
-        info.provider.as_ref().map_or("on this host".into(), |name| format!("over {name}")),
+        match &info.provider {
+            Some(name) => format!("over {name}"),
+            None if is_outward && !info.devices.is_empty() => "over sockets".into(),
+            None => "on this host".into(),
+        },
         path.display(),
     ));
 

@@ -65,6 +65,7 @@ impl Side {
 
     fn poll(&mut self) -> bool {
         let mut sink = |event: Event<'_>| match event {
+            Event::Reading(_) | Event::Receiving(_) => unreachable!("libfabric tells only of ends"),
             Event::Packet(packet) => self.packets.push(packet.bytes.into()),
             Event::Read { id, result } => self.reads.push((id.0, result)),
             Event::Broken { .. } => {}

@@ -14,7 +14,7 @@ use crate::memory::{Deferred, Exposed, headroom};
 use crate::nic::{AfterLapse, Handle, Sharing};
 use crate::protocol::action::{PackMemory, PackName, Service};
 use crate::protocol::outbox::QueueId;
-use crate::protocol::wire::{Answer, PackAsk, PinId, RequestId, Token, Wait};
+use crate::protocol::wire::{Answer, Header, PackAsk, PinId, RequestId, Token, Wait};
 use crate::protocol::{Action, Context, Now};
 use crate::stats::Counters;
 use crate::store::{Generation, Store};
@@ -79,11 +79,17 @@ impl Client {
         }
     }
 
-    /// Notes a packet on `rail`, and says whether the requester is still served.
-    pub fn heard(&mut self, now: Now, rail: usize, open: impl FnOnce() -> QueueId) -> bool {
-        self.heard_at = now.awake;
-        let at = self.paths.iter().position(|path| path.rail == rail).unwrap_or_else(|| {
-            self.paths.push(ReturnPath { queue: open(), rail, unconnected_at: None });
+    /// Notes a packet on `rail` from the NIC called `name`, and says whether the requester is still served.
+    pub fn heard(&mut self, cx: &mut Context, rail: usize, name: &[u8], token: Token) -> bool {
+        self.heard_at = cx.now.awake;
+        // One stream NIC takes the connections of all a requester's rails.
+        let is_any = !cx.rails[rail].traits.stops_reads;
+        let is_it = |it: &ReturnPath| {
+            it.rail == rail && (is_any || cx.outbox.recipient(it.queue).name == name)
+        };
+        let at = self.paths.iter().position(is_it).unwrap_or_else(|| {
+            let queue = cx.outbox.open(&cx.rails, rail, name, Header::Answer { token });
+            self.paths.push(ReturnPath { queue, rail, unconnected_at: None });
             self.paths.len() - 1
         });
         self.paths.swap(0, at);
@@ -147,7 +153,10 @@ impl Client {
 
     /// Tells the requester where a request stands.
     pub fn acknowledge(&mut self, cx: &mut Context, store: &Store, id: RequestId) {
-        if self.reply(cx, id) {
+        // A second copy of bytes that still wait to leave would only make a slow link slower.
+        let ticket = self.entries.get(&id).and_then(|entry| entry.pinned()?.ticket);
+        let is_on_its_way = ticket.is_some_and(|ticket| cx.outbox.holds(ticket));
+        if !is_on_its_way && self.reply(cx, id) {
             return;
         }
         let Entry { trigger, state, .. } = self.entries.get_mut(&id).expect("it was kept");
@@ -156,7 +165,7 @@ impl Client {
             (State::Waiting { .. }, Some(older)) => Wait::Older(older.meta().version),
             (State::Hashing { .. }, _) => Wait::Hashing,
             (State::Pinned(pinned), _) => {
-                if !std::mem::replace(&mut pinned.is_queued, true) {
+                if !is_on_its_way && !std::mem::replace(&mut pinned.is_queued, true) {
                     self.queued.push_back(id);
                 }
                 Wait::Queued
@@ -195,6 +204,7 @@ impl Client {
                 Some(if is_polled { &cx.polled_pins } else { &cx.readable_pins }.clone());
         }
         pinned.is_queued = false;
+        pinned.ticket = (form == Form::Inline).then(|| cx.outbox.ticket(to.0));
         true
     }
 

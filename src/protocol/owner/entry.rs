@@ -9,7 +9,7 @@ use super::unconfirmed::Load;
 use crate::memory::{Deferred, Exposed};
 use crate::nic::{Sharing, Traits};
 use crate::protocol::action::TaskHandle;
-use crate::protocol::outbox::Enclosure;
+use crate::protocol::outbox::{Enclosure, Ticket};
 use crate::protocol::wire::{Answer, Body, PinId, Reply, Trigger};
 use crate::protocol::{Context, ReadablePins};
 use crate::store::Generation;
@@ -67,7 +67,7 @@ impl Offer {
             Form::Read => {
                 let exposed = self.generation.exposed.as_ref().filter(|_| !trigger.hold);
                 let remotes = rail.group.clone().map_while(|rail| exposed?.remote(rail)).collect();
-                let chunk = cx.config.chunk.unwrap_or(rail.traits.chunk);
+                let chunk = cx.config.chunk.unwrap_or(0);
                 (Body::Read { lease: cx.config.lease, chunk, remotes }, Enclosure::None)
             }
         };
@@ -86,6 +86,8 @@ pub(super) struct Pinned {
     pub load: Option<Load>,
     /// It is in the queue of replies that wait for room.
     pub is_queued: bool,
+    /// Its last reply, if that carried bytes.
+    pub ticket: Option<Ticket>,
     pub packs: Packs,
 }
 

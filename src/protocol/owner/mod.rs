@@ -15,7 +15,7 @@ use self::client::Client;
 use self::entry::{Entry, Form, Offer, Pinned, State};
 use super::action::{RequestOf, Served, Service, TaskHandle};
 use super::outbox::QueueId;
-use super::wire::{Answer, Ask, Denial, Earlier, Header, PinId, RequestId, Token, Trigger};
+use super::wire::{Answer, Ask, Denial, Earlier, PinId, RequestId, Token, Trigger};
 use super::{Action, Context};
 use crate::error::Result;
 use crate::key::{Key, Rank};
@@ -54,7 +54,7 @@ impl Owner {
         Self { store, clients, waiters, last_pin: 0, admission: Admission::Open }
     }
 
-    /// Notes a packet that had our secret, and says whether its asks may be handled.
+    /// Notes a packet that had our pass, and says whether its asks may be handled.
     pub fn admit(
         &mut self,
         cx: &mut Context,
@@ -67,8 +67,7 @@ impl Owner {
             return false;
         }
         let client = self.clients.entry(token).or_insert_with(|| Client::new(rank, process));
-        client
-            .heard(cx.now, rail, || cx.outbox.open(&cx.rails, rail, name, Header::Answer { token }))
+        client.heard(cx, rail, name, token)
     }
 
     /// Answers a requester that [`admit`](Self::admit) let in, on the rail that it used.
@@ -97,7 +96,7 @@ impl Owner {
             Ask::Bye { is_reading } => client.leave(cx, is_reading),
             Ask::Pack(pack) => client.pack(cx, token, &pack),
             Ask::ReleasePacks { id, pin, done } => client.release_packs(id, pin, done),
-            Ask::Status(_) | Ask::Barrier(_) => {}
+            Ask::Status(_) | Ask::Barrier(_) | Ask::Suspect(_) => {}
         }
     }
 
@@ -284,6 +283,7 @@ impl Owner {
             readable: None,
             load: None,
             is_queued: false,
+            ticket: None,
             packs: Default::default(),
         };
         self.record(cx, token, trigger, State::Pinned(pinned), renewed_at);
@@ -321,7 +321,7 @@ impl Owner {
                 Refusal::Unconnected => client.disconnected(cx.now, rail),
                 Refusal::Gone => client.leave(cx, false),
                 Refusal::Failed(cause) | Refusal::Limit(cause) => client.unreachable(cx, cause),
-                Refusal::Busy => {}
+                Refusal::Busy | Refusal::Closed(_) | Refusal::Unreachable(_) => {}
             }
         }
     }

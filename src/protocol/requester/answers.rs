@@ -137,6 +137,7 @@ impl Session {
             Answer::Lapsed { id, pin } => self.on_lapsed(cx, id, pin),
             Answer::Probe => cx.outbox.send(self.links.all[link].queue, &Ask::Ping(cx.now.real)),
             Answer::Bye => self.lose(cx, "it has closed its transport"),
+            Answer::Pong(stamp) if self.links.on_pong(link, stamp) => self.repeat_packs(cx, stamp),
             Answer::Pong(_) | Answer::Status(_) | Answer::Barrier(_) => {}
         }
         None
@@ -259,9 +260,6 @@ impl Session {
         mut remotes: Vec<Remote>,
     ) -> Result<Box<Transfer>> {
         let links = &self.links.all;
-        if chunk == 0 {
-            return Err(nonsense("a chunk length of zero"));
-        }
         if links.iter().any(|link| link.place >= remotes.len()) {
             return Err(nonsense("too few memory keys"));
         }
@@ -273,19 +271,23 @@ impl Session {
             fits.then(|| remote.address += range.start as u64)
                 .ok_or_else(|| nonsense("an address that overflows"))?;
         }
+        let traits = &cx.rails[links[0].rail].traits;
         let limits = links.iter().map(|link| cx.rails[link.rail].traits.max_read);
         let whole = checksum.filter(|_| pieces.is_none()).map(|sum| (0..range.len(), sum));
         Ok(Box::new(Transfer {
             meta,
             checksums: wants_checksum.then(|| Vec::from_iter(whole)),
             remotes,
-            chunk: limits.fold(chunk.min(MAX_CHUNK_LEN), u64::min) as usize,
+            chunk: limits
+                .fold(if chunk == 0 { traits.chunk } else { chunk.min(MAX_CHUNK_LEN) }, u64::min)
+                as usize,
+            may_shorten: traits.may_be_slow && chunk == 0,
             len: pieces.as_ref().map_or(range.len(), |pieces| pieces.len as usize),
             pieces,
             // The owner hashes only what it packs.
             longest_packed: match wants_checksum {
                 true => u64::MAX,
-                false => cx.rails[links[0].rail].traits.inline as u64,
+                false => traits.inline as u64,
             },
             ..Transfer::default()
         }))
@@ -300,7 +302,6 @@ impl Session {
             if stamp >= attempt.asked_at.real {
                 attempt.unanswered = 0;
             }
-            self.repeat_packs(cx, id, stamp);
             self.advance(cx, id);
         }
     }

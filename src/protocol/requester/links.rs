@@ -7,13 +7,18 @@ use crate::error::{Error, ErrorKind};
 use crate::key::Rank;
 use crate::log_later;
 use crate::nic::{ReadId, Sharing};
-use crate::protocol::Context;
 use crate::protocol::outbox::QueueId;
 use crate::protocol::wire::{Answer, Ask, Header, Stamp, Token};
+use crate::protocol::{Context, Now};
 
 /// The least window of one among equal links: at first, and once its pace is known.
 const FIRST_WINDOW: u32 = 2;
 const SHARED_WINDOW: u32 = 4;
+/// On a link that may be slow, a read is cut to what it brings in this time, in nanoseconds.
+const READ_TIME: u64 = 50_000_000;
+/// The length of such a read: at first, and at least.
+const FIRST_READ: usize = 64 << 10;
+const SHORTEST_READ: usize = 16 << 10;
 
 /// One rail to one owner.
 pub(super) struct Link {
@@ -27,6 +32,8 @@ pub(super) struct Link {
     /// It has been down, or left a ping unanswered.
     has_failed: bool,
     pinged_at: Option<Duration>,
+    /// When nothing last listened at the owner's end.
+    closed_at: Option<Duration>,
     /// When an answer or a read last arrived on it.
     pub heard_at: Duration,
     /// When it last went from no reads to one.
@@ -34,6 +41,8 @@ pub(super) struct Link {
     /// When a read last completed on it, and the latest to have done so by order of posting.
     pub completed_at: Duration,
     pub newest_read: ReadId,
+    /// When bytes of a read last came on it.
+    pub moved_at: Duration,
     /// Reads that count against its window.
     pub reads: u32,
     /// How many equally fast links there are to the owner, this one included.
@@ -41,6 +50,8 @@ pub(super) struct Link {
     round_trip: Option<Duration>,
     /// The recent time from one completion to the next while it was busy, in nanoseconds.
     pace: Option<u64>,
+    /// The recent length of a read.
+    read_len: u64,
 }
 
 impl Link {
@@ -66,12 +77,23 @@ impl Link {
         })
     }
 
+    /// The longest read that holds up no other for long, and ends well within the timeout.
+    pub fn longest_read(&self) -> usize {
+        let at_pace = |pace: u64| (self.read_len * READ_TIME / pace.max(1)) as usize;
+        self.pace.map_or(FIRST_READ, |pace| (at_pace(pace) & !4095).max(SHORTEST_READ))
+    }
+
     /// A read has succeeded.
-    pub fn completed(&mut self, now: Duration, read: ReadId) {
+    pub fn completed(&mut self, now: Duration, read: ReadId, len: u64) {
+        self.read_len = self.pace.map_or(len, |_| (7 * self.read_len + len) / 8);
         let gap = (now - self.completed_at.max(self.busy_since)).as_nanos() as u64;
         self.pace = Some(self.pace.map_or(gap, |pace| (7 * pace + gap) / 8));
-        (self.heard_at, self.completed_at) = (now, now);
+        (self.heard_at, self.completed_at, self.moved_at) = (now, now, now);
         self.newest_read = self.newest_read.max(read);
+    }
+
+    fn is_closed(&self) -> bool {
+        self.closed_at.is_some_and(|at| at >= self.heard_at)
     }
 
     fn set_down(&mut self, cx: &Context) {
@@ -92,6 +114,12 @@ pub(super) struct Links {
     pub suspect_at: Stamp,
     /// The latest ask that it has answered.
     pub newest_answered: Stamp,
+    /// The latest ping that it has answered on the control link, and when the last was sent there.
+    pub newest_echoed: Stamp,
+    echo_asked_at: Now,
+    /// When it was last found to have closed its ports, and to have been silent for the timeout.
+    closed_at: Option<Duration>,
+    silent_at: Option<Duration>,
     /// When any fetch from it last made progress.
     pub progress_at: Duration,
     /// What went wrong since then, for the error message.
@@ -117,6 +145,9 @@ impl Links {
                 down_at: Stamp::ZERO,
                 has_failed: false,
                 pinged_at: None,
+                closed_at: None,
+                moved_at: Duration::ZERO,
+                read_len: 0,
                 heard_at: Duration::ZERO,
                 busy_since: Duration::ZERO,
                 completed_at: Duration::ZERO,
@@ -139,6 +170,10 @@ impl Links {
             switched_at: Duration::ZERO,
             suspect_at: Stamp::ZERO,
             newest_answered: Stamp::ZERO,
+            newest_echoed: Stamp::ZERO,
+            echo_asked_at: Now::default(),
+            closed_at: None,
+            silent_at: None,
             progress_at: Duration::ZERO,
             trouble: None,
             is_trouble_ours: false,
@@ -176,6 +211,61 @@ impl Links {
         self.all.iter().map(|link| link.completed_at).max().unwrap_or_default()
     }
 
+    fn heard_at(&self) -> Duration {
+        self.all.iter().map(|link| link.heard_at).max().unwrap_or_default()
+    }
+
+    /// Whether a fetch has timed out on its silence, and it has said nothing since.
+    pub fn is_silent(&self) -> bool {
+        self.silent_at.is_some_and(|at| at >= self.heard_at())
+    }
+
+    /// Whether it has exited, or closed its transport. A closed port counts only for a while, since
+    /// it may be that of a tunnel or a proxy, which comes back.
+    pub fn is_lost(&self, cx: &Context) -> bool {
+        let is_recent = |at| at >= self.heard_at() && cx.since(at) < 2 * cx.probe_interval();
+        self.gone.is_some() || self.closed_at.is_some_and(is_recent)
+    }
+
+    /// Nothing listens at the owner's end of `link`. Says whether that shows the owner to be lost.
+    ///
+    /// An address that has never answered may lead to some other host, so it shows that only
+    /// together with all the rest.
+    pub fn closed(&mut self, cx: &mut Context, link: usize) -> bool {
+        cx.outbox.discard(self.all[link].queue);
+        self.leave_out(cx, link);
+        (self.all[link].closed_at, self.all[link].pinged_at) =
+            (Some(cx.now.awake), Some(cx.now.awake));
+        self.suspect_at = cx.now.real;
+        let has_answered = self.all.iter().any(|it| it.is_closed() && !it.heard_at.is_zero());
+        let is_out = |it: &Link| it.is_closed() || has_answered && it.has_failed && !it.is_up;
+        let is_lost = self.all.iter().all(is_out);
+        self.closed_at = is_lost.then_some(cx.now.awake).or(self.closed_at);
+        is_lost
+    }
+
+    /// Whether an ask that is still unanswered will stay so. If not, it may be behind others' bytes.
+    pub fn has_lost(&self, asked_at: Now) -> bool {
+        self.newest_echoed.max(self.suspect_at) > asked_at.real || self.switched_at > asked_at.awake
+    }
+
+    /// Pings, so that [`has_lost`](Self::has_lost) can tell. It does so ever more rarely.
+    pub fn ask_for_echo(&mut self, cx: &mut Context, asked_at: Now, interval: Duration) {
+        let pause = (cx.since(asked_at.awake) / 2).min(cx.probe_interval()).max(interval);
+        if self.echo_asked_at.real <= asked_at.real || cx.since(self.echo_asked_at.awake) >= pause {
+            self.echo_asked_at = cx.now;
+            self.send(cx, &Ask::Ping(cx.now.real));
+        }
+    }
+
+    /// Says whether the pong came on the control link.
+    pub fn on_pong(&mut self, link: usize, stamp: Stamp) -> bool {
+        if link == self.control {
+            self.newest_echoed = self.newest_echoed.max(stamp);
+        }
+        link == self.control
+    }
+
     pub fn on(&self, rail: usize) -> Option<usize> {
         self.all.iter().position(|link| link.rail == rail)
     }
@@ -196,7 +286,10 @@ impl Links {
     }
 
     /// The error for a fetch that has made no progress.
-    pub fn timed_out(&self, cx: &Context, waiting_for: &str) -> Error {
+    pub fn timed_out(&mut self, cx: &Context, waiting_for: &str) -> Error {
+        if cx.since(self.heard_at()) > cx.config.timeout / 2 {
+            self.silent_at = Some(cx.now.awake);
+        }
         let traits = &cx.rails[self.control().rail].traits;
         let mut message = format!(
             "no progress for {:?} while waiting for {waiting_for} from it{} over {} on {}",
@@ -240,8 +333,8 @@ impl Links {
 
     /// Notes an answer on `link`, and says whether that brought the link up.
     #[inline]
-    pub fn heard(&mut self, cx: &Context, link: usize, answer: &Answer<'_>) -> bool {
-        let link = &mut self.all[link];
+    pub fn heard(&mut self, cx: &Context, at: usize, answer: &Answer<'_>) -> bool {
+        let link = &mut self.all[at];
         link.heard_at = cx.now.awake;
         let Some(stamp) = answer.stamp() else { return false };
         self.newest_answered = self.newest_answered.max(stamp);
@@ -257,7 +350,10 @@ impl Links {
         }
         link.is_up = stamp > link.down_at;
         link.pinged_at = link.pinged_at.filter(|_| !link.is_up);
-        link.is_up
+        if link.is_up && !self.control().is_up {
+            (self.control, self.switched_at) = (at, cx.now.awake);
+        }
+        self.all[at].is_up
     }
 
     /// A connection failed, so whatever it carried is in doubt.
@@ -278,18 +374,22 @@ impl Links {
         if link == self.control {
             let mut others = (1..self.all.len()).map(|step| (link + step) % self.all.len());
             let next = others.clone().find(|&other| self.all[other].is_up).or(others.next());
-            (self.control, self.switched_at) = (next.unwrap_or(link), cx.now.awake);
+            if let Some(next) = next {
+                (self.control, self.switched_at) = (next, cx.now.awake);
+            }
         }
     }
 
     /// An ask has gone unanswered for `waited`. If its rail was silent all that time, or takes no
     /// packets, try another.
-    pub fn unanswered(&mut self, cx: &Context, waited: Duration) {
+    pub fn unanswered(&mut self, cx: &mut Context, waited: Duration) {
         let Link { queue, heard_at, .. } = *self.control();
         let worked_at = if cx.outbox.is_stuck(queue) { Duration::ZERO } else { heard_at };
         let quiet = cx.since(worked_at.max(self.switched_at));
         if self.all.len() > 1 && quiet >= waited {
             self.leave_out(cx, self.control);
+            // The first to answer will take over.
+            self.probe(cx, || 0);
         }
     }
 

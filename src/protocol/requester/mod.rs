@@ -84,8 +84,14 @@ impl Requester {
     }
 
     /// Whether `rank` is known to have exited or closed.
-    pub fn has_lost(&self, rank: Rank) -> bool {
-        self.session(rank).is_some_and(|session| session.links.gone.is_some())
+    pub fn has_lost(&self, cx: &Context, rank: Rank) -> bool {
+        self.session(rank).is_some_and(|session| session.links.is_lost(cx))
+    }
+
+    /// The ranks that were silent while a fetch timed out, and have been since.
+    pub fn silent_ranks(&self) -> impl Iterator<Item = Rank> {
+        let silent = self.sessions.iter().filter(|(_, session)| session.links.is_silent());
+        silent.filter_map(|(&token, _)| self.rank_of(token))
     }
 
     /// See [`Context::at_address`].
@@ -206,7 +212,7 @@ impl Requester {
     }
 
     /// A connection to an owner has ended, or lost a packet.
-    pub fn on_broken(&mut self, cx: &Context, token: Token, rail: usize, cause: &str) {
+    pub fn on_broken(&mut self, cx: &mut Context, token: Token, rail: usize, cause: &str) {
         self.with(token, |session| session.on_broken(cx, rail, cause));
     }
 
@@ -219,6 +225,22 @@ impl Requester {
     pub fn on_read(&mut self, cx: &mut Context, read: ReadId, result: Result<(), String>) {
         if let Some((token, id)) = self.reads.remove(&read) {
             self.with(token, |session| session.on_read(cx, id, read, result));
+        }
+    }
+
+    pub fn on_reading(&mut self, cx: &Context, read: ReadId) {
+        if let Some(&(token, id)) = self.reads.get(&read) {
+            self.with(token, |session| session.on_reading(cx, id, read));
+        }
+    }
+
+    /// Part of an owner's packet has come. Only one that has a batch's bytes takes so long.
+    pub fn on_receiving(&mut self, cx: &Context, token: Token, rail: usize) {
+        if let Some(Session { links, .. }) = self.sessions.get_mut(&token).map(Box::as_mut)
+            && let Some(link) = links.on(rail)
+        {
+            links.all[link].heard_at = cx.now.awake;
+            links.progressed(cx);
         }
     }
 

@@ -70,15 +70,17 @@ impl Session {
         self.links.send(cx, &transfer.ask_for(id, lease.pin, &range));
     }
 
-    /// The owner has answered a renewal of `stamp`, so earlier asks that it has not were lost, or
-    /// are still being worked on.
-    pub fn repeat_packs(&mut self, cx: &mut Context, id: RequestId, stamp: Stamp) {
-        let attempt = self.attempts.get_mut(&id).expect("the caller has seen it");
-        let Stage::Reading(lease, transfer) = &mut attempt.stage else { return };
-        for at in 0..transfer.packs.len() {
-            if matches!(transfer.packs[at].state, PackState::Asked(asked) if asked < stamp) {
-                transfer.packs[at].state = PackState::Asked(cx.now.real);
-                self.links.send(cx, &transfer.ask_for(id, lease.pin, &transfer.packs[at].range));
+    /// The owner has answered a ping of `stamp`, so earlier asks that it has not were lost, or are
+    /// still being worked on.
+    pub fn repeat_packs(&mut self, cx: &mut Context, stamp: Stamp) {
+        for (&id, attempt) in self.attempts.iter_mut().take_while(|_| self.packs > 0) {
+            let Stage::Reading(lease, transfer) = &mut attempt.stage else { continue };
+            for at in 0..transfer.packs.len() {
+                if matches!(transfer.packs[at].state, PackState::Asked(asked) if asked < stamp) {
+                    transfer.packs[at].state = PackState::Asked(cx.now.real);
+                    self.links
+                        .send(cx, &transfer.ask_for(id, lease.pin, &transfer.packs[at].range));
+                }
             }
         }
     }

@@ -108,7 +108,7 @@ impl Session {
             let Stage::Reading(lease, transfer) = &mut attempt.stage else { unreachable!() };
             let links = &mut self.links;
             let next = transfer.next_move(self.packs < MOST_ASKED);
-            let part = match next.filter(|_| lease.covers(cx.now.real, links.suspect_at)) {
+            let mut part = match next.filter(|_| lease.covers(cx.now.real, links.suspect_at)) {
                 Some(Move::Read(part)) => part,
                 Some(Move::Pack) => {
                     self.add_pack(cx, id);
@@ -123,6 +123,9 @@ impl Session {
             };
             let Some(at) = links.next_to_read(cx, busy) else { break };
             let link = &mut links.all[at];
+            if transfer.may_shorten && transfer.unposted.is_empty() {
+                part.range.end = part.range.end.min(part.range.start + link.longest_read());
+            }
             let (rail, read) = (link.rail, ReadId(cx.next_id()));
             let posted = match cx.outbox.handle(link.queue) {
                 Some(peer) if cx.rails[rail].reads < cx.rails[rail].traits.max_reads => {
@@ -160,6 +163,19 @@ impl Session {
         busy == 0
     }
 
+    /// A read is on its way. That is progress, unless reads keep failing before they end.
+    pub fn on_reading(&mut self, cx: &Context, id: RequestId, read: ReadId) {
+        let attempt = self.attempts.get_mut(&id).expect("an attempt outlives its reads");
+        let Stage::Reading(_, transfer) = &attempt.stage else { unreachable!() };
+        let at = transfer.reads.iter().find(|it| it.id == read).expect("it was posted").link;
+        let link = &mut self.links.all[at];
+        (link.heard_at, link.moved_at) = (cx.now.awake, cx.now.awake);
+        if transfer.errors < HASTY_ERRORS && transfer.is_blameless() {
+            attempt.progress_at = cx.now.awake;
+            self.links.progressed(cx);
+        }
+    }
+
     pub fn on_read(
         &mut self,
         cx: &mut Context,
@@ -180,7 +196,7 @@ impl Session {
         match result {
             Ok(()) => {
                 rail.read_bytes += part.range.len() as u64;
-                link.completed(cx.now.awake, read);
+                link.completed(cx.now.awake, read, part.range.len() as u64);
                 (transfer.errors, transfer.strikes, attempt.progress_at) = (0, 0, cx.now.awake);
                 links.errors = 0;
                 links.progressed(cx);
@@ -188,6 +204,10 @@ impl Session {
                     self.on_pack_landed(cx, id, part.range.start);
                 }
             }
+            // It was told to stop.
+            Err(_)
+                if rail.traits.stops_reads
+                    && (attempt.is_abandoned || transfer.must_restart.is_some()) => {}
             Err(cause) => {
                 links.errors += 1;
                 transfer.strikes += u32::from(links.read_at() > transfer.failed_at);

@@ -201,7 +201,10 @@ impl Session {
         let attempt = self.attempts.get_mut(&id).expect("a fetch's attempt exists");
         attempt.is_abandoned = true;
         match &mut attempt.stage {
-            Stage::Reading(_, transfer) => self.packs -= std::mem::take(&mut transfer.packs).len(),
+            Stage::Reading(_, transfer) => {
+                self.packs -= std::mem::take(&mut transfer.packs).len();
+                transfer.stop_reads(cx, &self.links, attempt.fetch, None);
+            }
             Stage::Holding(_) => {}
             Stage::Triggered | Stage::Waiting { .. } => {
                 self.links.send(cx, &Ask::Release { id, pin: None });
@@ -240,7 +243,7 @@ impl Session {
             && transfer.is_busy()
         {
             transfer.must_restart = Some(why);
-            return;
+            return transfer.stop_reads(cx, &self.links, fetch, None);
         }
         (state.restarts, state.queued_at) = (state.restarts + 1, cx.now.awake);
         let restarts = state.restarts;
@@ -267,6 +270,7 @@ impl Session {
             Refusal::Busy => return,
             Refusal::Gone => return self.lose(cx, "it has exited"),
             Refusal::Unconnected => "there is no connection to it",
+            Refusal::Closed(cause) | Refusal::Unreachable(cause) => cause,
             Refusal::Limit(cause) if self.links.all.len() == 1 => {
                 return self.fail_all(cx, &Error::new(ErrorKind::Limit, cause));
             }
@@ -274,15 +278,31 @@ impl Session {
         };
         self.has_work |= self.links.all[link].is_up;
         self.links.note_trouble(cx, link, cause, *refusal != Refusal::Unconnected);
+        self.links.is_trouble_ours &=
+            !matches!(refusal, Refusal::Closed(_) | Refusal::Unreachable(_));
+        if let Refusal::Closed(cause) = refusal {
+            match self.links.closed(cx, link) {
+                true => {
+                    let message = format!("it has exited, or is not at its address: {cause}");
+                    self.fail_all(cx, &Error::new(ErrorKind::PeerLost, message));
+                }
+                false if self.is_idle() => {}
+                false => self.probe(cx),
+            }
+        }
     }
 
     /// The connection's last answers may still come, and confirm no pin: even on a link that was
     /// not yet up, they may be from a process that has since been replaced.
-    pub fn on_broken(&mut self, cx: &Context, rail: usize, cause: &str) {
+    pub fn on_broken(&mut self, cx: &mut Context, rail: usize, cause: &str) {
         if let Some(link) = self.links.on(rail) {
             self.has_work |= self.links.all[link].is_up;
             self.links.note_trouble(cx, link, cause, true);
             (self.links.suspect_at, self.links.is_trouble_ours) = (cx.now.real, false);
+            if !self.is_idle() {
+                // A new connection shows at once whether it has exited.
+                self.probe(cx);
+            }
         }
     }
 

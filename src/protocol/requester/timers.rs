@@ -92,11 +92,11 @@ impl Session {
 
     /// Credits reads that only wait behind earlier ones, and leaves out each link that has
     /// stalled while another works. Returns the attempts that should start over on the others.
-    fn review_reads(&mut self, cx: &Context) -> Vec<(RequestId, FetchId)> {
+    fn review_reads(&mut self, cx: &mut Context) -> Vec<(RequestId, FetchId)> {
         let (mut stranded, patience, links) = (Vec::new(), cx.config.timeout / 4, &mut self.links);
         for (&id, attempt) in &mut self.attempts {
             let Stage::Reading(_, transfer) = &attempt.stage else { continue };
-            let mut has_stalled = false;
+            let mut stalled = None;
             for read in &transfer.reads {
                 let link = &links.all[read.link];
                 if read.id > link.newest_read && transfer.is_blameless() {
@@ -105,16 +105,19 @@ impl Session {
                 let works =
                     |at: usize| at != read.link && cx.since(links.all[at].heard_at) < patience;
                 if !attempt.is_stuck
-                    && cx.since(link.busy_since.max(link.completed_at)) > patience
+                    && cx.since(link.busy_since.max(link.moved_at)) > patience
                     && (0..links.all.len()).any(works)
                 {
                     links.leave_out(cx, read.link);
-                    has_stalled = true;
+                    stalled = Some(read.link);
                 }
             }
-            // The caller's buffer cannot be swapped for a fresh one, so its fetch waits on.
-            if has_stalled && !attempt.is_abandoned && !self.fetches[&attempt.fetch].has_destination
-            {
+            let Some(stalled) = stalled.filter(|_| !attempt.is_abandoned) else { continue };
+            if cx.rails[links.all[stalled].rail].traits.stops_reads {
+                // They fail, and are read again on the others.
+                transfer.stop_reads(cx, links, attempt.fetch, Some(stalled));
+            } else if !self.fetches[&attempt.fetch].has_destination {
+                // Only a buffer of our own can be swapped for a fresh one.
                 stranded.push((id, attempt.fetch));
             }
         }
@@ -165,9 +168,15 @@ impl Session {
         let is_queued = !is_overtaken && cx.since(links.control().heard_at) < interval;
         let is_early = cx.since(attempt.asked_at.awake) < renewal_interval(cx, attempt);
         match attempt.stage {
-            Stage::Triggered if is_queued => return,
+            // Asking again for bytes that are only slow to come would make them slower still.
+            Stage::Triggered if !links.has_lost(attempt.asked_at) => {
+                return links.ask_for_echo(cx, attempt.asked_at, interval);
+            }
             Stage::Triggered => cx.ledger.of(links.rank).retries += 1,
             Stage::Waiting { .. } if is_queued && is_early && attempt.unanswered > 0 => return,
+            Stage::Reading(_, ref transfer) if transfer.awaits_packs() => {
+                links.ask_for_echo(cx, attempt.asked_at, interval);
+            }
             _ => {}
         }
         self.ask(cx, id);
@@ -183,7 +192,8 @@ impl Session {
             if cx.since(state.queued_at.max(self.links.progress_at)) < cx.config.timeout {
                 return;
             }
-            self.fail(cx, fetch, self.links.timed_out(cx, "earlier fetches"));
+            let error = self.links.timed_out(cx, "earlier fetches");
+            self.fail(cx, fetch, error);
         }
     }
 }

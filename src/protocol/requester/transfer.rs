@@ -10,10 +10,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::links::Links;
+use crate::fetch::FetchId;
 use crate::memory::{Meta, Pieces, Remote};
 use crate::nic::ReadId;
 use crate::protocol::action::Checksums;
 use crate::protocol::wire::Stamp;
+use crate::protocol::{Action, Context};
 
 const MAX_STRIKES: u32 = 16;
 /// A read that is shorter than this part of a chunk costs more than it gains.
@@ -59,6 +61,8 @@ pub(super) struct Transfer {
     /// The first byte of the selection's extent, on each of the owner's rails.
     pub remotes: Vec<Remote>,
     pub chunk: usize,
+    /// The owner has left the chunk length to us, so a slow link may shorten it.
+    pub may_shorten: bool,
     pub len: usize,
     /// `None` if the selection is one range.
     pub pieces: Option<Arc<Pieces>>,
@@ -141,6 +145,20 @@ impl Transfer {
             self.planned = read.part.range.end;
         }
         self.reads.push_back(read);
+    }
+
+    /// Has its reads end early, where the NIC can do that: those on `only`, or all.
+    pub fn stop_reads(&self, cx: &mut Context, links: &Links, fetch: FetchId, only: Option<usize>) {
+        for (at, link) in links.all.iter().enumerate() {
+            let reads = self.reads.iter().filter(|read| read.link == at).map(|read| read.id);
+            if cx.rails[link.rail].traits.stops_reads
+                && only.is_none_or(|only| only == at)
+                && let (Some(peer), Some(_)) = (cx.outbox.handle(link.queue), reads.clone().next())
+            {
+                let (rail, reads) = (link.rail, reads.collect());
+                cx.actions.push_back(Action::StopReads { fetch, rail, peer, reads });
+            }
+        }
     }
 
     pub fn pack_at(&mut self, offset: usize) -> Option<&mut Pack> {

@@ -166,6 +166,11 @@ impl<'a> Message<'a> for Answer<'a> {
     }
 
     #[inline]
+    fn may_overtake(&self) -> bool {
+        self.inline().is_empty() && !matches!(self, Self::Pong(_) | Self::Bye)
+    }
+
+    #[inline]
     fn inline(&self) -> &[u8] {
         match self {
             Self::Reply(Reply { body: Body::Inline(bytes), .. })

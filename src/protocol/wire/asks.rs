@@ -6,7 +6,7 @@ use super::encoding::{Message, ending, id, nanos, optional, phase, pin, tagged, 
 use super::tags::{ask, option};
 use super::{Ask, BarrierStatus, Earlier, PackAsk, PackPieces, Trigger};
 use crate::codec::{Reader, Writer};
-use crate::key::Key;
+use crate::key::{Key, Rank};
 use crate::memory::{Pieces, Span, Stride};
 
 impl Trigger {
@@ -93,6 +93,7 @@ impl Message<'_> for Ask {
                 tagged(ask::RELEASE_PACKS, out.u64(id.0).u64(pin.0).u64(*done))
             }
             Self::Barrier(status) => tagged(ask::BARRIER, status.encode(out)),
+            Self::Suspect(rank) => tagged(ask::SUSPECT, out.u32(rank.0)),
         }
     }
 
@@ -109,8 +110,14 @@ impl Message<'_> for Ask {
             ask::PACK_STRIDE | ask::PACK_LIST => Self::Pack(PackAsk::decode(tag, r)?),
             ask::RELEASE_PACKS => Self::ReleasePacks { id: id(r)?, pin: pin(r)?, done: r.u64()? },
             ask::BARRIER => Self::Barrier(BarrierStatus::decode(r)?),
+            ask::SUSPECT => Self::Suspect(Rank(r.u32()?)),
             _ => return None,
         })
+    }
+
+    #[inline]
+    fn may_overtake(&self) -> bool {
+        self.inline().is_empty() && !matches!(self, Self::Ping(_) | Self::Bye { .. })
     }
 
     #[inline]

@@ -24,6 +24,9 @@ pub(crate) trait Message<'a>: Sized {
     /// `None` if the tag is unknown or the fields are malformed.
     fn decode_fields(tag: u8, fields: &mut Reader<'a>) -> Option<Self>;
 
+    /// Whether it goes ahead of the messages that carry bytes, and of those that wait with them.
+    fn may_overtake(&self) -> bool;
+
     /// The bytes of a batch, or the list of pieces, that it ends with.
     fn inline(&self) -> &[u8] {
         &[]

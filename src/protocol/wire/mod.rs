@@ -175,6 +175,7 @@ pub(crate) enum Ask {
         id: RequestId,
         pin: Option<PinId>,
     },
+    /// It and its answer overtake nothing, so an earlier ask that is unanswered by then was lost.
     Ping(Stamp),
     Status(Phase),
     /// The requester is going. Unless it `is_reading`, that releases all it has.
@@ -189,6 +190,8 @@ pub(crate) enum Ask {
         done: u64,
     },
     Barrier(BarrierStatus),
+    /// This rank has been silent for the timeout, so a shutdown need not wait that long again.
+    Suspect(Rank),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -208,7 +211,8 @@ pub(crate) enum Body<'a> {
     Inline(&'a [u8]),
     /// The whole batch is attached to the packet.
     Shared,
-    /// `remotes` has the batch's first byte for each rail, or nothing for a hold.
+    /// `remotes` has the batch's first byte for each rail, or nothing for a hold. A `chunk` of 0
+    /// leaves the length of a read to the requester.
     Read { lease: Duration, chunk: u64, remotes: Vec<Remote> },
 }
 

@@ -19,6 +19,7 @@ pub(super) mod ask {
     pub const PACK_LIST: u8 = 9;
     pub const RELEASE_PACKS: u8 = 10;
     pub const BARRIER: u8 = 11;
+    pub const SUSPECT: u8 = 12;
 }
 
 pub(super) mod answer {

@@ -88,8 +88,13 @@ impl Job {
         let (Some(path), Some(transport)) = (self.path, &self.transport) else { return };
         for (peer, counters) in transport.stats().peers.iter().filter(|(peer, _)| **peer != self.me)
         {
-            let expected = if path == Path::Fabric { counters.fetched_bytes() } else { 0 };
-            assert_eq!(counters.fabric_bytes, expected, "{path:?} from rank {peer}: {counters:?}");
+            let expected = [Path::Fabric, Path::Socket]
+                .map(|it| counters.fetched_bytes() * u64::from(path == it));
+            assert_eq!(
+                [counters.fabric_bytes, counters.socket_bytes],
+                expected,
+                "{path:?} from rank {peer}: {counters:?}"
+            );
         }
     }
 

@@ -39,6 +39,8 @@ type Factory = dyn Fn(&Config, u32) -> Result<Ranks> + Send + Sync;
 pub enum Path {
     /// Through a libfabric provider.
     Fabric,
+    /// Through the socket backend.
+    Socket,
     /// Shared or copied on one host.
     SameHost,
 }
@@ -63,7 +65,7 @@ impl Suite {
     /// Checks the backend that `config` names, with three ranks in this process.
     pub fn new(config: Config) -> Self {
         // Several transports are open at a time, so they cannot all have one port.
-        let config = Config { port: 0, ..config };
+        let config = Config { port: 0, last_port: None, ..config };
         Self { config, factory: None, joined: None, path: None, open: Mutex::default() }
     }
 

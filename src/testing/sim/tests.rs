@@ -90,7 +90,6 @@ fn an_absurd_reply_is_an_error_before_anything_is_allocated() {
     reply_with(u64::MAX, pinned(256, 1, 0), Some("past the limit"));
     reply_with(MAX_BATCH_LEN + 1, pinned(256, 1, 0), Some("past the limit"));
     reply_with(MAX_BATCH_LEN, pinned(256, 1, 0), Some("cannot allocate"));
-    reply_with(1000, pinned(0, 1, 0), Some("a chunk length of zero"));
     reply_with(1000, pinned(256, 0, 0), Some("too few memory keys"));
     reply_with(1000, pinned(256, 1, u64::MAX - 10), Some("overflows"));
     reply_with(1000, Body::Inline(&[0; 10]), Some("the wrong number of bytes"));

@@ -116,6 +116,7 @@ fn ask() -> impl Strategy<Value = Ask> {
         (id(), pin(), number()).prop_map(|(id, pin, done)| Ask::ReleasePacks { id, pin, done }),
         barrier().prop_map(Ask::Barrier),
         phase().prop_map(Ask::Status),
+        any::<u32>().prop_map(|rank| Ask::Suspect(Rank(rank))),
         any::<bool>().prop_map(|is_reading| Ask::Bye { is_reading }),
     ]
 }
@@ -191,6 +192,7 @@ prop_compose! {
         local in option::of(name()),
         host in option::of(name()),
         fabric in option::of(("[a-z;_]{1,20}", any::<((u8, u8), bool)>(), vec(name(), 1..=4))),
+        socket in option::of((any::<[u8; 16]>(), vec(any::<(std::net::IpAddr, u16, u8, u8)>(), 0..=4))),
     ) -> Address {
         let fabric = fabric.map(|(provider, (version, loopback), rails)| {
             let rail = |name: Vec<u8>| RailAddress { device: format!("eth{}", name[0]), network: name[0].into(), name };
@@ -198,7 +200,13 @@ prop_compose! {
             FabricAddress { provider, version, loopback, rails }
         });
         let host_id = HostId { boot, name: !boot, network, user };
-        let contact = Contact { secret, host_id, local, host, fabric };
+        let socket = socket.map(|(id, places)| {
+            let place = |(ip, port, prefix, interface): (std::net::IpAddr, _, _, _)| {
+                crate::address::Place { address: (ip.to_canonical(), port).into(), prefix, interface }
+            };
+            crate::address::SocketAddress { id, places: places.into_iter().map(place).collect() }
+        });
+        let contact = Contact { secret, host_id, local, host, fabric, socket };
         assert!(Contact::decode(&contact.encode()).is_ok_and(|decoded| decoded == contact));
         contact.encode()
     }

@@ -28,6 +28,7 @@ class Counters:
     reads: int
     #: Bytes fetched through libfabric, from this host with no copy, and from this host by copying.
     fabric_bytes: int
+    socket_bytes: int
     shared_bytes: int
     copied_bytes: int
     served_bytes: int
@@ -42,7 +43,7 @@ class Counters:
     @property
     def fetched_bytes(self) -> int:
         """Bytes fetched by any path."""
-        return self.fabric_bytes + self.shared_bytes + self.copied_bytes
+        return self.fabric_bytes + self.socket_bytes + self.shared_bytes + self.copied_bytes
 
 
 @dataclass(frozen=True)

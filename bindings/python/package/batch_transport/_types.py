@@ -70,7 +70,8 @@ class Settings(TypedDict, total=False):
     backend: str | None
     provider: str | None
     interface: str | Sequence[str] | None
-    port: int | None
+    port: int | str | None
+    advertise: str | Sequence[str] | None
     chunk: int | str | None
     window: int | None
     timeout: float | str | None

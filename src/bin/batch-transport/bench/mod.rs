@@ -31,7 +31,7 @@ const PROBE_LEN: usize = 4 << 20;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  batch-transport bench --provider tcp --size 64,4KiB,64MiB
+  batch-transport bench --backend socket --size 64,4KiB,64MiB
   batch-transport bench --provider tcp --pattern incast --ranks 16 --json
   mpirun -n 2 --map-by node batch-transport bench --provider verbs --size 1GiB
 
@@ -135,7 +135,8 @@ pub fn run(options: &Options) -> Result {
 }
 
 fn run_rank(options: &Options, config: Config, bootstrap: Bootstrap<'_>) -> Result {
-    let named_provider = Some(config.provider.clone()).filter(|name| name != "auto");
+    let carrier = if config.backend == "socket" { &config.backend } else { &config.provider };
+    let carrier = Some(carrier.clone()).filter(|name| name != "auto");
     let mut team = Team::open(config, bootstrap)?;
     let mut generations = Generations::default();
 
@@ -154,10 +155,10 @@ fn run_rank(options: &Options, config: Config, bootstrap: Bootstrap<'_>) -> Resu
         if !team.reports() {
             continue;
         }
-        if let Some(name) = &named_provider {
-            report.require_provider(name)?;
+        if let Some(name) = &carrier {
+            report.require_carrier(name)?;
         }
-        let result = report.to_json(&plan, team.transport.info(), path.fabric);
+        let result = report.to_json(&plan, team.transport.info(), path);
         match (options.json, at) {
             (true, _) => terminal::print(result)?,
             (false, 0) => terminal::print(report::heading() + "\n" + &report::as_row(&result))?,
@@ -171,6 +172,7 @@ fn run_rank(options: &Options, config: Config, bootstrap: Bootstrap<'_>) -> Resu
 #[derive(Clone, Copy)]
 struct Path {
     fabric: bool,
+    socket: bool,
     same_host: bool,
     /// Whether a reader maps the owner's pages, which it could do once for many samples.
     mapped: bool,
@@ -189,10 +191,12 @@ fn probe(
     for owner in pattern.owners(team.rank, team.ranks) {
         team.transport.request(owner, generations::KEY).wait()?;
     }
-    let Carried { fabric, shared, copied } = Carried::so_far(&*team.transport).since(before);
-    let all = team.all_gather([fabric, shared + copied, shared])?;
-    let [fabric, same_host, mapped] = [0, 1, 2].map(|way| all.iter().any(|bytes| bytes[way] > 0));
-    Ok(Path { fabric, same_host, mapped })
+    let Carried { fabric, socket, shared, copied } =
+        Carried::so_far(&*team.transport).since(before);
+    let all = team.all_gather([fabric, socket, shared + copied, shared])?;
+    let [fabric, socket, same_host, mapped] =
+        [0, 1, 2, 3].map(|way| all.iter().any(|bytes| bytes[way] > 0));
+    Ok(Path { fabric, socket, same_host, mapped })
 }
 
 fn measure(

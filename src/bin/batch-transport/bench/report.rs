@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
+use super::Path;
 use super::plan::{Pattern, Plan};
 use super::team::Team;
 use crate::process;
@@ -27,6 +28,7 @@ pub struct Sample {
 #[derive(Clone, Copy, Default)]
 pub struct Carried {
     pub fabric: u64,
+    pub socket: u64,
     pub shared: u64,
     pub copied: u64,
 }
@@ -34,12 +36,18 @@ pub struct Carried {
 impl Carried {
     pub fn so_far(transport: &dyn Transport) -> Self {
         let total = transport.stats().total;
-        Self { fabric: total.fabric_bytes, shared: total.shared_bytes, copied: total.copied_bytes }
+        Self {
+            fabric: total.fabric_bytes,
+            socket: total.socket_bytes,
+            shared: total.shared_bytes,
+            copied: total.copied_bytes,
+        }
     }
 
     pub fn since(self, before: Self) -> Self {
         Self {
             fabric: self.fabric - before.fabric,
+            socket: self.socket - before.socket,
             shared: self.shared - before.shared,
             copied: self.copied - before.copied,
         }
@@ -47,6 +55,7 @@ impl Carried {
 
     pub fn add(&mut self, more: Self) {
         self.fabric += more.fabric;
+        self.socket += more.socket;
         self.shared += more.shared;
         self.copied += more.copied;
     }
@@ -71,21 +80,22 @@ pub struct Report {
 
 impl Report {
     pub fn gather(team: &mut Team, mut measured: Measured) -> Result<Self> {
-        let Carried { fabric, shared, copied } = std::mem::take(&mut measured.carried);
-        let mine = [std::mem::take(&mut measured.fetched), fabric, shared, copied];
+        let Carried { fabric, socket, shared, copied } = std::mem::take(&mut measured.carried);
+        let mine = [std::mem::take(&mut measured.fetched), fabric, socket, shared, copied];
         let peak_memory = team.max(process::peak_memory()?)?;
-        for [fetched, fabric, shared, copied] in team.all_gather(mine)? {
+        for [fetched, fabric, socket, shared, copied] in team.all_gather(mine)? {
             measured.fetched += fetched;
-            measured.carried.add(Carried { fabric, shared, copied });
+            measured.carried.add(Carried { fabric, socket, shared, copied });
         }
         Ok(Self { measured, peak_memory })
     }
 
-    pub fn require_provider(&self, name: &str) -> Result {
+    /// `name` is a provider's, or `socket`.
+    pub fn require_carrier(&self, name: &str) -> Result {
         let Measured { fetched, carried, .. } = self.measured;
-        if carried.fabric < fetched || carried.shared + carried.copied > 0 {
-            let fabric = carried.fabric;
-            return Err(format!("{name} carried only {fabric} of the {fetched} bytes").into());
+        let bytes = if name == "socket" { carried.socket } else { carried.fabric };
+        if bytes < fetched || carried.shared + carried.copied > 0 {
+            return Err(format!("{name} carried only {bytes} of the {fetched} bytes").into());
         }
         Ok(())
     }
@@ -96,10 +106,14 @@ impl Report {
         values.get(values.len() * percent / 100).copied()
     }
 
-    pub fn to_json(&self, plan: &Plan, info: &Info, over_fabric: bool) -> Value {
+    pub fn to_json(&self, plan: &Plan, info: &Info, path: Path) -> Value {
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
         let median = self.percentile(50, |sample| Some(micros(sample.slowest)));
-        let provider = info.provider.as_deref().filter(|_| over_fabric);
+        let (path, provider) = match path {
+            Path { fabric: true, .. } => ("fabric", info.provider.as_deref()),
+            Path { socket: true, .. } => ("socket", Some("socket")),
+            _ => ("same-host", None),
+        };
         let Measured { carried, work, .. } = self.measured;
         json!({
             "size": plan.size,
@@ -108,7 +122,7 @@ impl Report {
             "ranks": plan.ranks,
             "pattern": plan.pattern.to_possible_value().as_ref().map(|value| value.get_name()),
             "provider": provider.unwrap_or("host"),
-            "path": if over_fabric { "fabric" } else { "same-host" },
+            "path": path,
             "libfabric": info.libfabric,
             "median_us": median,
             "p99_us": self.percentile(99, |sample| Some(micros(sample.slowest))),
@@ -124,6 +138,7 @@ impl Report {
             "blocked_share": work.and(self.percentile(50, |sample| Some(sample.blocked_share))),
             "peak_rss_bytes": self.peak_memory,
             "fabric_bytes": carried.fabric,
+            "socket_bytes": carried.socket,
             "shared_bytes": carried.shared,
             "copied_bytes": carried.copied,
             "congestion_control": provider.and_then(congestion_control),
@@ -133,7 +148,7 @@ impl Report {
 
 /// The algorithm that new connections get, if `provider` runs over TCP.
 fn congestion_control(provider: &str) -> Option<String> {
-    provider.split(';').next().filter(|core| ["tcp", "net"].contains(core))?;
+    provider.split(';').next().filter(|core| ["tcp", "net", "socket"].contains(core))?;
     let name = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control").ok()?;
     Some(name.trim().into())
 }
@@ -151,6 +166,7 @@ pub fn as_row(result: &Value) -> String {
         (Some("fabric"), Some(provider), Some(version)) => {
             format!("{provider} (libfabric {version})")
         }
+        (Some("socket"), ..) => "socket".into(),
         _ => "same host".into(),
     };
     let notes = [
@@ -181,9 +197,9 @@ mod tests {
     #[test]
     fn a_named_provider_must_have_carried_every_byte() {
         let passes = |fabric, copied| {
-            let carried = Carried { fabric, shared: 0, copied };
+            let carried = Carried { fabric, socket: 100, shared: 0, copied };
             let measured = Measured { fetched: 100, carried, ..Measured::default() };
-            Report { measured, peak_memory: 0 }.require_provider("tcp").is_ok()
+            Report { measured, peak_memory: 0 }.require_carrier("tcp").is_ok()
         };
         assert_eq!([passes(100, 0), passes(99, 0), passes(100, 1)], [true, false, false]);
     }

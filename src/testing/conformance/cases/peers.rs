@@ -186,9 +186,9 @@ pub fn every_rail_carries_bytes(job: &mut Job) {
     let idle_rails = || {
         job.check(&job.get(job.ask("batch")).unwrap(), 1, 0..4 * MIB);
         let now = job.stats();
-        let uses_fabric = now.total.fabric_bytes > before.total.fabric_bytes;
+        let carried = |stats: &crate::Stats| stats.total.fabric_bytes + stats.total.socket_bytes;
         let idle = now.rails.iter().zip(&before.rails).filter(|(now, then)| now == then).count();
-        if uses_fabric { idle } else { unpaired }
+        if carried(&now) > carried(&before) { idle } else { unpaired }
     };
     eventually("the number of idle rails", idle_rails, unpaired);
 }

@@ -13,11 +13,10 @@ use crate::memory::{Batch, Region, Registrar, Remote, WeakBatch};
 pub(super) struct Regions(Arc<Mutex<FxHashMap<u64, WeakBatch>>>);
 
 impl Regions {
-    /// The `len` bytes at `source`, if they are registered.
+    /// The whole batch that has `len` bytes at `source`, if it is registered.
     pub fn find(&self, source: Remote, len: u64) -> Option<Batch> {
         let batch = lock(&self.0).get(&source.key)?.upgrade()?;
-        let end = source.address.checked_add(len).filter(|&end| end <= batch.len() as u64)?;
-        Some(batch.slice(source.address as usize..end as usize))
+        (source.address.checked_add(len)? <= batch.len() as u64).then_some(batch)
     }
 }
 

@@ -1,0 +1,339 @@
+//! Networks as people have them: slow, lossy, behind NAT and firewalls, and with misleading addresses.
+//!
+//! Hosts are network namespaces on a bridge. It needs root, `unshare`, `nsenter`, `ip`, `tc` and `nft`.
+
+mod support;
+
+use batch_transport::testing::pattern;
+use batch_transport::{Bootstrap, ErrorKind, Rank, Request};
+use support::*;
+
+on_paths!(
+    [fabric Fabric, socket Socket]
+    readers_that_share_a_slow_link_all_finish,
+    two_ranks_swap_over_a_slow_link_without_starting_over,
+    short_batches_on_a_slow_link_are_sent_once,
+);
+on_paths!(
+    [socket Socket]
+    a_lost_node_cuts_off_no_healthy_peer,
+    a_connection_that_a_firewall_forgets_is_replaced,
+    a_reader_behind_nat_fetches,
+    an_owner_behind_nat_is_reached_where_it_advertises,
+    no_mix_of_sizes_starves_a_fetch,
+    a_cancelled_fetch_stops_using_the_link,
+    one_fetch_uses_several_flows,
+);
+
+fn sh(host: &Process, script: &str) -> String {
+    let mut command = std::process::Command::new("nsenter");
+    let output = command
+        .args(["--target", &host.id().to_string(), "--net", "sh", "-ec", script])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn switch() -> Process {
+    let switch = new_host();
+    sh(&switch, "ip link add br0 type bridge; ip link set br0 up");
+    switch
+}
+
+/// Gives `host` an interface on `switch`, with `addresses`.
+fn plug(host: &Process, name: &str, switch: &Process, addresses: &str) {
+    let (id, port) = (host.id(), format!("{name}-{}", host.id()));
+    sh(
+        switch,
+        &format!(
+            "ip link add {port} type veth peer name {name} netns {id}; ip link set {port} master br0 up"
+        ),
+    );
+    for address in addresses.split(' ') {
+        let at_once = if address.contains(':') { "nodad" } else { "" };
+        sh(host, &format!("ip address add {address} dev {name} {at_once}"));
+    }
+    sh(host, &format!("ip link set {name} up"));
+    assert!(eventually(|| sh(host, &format!("ip link show {name}")).contains("state UP")));
+}
+
+/// A switch, and hosts on it from 10.77.0.1 up.
+fn lan<const N: usize>() -> (Process, [Process; N]) {
+    let (switch, hosts) = (switch(), std::array::from_fn(|_| new_host()));
+    for (host, number) in hosts.iter().zip(1..) {
+        plug(host, "eth0", &switch, &format!("10.77.0.{number}/24"));
+    }
+    (switch, hosts)
+}
+
+/// Limits what `host` sends.
+fn limit(host: &Process, rate: &str) {
+    sh(
+        host,
+        &format!(
+            "ip link set eth0 gso_max_size 1500; tc qdisc add dev eth0 root tbf rate {rate} burst 32kb latency 100ms"
+        ),
+    );
+}
+
+fn filter(host: &Process, rule: &str) {
+    sh(
+        host,
+        &format!(
+            "nft 'add table inet t; add chain inet t c {{ type filter hook input priority 0; }}; add rule inet t c {rule}'"
+        ),
+    );
+}
+
+fn sent(host: &Process) -> u64 {
+    let table = host.proc("net/dev");
+    table.split_once("eth0:").unwrap().1.split_whitespace().nth(8).unwrap().parse().unwrap()
+}
+
+/// The local and remote ports of a host's connections.
+fn connections(host: &Process) -> Vec<[String; 2]> {
+    let ports = |line: &str| {
+        let mut ports =
+            line.split_whitespace().filter_map(|word| Some(word.rsplit_once(':')?.1.into()));
+        [(); 2].map(|()| ports.next().unwrap())
+    };
+    sh(host, "ss -tnH state established").lines().map(ports).collect()
+}
+
+/// Opens the hosts as a job on `eth0`.
+fn on_eth0<const N: usize>(mut hosts: [Process; N], path: Path, settings: &str) -> [Process; N] {
+    Process::open_job(&mut hosts, &path.settings(&format!("interface=eth0 {settings}")));
+    hosts
+}
+
+fn readers_that_share_a_slow_link_all_finish(path: Path) {
+    const LEN: u64 = 600 * KIB;
+    let (_switch, hosts) = lan::<7>();
+    limit(&hosts[0], "3mbit");
+    // A whole read of the usual length would take each reader twice the timeout.
+    let [owner, readers @ ..] = on_eth0(hosts, path, "timeout=4 lease=4");
+    owner.put(1, LEN, 10);
+    readers.iter().for_each(|reader| reader.meet(&owner));
+    readers.iter().for_each(|reader| reader.start_fetch(&owner, 1));
+    readers.iter().for_each(|reader| reader.finish_fetch(LEN, 10));
+}
+
+fn two_ranks_swap_over_a_slow_link_without_starting_over(path: Path) {
+    const LEN: u64 = 3 * MIB;
+    let (_switch, hosts) = lan::<2>();
+    hosts.iter().for_each(|host| limit(host, "4mbit"));
+    let ranks = on_eth0(hosts, path, "timeout=8 lease=2500ms");
+    ranks.iter().for_each(|rank| rank.put(1, LEN, 10));
+    ranks.iter().zip(ranks.iter().rev()).for_each(|(rank, other)| rank.start_fetch(other, 1));
+    ranks.iter().for_each(|rank| rank.finish_fetch(LEN, 10));
+    assert_eq!(ranks.each_ref().map(|rank| rank.stats(|it| it.total.served_bytes)), [LEN; 2]);
+}
+
+fn short_batches_on_a_slow_link_are_sent_once(path: Path) {
+    const LEN: u64 = 60_000;
+    let (_switch, hosts) = lan::<2>();
+    limit(&hosts[0], "2mbit");
+    let [owner, reader] = on_eth0(hosts, path, "");
+    owner.put(1, LEN, 10);
+    reader.run(|reader| {
+        for fetch in reader.request_many(0, [1; 20]) {
+            reader.check(&fetch.wait().unwrap(), LEN, 10);
+        }
+    });
+    assert_eq!(owner.stats(|stats| stats.total.served_bytes), 20 * LEN);
+}
+
+fn no_mix_of_sizes_starves_a_fetch(path: Path) {
+    let (_switch, hosts) = lan::<2>();
+    limit(&hosts[0], "16mbit");
+    let [owner, reader] = on_eth0(hosts, path, "timeout=3 lease=2");
+    [(1, 60_000), (2, 64 * MIB), (3, 300_000)]
+        .into_iter()
+        .for_each(|(key, len)| owner.put(key, len, key));
+    reader.run(|reader| {
+        // Many leases' worth of short batches and of one long one, and then one that is neither.
+        let (short, long) = (reader.request_many(0, [1; 200]), reader.request(0, 2));
+        reader.expect(0, 3, 300_000, 3);
+        assert!(!short[199].is_ready() && !long.is_ready());
+        short.into_iter().for_each(|fetch| reader.check(&fetch.wait().unwrap(), 60_000, 1));
+        assert!(!long.is_ready());
+    });
+    assert_eq!(owner.stats(|stats| stats.total.served_bytes), 200 * 60_000 + 64 * MIB + 300_000);
+}
+
+fn a_cancelled_fetch_stops_using_the_link(path: Path) {
+    let (_switch, hosts) = lan::<2>();
+    limit(&hosts[0], "8mbit");
+    let [owner, reader] = on_eth0(hosts, path, "chunk=1GiB");
+    owner.put(1, BIG, 10);
+    reader.start_fetch(&owner, 1);
+    assert!(eventually(|| sent(&owner) > 200 * KIB));
+    reader.run(|reader| reader.fetches.clear());
+    owner.until_clean();
+    assert!(eventually(|| connections(&owner).len() == 1));
+    assert!(sent(&owner) < BIG / 4);
+}
+
+fn a_lost_node_cuts_off_no_healthy_peer(path: Path) {
+    const RANKS: u32 = 80;
+    let (_switch, [reader, healthy, node]) = lan();
+    limit(&node, "100mbit");
+    let [reader, healthy] = on_eth0([reader, healthy], path, "timeout=3");
+    let addresses = node.run_with(path.settings("interface=eth0"), |node, settings| {
+        let open = |rank| {
+            node.open(&settings, Bootstrap::manual(rank)).unwrap();
+            node.put(1, 60_000, 10);
+            node.keep(std::sync::Arc::clone(node));
+            node.address().to_string()
+        };
+        Vec::from_iter((2..2 + RANKS).map(open)).join(" ")
+    });
+    reader.run_with(addresses, |reader, addresses| {
+        for (rank, address) in (2..).zip(addresses.split(' ')) {
+            reader.connect(Rank(rank), &address.parse().unwrap()).unwrap();
+            reader.expect(rank, 1, 60_000, 10);
+        }
+        reader.fetches =
+            (2..2 + RANKS).flat_map(|rank| reader.request_many(rank, [1; 50])).collect();
+    });
+    assert!(eventually(|| sent(&node) > 16 * MIB));
+    sh(&node, "ip link set eth0 down");
+    node.kill();
+    healthy.put(1, MIB, 11);
+    reader.expect(&healthy, 1, MIB, 11);
+    reader.run(|reader| {
+        let errors =
+            Vec::from_iter(reader.fetches.drain(..).filter_map(|fetch| fetch.wait().err()));
+        assert!(!errors.is_empty() && errors.iter().all(|it| it.kind() == ErrorKind::Timeout));
+    });
+    reader.expect(&healthy, 1, MIB, 11);
+}
+
+fn a_connection_that_a_firewall_forgets_is_replaced(path: Path) {
+    let (_switch, hosts) = lan::<2>();
+    limit(&hosts[0], "100mbit");
+    let [owner, reader] = on_eth0(hosts, path, "timeout=4 lease=4");
+    let forget_all = || {
+        for [here, there] in connections(&owner) {
+            filter(&owner, &format!("tcp sport {there} tcp dport {here} drop"));
+            filter(&reader, &format!("tcp sport {here} tcp dport {there} drop"));
+        }
+    };
+    owner.put(1, MIB, 10);
+    owner.put(2, BIG, 11);
+    reader.expect(&owner, 1, MIB, 10);
+    forget_all();
+    reader.expect(&owner, 1, MIB, 10);
+
+    let before = sent(&owner);
+    reader.start_fetch(&owner, 2);
+    assert!(eventually(|| sent(&owner) > before + MIB));
+    forget_all();
+    reader.finish_fetch(BIG, 11);
+}
+
+/// A host at 10.1.0.2, and one at 172.17.0.2 behind 10.1.0.1, which forwards its port 8000 to the
+/// second's 7000. The switches come last.
+fn across_nat() -> [Process; 4] {
+    let (outside, gateway, public, private) = (switch(), switch(), new_host(), new_host());
+    plug(&public, "eth0", &outside, "10.1.0.2/24");
+    plug(&gateway, "up0", &outside, "10.1.0.1/24");
+    plug(&private, "eth0", &gateway, "172.17.0.2/16");
+    sh(
+        &gateway,
+        "ip address add 172.17.0.1/16 dev br0; echo 1 >/proc/sys/net/ipv4/ip_forward
+        nft 'add table ip t; add chain ip t out { type nat hook postrouting priority 100; }
+             add chain ip t in { type nat hook prerouting priority -100; }
+             add rule ip t out oif up0 masquerade
+             add rule ip t in iif up0 tcp dport 8000 dnat to 172.17.0.2:7000'",
+    );
+    sh(&private, "ip route add default via 172.17.0.1");
+    [public, private, outside, gateway]
+}
+
+fn a_reader_behind_nat_fetches(path: Path) {
+    let [owner, reader, _switches @ ..] = across_nat();
+    let owner = owner.opened(0, None, &path.settings("interface=eth0"));
+    let reader = reader.opened(1, None, &path.settings(""));
+    owner.put(1, 4 * MIB, 10);
+    reader.connect(&owner);
+    reader.expect(&owner, 1, 4 * MIB, 10);
+}
+
+fn an_owner_behind_nat_is_reached_where_it_advertises(path: Path) {
+    let [reader, owner, _outside, gateway] = across_nat();
+    let owner = owner.opened(0, None, &path.settings("port=7000 advertise=10.1.0.1:8000"));
+    let reader = reader.opened(1, None, &path.settings(""));
+    owner.put(1, 4 * MIB, 10);
+    reader.connect(&owner);
+    // Until the port is forwarded it is closed, which must not be the end of that owner.
+    sh(&gateway, "nft 'insert rule ip t in tcp dport 8000 accept'");
+    reader.run(|reader| {
+        assert_error(&reader.request(0, 1).wait().unwrap_err(), &[ErrorKind::PeerLost], 0, 1)
+    });
+    sh(&gateway, "nft 'insert rule ip t in iif up0 tcp dport 8000 dnat to 172.17.0.2:7000'");
+    reader.meet(&owner);
+    reader.expect(&owner, 1, 4 * MIB, 10);
+}
+
+fn one_fetch_uses_several_flows(path: Path) {
+    const LEN: u64 = 128 * MIB;
+    let (_switch, hosts) = lan::<2>();
+    limit(&hosts[0], "1gbit");
+    let [owner, reader] = on_eth0(hosts, path, "");
+    owner.put(1, LEN, 10);
+    reader.expect(&owner, 1, LEN, 10);
+    let flows = sh(&reader, "ss -tinH state established");
+    let received = flows.split_whitespace().filter_map(|word| word.strip_prefix("bytes_received:"));
+    assert!(
+        received.filter(|bytes| bytes.parse::<u64>().unwrap() > LEN / 32).count() >= 4,
+        "{flows}"
+    );
+    assert!(eventually(|| connections(&owner).len() == 2), "the extra ones stay");
+}
+
+/// Has each host of a job with no settings fetch from the next.
+fn ring_by_default(hosts: &[Process]) {
+    fn fetch_from_next(host: &mut Local, (folder, rank, ranks): (String, u32, u32)) {
+        host.open("timeout=8", Bootstrap::directory(folder, rank, ranks).job("test")).unwrap();
+        host.put_allocated(1, 4 * MIB, 10);
+        let batch = host.fetch(Request::new((rank + 1) % ranks, 1).min_version(0)).wait().unwrap();
+        pattern::verify(&batch, 10, 0).unwrap();
+        assert_eq!(host.stats().total.socket_bytes, 4 * MIB);
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric"));
+        host.shutdown().unwrap();
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let place = |rank| (folder.path().display().to_string(), rank, hosts.len() as u32);
+    let running =
+        hosts.iter().zip(0..).map(|(host, rank)| host.spawn(place(rank), fetch_from_next));
+    Vec::from_iter(running).into_iter().for_each(Running::finish);
+}
+
+#[test]
+fn auto_joins_a_dual_stack_host_to_hosts_of_either_family() {
+    let (switch, hosts) = (switch(), [(); 4].map(|()| new_host()));
+    let addresses =
+        ["10.77.0.1/24 fd00::1/64", "fd00::2/64", "10.77.0.3/24 fd00::3/64", "10.77.0.4/24"];
+    hosts
+        .iter()
+        .zip(addresses)
+        .for_each(|(host, addresses)| plug(host, "eth0", &switch, addresses));
+    ring_by_default(&hosts);
+}
+
+#[test]
+fn auto_goes_by_what_answers_where_the_shared_subnets_lead_nowhere() {
+    let (switches, hosts) = ([(); 3].map(|()| switch()), [(); 2].map(|()| new_host()));
+    for ((host, own), number) in hosts.iter().zip(&switches[1..]).zip(1..) {
+        // The way is routed. One shared subnet is silent, one refuses, and one address is on both.
+        plug(host, "wan", &switches[0], &format!("10.{number}.0.1/24"));
+        plug(host, "dead", own, &format!("10.8.0.{number}/24"));
+        plug(host, "shut", &switches[0], &format!("10.9.0.{number}/24"));
+        plug(host, "dock", own, "172.17.0.1/16");
+        sh(host, "ip route add default dev wan");
+        filter(host, "ip daddr 10.9.0.0/24 tcp flags syn reject with tcp reset");
+    }
+    ring_by_default(&hosts);
+}
