@@ -1,4 +1,4 @@
-//! Moves large serialized batches between the ranks of a parallel program, over libfabric.
+//! Moves large serialized batches between the ranks of a parallel program, over RDMA or sockets.
 //!
 //! An owner publishes batches under keys. Any rank asks for one and gets a future, and the bytes
 //! move while both sides compute.

@@ -349,11 +349,11 @@ fn two_hosts(wire: [&str; 2], dead: [&str; 2]) -> [Process; 2] {
     hosts
 }
 
-/// Each host's answer to a ring under the automatic backend.
+/// Each host's answer to a ring.
 fn ring_across(hosts: &[Process; 2], settings: &str) -> [String; 2] {
     let directory = tempdir().unwrap();
     let start = |at: u32| {
-        let place = (name(&directory), at, format!("backend=auto provider=auto {settings}"));
+        let place = (name(&directory), at, format!("provider=auto {settings}"));
         hosts[at as usize].spawn(place, |host, (directory, rank, settings)| {
             job(host, &settings, Bootstrap::directory(directory, rank, 2))
         })
@@ -363,7 +363,11 @@ fn ring_across(hosts: &[Process; 2], settings: &str) -> [String; 2] {
 
 #[track_caller]
 fn assert_ring_uses_the_wire(hosts: &[Process; 2], settings: &str) {
-    assert_eq!(ring_across(hosts, settings), reports());
+    let path = if settings.contains("backend=auto") { "socket" } else { "fabric" };
+    assert_eq!(
+        ring_across(hosts, settings),
+        reports().map(|it: String| it.replace("fabric", path))
+    );
     for host in hosts {
         host.run(|host| {
             let rails = host.stats().rails;
@@ -379,10 +383,11 @@ fn hosts_find_the_interface_that_joins_them_past_a_dead_end() {
     // The dead end has the lower subnet, so it is the first rail.
     let hosts = two_hosts(["10.2.0.1/24", "10.2.0.2/24"], ["10.1.0.1/24", "10.1.0.2/24"]);
     assert_ring_uses_the_wire(&hosts, "");
+    assert_ring_uses_the_wire(&hosts, "backend=auto");
 }
 
 #[test]
-fn routed_hosts_need_a_default_route_or_the_setting() {
+fn on_libfabric_routed_hosts_need_a_default_route_or_the_setting() {
     let hosts = two_hosts(["10.2.0.1/24", "10.3.0.1/24"], ["10.4.0.1/24", "10.5.0.1/24"]);
     hosts.iter().for_each(|host| _ = on(host, "ip route add 10.2.0.0/15 dev wire"));
     for answer in ring_across(&hosts, "") {
@@ -391,6 +396,24 @@ fn routed_hosts_need_a_default_route_or_the_setting() {
     assert_ring_uses_the_wire(&hosts, "interface=wire");
     hosts.iter().for_each(|host| _ = on(host, "ip route add default dev wire"));
     assert_ring_uses_the_wire(&hosts, "interface=,");
+}
+
+#[test]
+fn an_automatic_rank_meets_one_that_names_its_network() {
+    for (named, path) in [("provider=tcp", "fabric"), ("backend=socket provider=auto", "socket")] {
+        let (directory, ranks) = (tempdir().unwrap(), processes::<2>());
+        let start = |(at, settings): (u32, &str)| {
+            ranks[at as usize].spawn(
+                (name(&directory), at, settings.to_owned()),
+                |it, (directory, rank, settings)| {
+                    job(it, &settings, Bootstrap::directory(directory, rank, 2))
+                },
+            )
+        };
+        let answers =
+            [(0, named), (1, "backend=auto provider=auto")].map(start).map(Running::finish);
+        assert_eq!(answers, reports().map(|it: String| it.replace("fabric", path)));
+    }
 }
 
 /// Opens both, and has the owner publish 1 MiB that can be shared.
@@ -420,11 +443,11 @@ fn containers_that_share_a_network_but_no_process_ids_share_pages() {
 }
 
 #[test]
-fn another_user_goes_through_the_fabric() {
+fn another_user_goes_over_sockets() {
     let ranks = processes();
     ranks[1].run(become_nobody);
     let [_owner, reader] = pair(ranks, "backend=auto");
-    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("fabric {MIB}"));
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("socket {MIB}"));
 }
 
 #[test]

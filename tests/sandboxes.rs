@@ -86,12 +86,12 @@ fn ring<const N: usize>(ranks: &[Process; N]) -> [String; N] {
 }
 
 const SHARED: &str = "shared 1048576";
-const FABRIC: &str = "fabric 1048576";
+const SOCKET: &str = "socket 1048576";
 
 #[test]
 fn ranks_that_only_seem_to_be_one_user_take_the_network_and_the_rest_share_pages() {
     let ranks = [Launch::new().start(), rootless(4322), rootless(4322)];
-    assert_eq!(ring(&ranks), [FABRIC, SHARED, FABRIC]);
+    assert_eq!(ring(&ranks), [SOCKET, SHARED, SOCKET]);
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn a_rootless_container_that_connects_by_hand_takes_the_network_or_is_told_why_n
     owner.put_allocated(1, MIB, 1);
     let reader = rootless(4322).opened(1, None, "");
     reader.connect(&owner);
-    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), FABRIC);
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), SOCKET);
 
     let host_only = rootless(4322).opened(1, None, "backend=host");
     assert_has(&host_only.refusal_of(0, owner.address()), "run as different users");
@@ -109,7 +109,7 @@ fn a_rootless_container_that_connects_by_hand_takes_the_network_or_is_told_why_n
 #[test]
 fn a_rank_with_no_unix_sockets_takes_the_network_and_says_why() {
     let ranks = [without(libc::AF_UNIX), Launch::new().start(), Launch::new().start()];
-    assert_eq!(ring(&ranks), [FABRIC, SHARED, FABRIC]);
+    assert_eq!(ring(&ranks), [SOCKET, SHARED, SOCKET]);
     assert_has(&ranks[0].run(|rank| rank.info().reason.clone()), "cannot listen on a Unix socket");
 }
 
@@ -118,7 +118,7 @@ fn ranks_that_cannot_list_their_interfaces_work_on_one_host() {
     assert_eq!(ring(&[libc::AF_NETLINK; 2].map(without)), [SHARED; 2]);
     let ranks = [libc::AF_NETLINK; 2].map(without);
     ranks[0].run_with(libc::AF_UNIX as u32, forbid_sockets);
-    assert_eq!(ring(&ranks), [FABRIC; 2]);
+    assert_eq!(ring(&ranks), [SOCKET; 2]);
 }
 
 #[test]
@@ -135,12 +135,12 @@ fn ranks_that_see_little_or_none_of_proc_share_pages() {
 }
 
 #[test]
-fn a_rank_with_neither_unix_sockets_nor_libfabric_names_both() {
-    let rank = Launch::new().env("BATCH_TRANSPORT_LIBFABRIC", "/nowhere/lib.so").start();
+fn a_rank_with_neither_unix_sockets_nor_tcp_names_both() {
+    let rank = without(libc::AF_INET);
     rank.run_with(libc::AF_UNIX as u32, forbid_sockets);
     rank.run(|rank| {
         let error = rank.open("", Bootstrap::manual(0)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
-        ["/nowhere/lib.so", "Unix socket"].iter().for_each(|it| assert_has(error.message(), it));
+        ["127.0.0.1", "Unix socket"].iter().for_each(|it| assert_has(error.message(), it));
     });
 }

@@ -19,15 +19,23 @@ fn every_seed_keeps_the_promises() {
             (0..number("BT_TEST_SEEDS").unwrap_or(DEFAULT_SEEDS)).map(Simulation::new).collect()
         }
     };
-    let (mut reports, mut violations) = (Vec::new(), Vec::new());
-    for run in &runs {
+    let (mut reports, mut violations) = (Vec::<Report>::new(), Vec::new());
+    // About one seed in a thousand reads freed memory, so a full run goes on until one has.
+    let count = runs.len() as u64;
+    let further = (count..if count < DEFAULT_SEEDS { 0 } else { 10 * count }).map(Simulation::new);
+    for (run, is_further) in
+        runs.into_iter().map(|it| (it, false)).chain(further.map(|it| (it, true)))
+    {
+        if is_further && reports.iter().any(|it| it.poisoned_reads > 0) {
+            break;
+        }
         match run.run() {
             Ok(report) => reports.push(report),
             Err(violation) => violations.push(violation.to_string()),
         }
     }
     let shown = violations[..violations.len().min(MOST_SHOWN)].join("\n");
-    assert!(violations.is_empty(), "{} of {} seeds failed:\n{shown}", violations.len(), runs.len());
+    assert!(violations.is_empty(), "{} of {count} seeds failed:\n{shown}", violations.len());
 
     type Count = fn(&Report) -> u64;
     let counts: [(_, Count); 6] = [
@@ -38,10 +46,10 @@ fn every_seed_keeps_the_promises() {
         ("errors", |it| it.errors),
         ("poisoned reads", |it| it.poisoned_reads),
     ];
-    for (what, count) in counts {
-        let sum: u64 = reports.iter().map(count).sum();
+    for (what, of) in counts {
+        let sum: u64 = reports.iter().map(of).sum();
         println!("{sum} {what}");
-        assert!(sum > 0 || runs.len() < DEFAULT_SEEDS as usize, "the seeds lead to no {what}");
+        assert!(sum > 0 || count < DEFAULT_SEEDS, "the seeds lead to no {what}");
     }
 }
 

@@ -7,19 +7,18 @@ from statistics import median
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from .programs import Bench, Program
+from .programs import Bench, Program, Under
 from .report import Results
-from .targets import BEST_MPI, MADNESS_MPI, MEDIUM, SIZES, SMALL, UCX_MPI, Metric, floors, size_name
+from .targets import BEST_MPI, MADNESS_MPI, MEDIUM, SIZES, SMALL, SOCKET, SOCKET_FLOORS, Metric, size_name
 
 # Colour-blind safe, and told apart in grey by their dashes and markers. Of a line's programs, the
 # best at each size is drawn.
 LINES: list[tuple[str, tuple[Program, ...], str, str]] = [
-    ("batch-transport, libfabric 2.6", (Bench("tcp", "2.6"),), "#0072b2", "o-"),
-    ("batch-transport, libfabric 1.17", (Bench("tcp", "1.17"),), "#56b4e9", "o--"),
-    ("Floor: raw libfabric 2.6", floors("2.6"), "#555555", ".:"),
+    ("batch-transport, sockets", (SOCKET,), "#0072b2", "o-"),
+    ("batch-transport, libfabric's tcp", (Bench("tcp", "2.6"),), "#56b4e9", "o--"),
+    ("Floor: one bare connection", SOCKET_FLOORS, "#555555", ".:"),
     ("Best MPI", (BEST_MPI,), "#e69f00", "s-"),
     ("MADNESS-style MPI", (MADNESS_MPI,), "#d55e00", "^-"),
-    ("Best MPI over UCX", (UCX_MPI,), "#009e73", "d-"),
 ]
 
 
@@ -30,7 +29,7 @@ def draw(results: Results, field: str, sizes: list[int], label: str, path: Path)
     for name, programs, colour, style in LINES:
         points = {}
         for size in sizes:
-            values = [results.values(Metric(program, size, field)) for program in programs]
+            values = [results.values(Metric(Under("cubic", program), size, field)) for program in programs]
             if all(values):
                 points[size] = best(map(median, values))
         if points:
@@ -45,7 +44,7 @@ def draw(results: Results, field: str, sizes: list[int], label: str, path: Path)
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
-    axes.set_title(f"One fetch over loopback tcp, under {results.about['congestion control']}")
+    axes.set_title("One fetch over loopback TCP, under cubic")
     axes.set(xlabel="Batch size", ylabel=label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

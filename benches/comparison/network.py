@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,17 @@ CONGESTION = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 @dataclass(frozen=True)
 class Namespace:
     holder: int
+    congestion: str
 
     def wrap(self, command: Command) -> Command:
         return ["nsenter", f"--net=/proc/{self.holder}/ns/net", *command]
 
     def run(self, command: str) -> str:
         return run(self.wrap([*command.split()]))
+
+    def route(self, route: str) -> None:
+        """A namespace may not make cubic its default unless the host allows it, but a route may."""
+        self.run(f"ip route replace {route} congctl {self.congestion}")
 
     def listens_on(self, port: int) -> bool:
         return bool(self.run(f"ss -Hltn sport = :{port}"))
@@ -35,9 +41,9 @@ def namespace(congestion: str) -> Iterator[Namespace]:
     with started(["unshare", "--net", "tail", f"--pid={os.getpid()}", "-f", "/dev/null"]) as holder:
         # Until the holder is `tail`, it may still be in our own namespace.
         wait_until(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "tail\n", holder)
-        space = Namespace(holder.pid)
+        space = Namespace(holder.pid, congestion)
         space.run("ip link set lo up")
-        run(space.wrap(["sh", "-c", f'echo "$1" > {CONGESTION}', "-", congestion]))
+        space.route("local 127.0.0.1 dev lo table local")
         yield space
 
 
@@ -57,6 +63,7 @@ class Hosts:
             for link, name in enumerate(self.interfaces):
                 host.run(f"ip address add {self.address(host, link)}/24 dev {name}")
                 host.run(f"ip link set {name} up")
+                host.route(f"10.77.{link}.0/24 dev {name}")
 
 
 @contextlib.contextmanager
@@ -68,6 +75,31 @@ def shaped_rails(count: int, congestion: str) -> Iterator[Hosts]:
             owner.run(f"ip link add name {name} type veth peer name {name} netns {reader.holder}")
             for host in (owner, reader):
                 host.run(f"tc qdisc add dev {name} root tbf rate 4gbit burst 1mb latency 20ms")
+        hosts.bring_up()
+        yield hosts
+
+
+@contextlib.contextmanager
+def link_limited_per_flow(congestion: str) -> Iterator[Hosts]:
+    """A link on which the owner sends 1 Gbit/s to each of the reader's ports, as a cloud would.
+
+    Ports are told apart by eight of their bits, so two flows may share a limit.
+    """
+    with namespace(congestion) as owner, namespace(congestion) as reader:
+        owner.run(f"ip link add name flows type veth peer name flows netns {reader.holder}")
+        lines = ["qdisc add dev flows root handle 1: htb"]
+        for number in range(256):
+            flow = f"1:{number + 1:x}"
+            lines += [
+                f"class add dev flows classid {flow} htb rate 1gbit burst 256kb cburst 256kb"
+                " quantum 65536",
+                f"filter add dev flows parent 1: protocol ip prio 1 u32"
+                f" match ip dport {number << 1} 0x1fe flowid {flow}",
+            ]
+        with tempfile.NamedTemporaryFile("w") as script:
+            print(*lines, sep="\n", file=script, flush=True)
+            owner.run(f"tc -batch {script.name}")
+        hosts = Hosts(owner, reader, ["flows"])
         hosts.bring_up()
         yield hosts
 

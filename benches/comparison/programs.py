@@ -44,8 +44,11 @@ def check_version(results: list[Record], version: str) -> list[Record]:
 
 
 def our_program(setting: Setting, name: str, provider: str, version: str) -> Command:
-    library = f"BATCH_TRANSPORT_LIBFABRIC={tools.libfabric(version)}"
+    """`provider` may also be `socket`, for that backend, which has no version."""
     program = tools.products(setting.profile)[name]
+    if provider == "socket":
+        return ["env", "BATCH_TRANSPORT_BACKEND=socket", program]
+    library = f"BATCH_TRANSPORT_LIBFABRIC={tools.libfabric(version)}"
     return ["env", library, f"BATCH_TRANSPORT_PROVIDER={provider}", program]
 
 
@@ -72,7 +75,7 @@ class Under(Program):
 @dataclass(frozen=True)
 class Bench(Program):
     provider: str
-    version: str
+    version: str = ""
     options: str = ""
 
     def run(self, setting: Setting, sizes: list[int]) -> list[Record]:
@@ -85,7 +88,7 @@ class Bench(Program):
 class Feature(Program):
     scenario: str
     provider: str
-    version: str
+    version: str = ""
 
     def run(self, setting: Setting, sizes: list[int]) -> list[Record]:
         command = our_program(setting, "features", self.provider, self.version)
@@ -128,6 +131,15 @@ class Floor(Program):
 
 
 @dataclass(frozen=True)
+class SocketFloor(Program):
+    send: str
+
+    def run(self, setting: Setting, sizes: list[int]) -> list[Record]:
+        options = [f"send={self.send}", f"sizes={listed(sizes)}"]
+        return setting.run([tools.peer("socket_floor"), *options])
+
+
+@dataclass(frozen=True)
 class Mpi(Program):
     # Open MPI's own tcp or vader (shared memory), or ucx for UCX's tcp.
     transport: str
@@ -158,23 +170,25 @@ class Mpi(Program):
 
 
 @cache
-def exchange_work(setting: Setting, version: str, size: int) -> int:
+def exchange_work(setting: Setting, provider: str, version: str, size: int) -> int:
     """Calibrated once, so that every program does the same work in every round."""
-    calibration = Bench("tcp", version, "--pattern exchange --ranks 4 --iters 1")
+    calibration = Bench(provider, version, "--pattern exchange --ranks 4 --iters 1")
     return int(calibration.run(setting, [size])[0]["work"])
 
 
 @dataclass(frozen=True)
 class Exchange(Program):
+    provider: str
     version: str
     # The options of the MPI peer, or None for batch-transport.
     mpi: str | None = None
 
     def run(self, setting: Setting, sizes: list[int]) -> list[Record]:
         [size] = sizes
-        work = exchange_work(setting, self.version, size)
+        work = exchange_work(setting, self.provider, self.version, size)
+        options = f"--pattern exchange --ranks 4 --iters 1 --work {work}"
         program: Program = (
-            Bench("tcp", self.version, f"--pattern exchange --ranks 4 --iters 1 --work {work}")
+            Bench(self.provider, self.version, options)
             if self.mpi is None
             else Mpi("tcp", f"pattern=exchange iters=1 work={work} {self.mpi}", "mpi_patterns", 4)
         )
@@ -218,8 +232,11 @@ class Link:
     """Shaped rails between two namespaces, or with no rails the delayed link."""
 
     rails: int = 0
+    is_limited_per_flow: bool = False
 
     def connect(self, setting: Setting) -> contextlib.AbstractContextManager[network.Hosts]:
+        if self.is_limited_per_flow:
+            return network.link_limited_per_flow(setting.congestion)
         if self.rails:
             return network.shaped_rails(self.rails, setting.congestion)
         return network.delayed_link(setting.congestion)
@@ -228,10 +245,11 @@ class Link:
 @dataclass(frozen=True)
 class BenchOver(Program):
     link: Link
-    version: str
+    provider: str
+    version: str = ""
 
     def run(self, setting: Setting, sizes: list[int]) -> list[Record]:
-        program = our_program(setting, "batch-transport", "tcp", self.version)
+        program = our_program(setting, "batch-transport", self.provider, self.version)
         with self.link.connect(setting) as hosts, tempfile.TemporaryDirectory() as folder:
             program += ["bench", "--json", "--size", listed(sizes), "--iters", "3"]
             program += ["--interface", ",".join(hosts.interfaces), "--bootstrap-dir", folder]

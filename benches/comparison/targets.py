@@ -15,6 +15,7 @@ from .programs import (
     Link,
     Mpi,
     Program,
+    SocketFloor,
     UcxGet,
     Under,
 )
@@ -82,6 +83,69 @@ def races(
 
 def limit(label: str, ours: Metric, bound: float, max_rounds: int | None = 3) -> Target:
     return Target(label, ours, (), bound, "share", max_rounds)
+
+
+SOCKET, SOCKET_FLOORS = Bench("socket"), (SocketFloor("copy"), SocketFloor("pages"))
+
+
+def socket(versions: list[str]) -> Targets:
+    """the socket backend at every size, under reno, cubic and BBR; draws the charts (needs root)"""
+    for congestion in ("reno", "cubic", "bbr"):
+        ours, row = Under(congestion, SOCKET), f"socket under {congestion}, {{}}, against"
+        large = 1.0 if congestion == "bbr" else 1.4
+        for size, bound in zip(SIZES, [1.9, 1.5, 2.1, 1, large, large], strict=True):
+            yield from races(f"{row} best MPI", ours, Under(congestion, BEST_MPI), [size], bound)
+        floor = tuple(Under(congestion, program) for program in SOCKET_FLOORS)
+        yield from races(f"{row} the floor", ours, floor, SIZES, None)
+        if congestion == "cubic":
+            madness = Under(congestion, MADNESS_MPI)
+            yield from races(f"{row} MADNESS-style MPI", ours, madness, SIZES, None)
+        if congestion != "reno":
+            over_tcp = Under(congestion, Bench("tcp", versions[-1]))
+            yield from races(f"{row} tcp on {versions[-1]}", ours, over_tcp, SIZES, 1)
+
+
+def links(versions: list[str]) -> Targets:
+    """the socket backend on shaped, delayed and per-flow links, against iperf3 (needs root)"""
+
+    def over(link: Link, size: int) -> Metric:
+        return Metric(BenchOver(link, "socket"), size, "gbps")
+
+    def iperf(link: Link, seconds: int) -> Metric:
+        return Metric(Iperf(link, seconds), field="gbps")
+
+    one, two, per_flow = over(Link(1), 128 * MIB), over(Link(2), 128 * MIB), Link(1, True)
+    yield Target("socket, one rail of 4 Gbit/s, against iperf3", one, (iperf(Link(1), 1),), 0.95)
+    yield Target("socket, two rails of 4 Gbit/s, against one", two, (one,), 1.8)
+    label = "socket, 1 Gbit/s a flow, against one flow of iperf3"
+    yield Target(label, over(per_flow, 128 * MIB), (iperf(per_flow, 1),), 4)
+    label = "socket, 2 ms of delay each way, against iperf3"
+    yield Target(label, over(Link(), 64 * MIB), (iperf(Link(), 3),), 0.9)
+
+
+def jobs(versions: list[str]) -> Targets:
+    """the socket backend with many ranks, keys and rows, against MPI; and its footprint"""
+    for pattern in ("incast", "all-to-all"):
+        ours = Bench("socket", "", f"--pattern {pattern} --ranks 16")
+        mpi = Mpi("tcp", f"pattern={pattern}", "mpi_patterns", 16)
+        label = f"socket, {pattern}, 16 ranks, {{}}, against best MPI"
+        yield from races(label, ours, mpi, [16 * MIB], 1)
+    yield from exchange_targets("socket", "")
+    ours, mpi = Bench("socket", "", "--window 16"), Mpi("tcp", "window=16")
+    yield from races("socket, {}, window 16, against best MPI", ours, mpi, [64], 1.5)
+    for size in (64, 512):
+        rows = Metric(Feature("rows", "socket"), field=f"strided_{size}_us")
+        theirs = Metric(Mpi("tcp", program="mpi_rows"), size)
+        yield Target(f"socket, 4,096 rows of {size} B, against MPI_Get", rows, (theirs,), 1)
+    small, large = (
+        Metric(Feature("beside", "socket"), field=it) for it in ("small_p99_us", "large_us")
+    )
+    label = "socket, 64 B beside 1 GiB: p99 over the large fetch's time"
+    yield Target(label, small, (large,), 0.05, "share")
+    idle = Metric(Feature("idle", "socket"), field="core_share")
+    yield limit("socket, an idle rank: share of a core", idle, 0.01)
+    peak = Metric(Feature("one-fetch", "socket"), field="excess_bytes")
+    yield limit("socket, 1 GiB: peak memory beyond the batch", peak, 64 * MIB)
 
 
 def tcp(versions: list[str]) -> Targets:
@@ -155,14 +219,14 @@ def host(versions: list[str]) -> Targets:
 
 def rails(versions: list[str]) -> Targets:
     """one and two links of 4 Gbit/s, against iperf3 (needs root)"""
-    one, two = (Metric(BenchOver(Link(count), versions[-1]), 128 * MIB, "gbps") for count in (1, 2))
+    one, two = (Metric(BenchOver(Link(it), "tcp", versions[-1]), 128 * MIB, "gbps") for it in (1, 2))
     iperf = Metric(Iperf(Link(1), seconds=1), field="gbps")
     yield Target("One rail of 4 Gbit/s, against iperf3", one, (iperf,), 0.95)
     yield Target("Two rails of 4 Gbit/s, against one", two, (one,), 1.8)
 
 
 def tuned(versions: list[str]) -> Targets:
-    """tcp at every size, against the floor and best MPI; draws the charts"""
+    """tcp at every size, against the floor and best MPI"""
     for version in versions:
         ours, row = Bench("tcp", version), f"tcp on {version}, {{}}, against"
         for sizes, of_floor, of_mpi in [(SMALL, 0.9, 1.4), (MEDIUM, 0.95, 1), (LARGE, 0.97, None)]:
@@ -270,14 +334,18 @@ def scale(versions: list[str]) -> Targets:
 
 def exchange(versions: list[str]) -> Targets:
     """MADNESS's loop with 4 ranks and 256 MiB batches, against MADNESS-style MPI"""
-    ours, size = Exchange(versions[-1]), 256 * MIB
+    yield from exchange_targets("tcp", versions[-1])
+
+
+def exchange_targets(provider: str, version: str) -> Targets:
+    ours, size = Exchange(provider, version), 256 * MIB
     # Whether its communication thread should spin or nap depends on the number of cores.
-    peers = [Exchange(versions[-1], f"{MADNESS_STYLE} nap={nap}") for nap in (0, 20)]
+    peers = [Exchange(provider, version, f"{MADNESS_STYLE} nap={nap}") for nap in (0, 20)]
     blocked = Metric(ours, size, "blocked_share")
-    yield limit("exchange: time blocked after the first batch", blocked, 0.02, None)
+    yield limit(f"{provider}, exchange: time blocked after the first batch", blocked, 0.02, None)
     for name, field in [("wall time", "median_us"), ("peak memory", "peak_rss_bytes")]:
         theirs = tuple(Metric(peer, size, field) for peer in peers)
-        label = f"exchange: {name}, against MADNESS-style MPI"
+        label = f"{provider}, exchange: {name}, against MADNESS-style MPI"
         yield Target(label, Metric(ours, size, field), theirs, 1)
 
 
@@ -292,12 +360,12 @@ def ucx(versions: list[str]) -> Targets:
 
 def delay(versions: list[str]) -> Targets:
     """a link with 2 ms of delay each way, against iperf3 (needs root)"""
-    ours = Metric(BenchOver(Link(), versions[-1]), 64 * MIB, "gbps")
+    ours = Metric(BenchOver(Link(), "tcp", versions[-1]), 64 * MIB, "gbps")
     iperf = Metric(Iperf(Link(), seconds=3), field="gbps")
     yield Target("A link with 2 ms of delay each way, against iperf3", ours, (iperf,), 0.9)
 
 
 Group = Callable[[list[str]], Targets]
-CORE: list[Group] = [tcp, footprint, stream, rows, host, rails]
+CORE: list[Group] = [socket, links, jobs, tcp, footprint, stream, rows, host, rails]
 OTHERS: list[Group] = [tuned, reno, corners, tokio, shm, auto, engine, scale, exchange, ucx, delay]
 GROUPS: dict[str, Group] = {group.__name__: group for group in CORE + OTHERS}

@@ -92,6 +92,7 @@ fn run(scenario: Scenario) -> Result {
     let Some(me) = OwnRank::current()? else { return launch::run_ranks(ranks) };
     let mut config = Config::from_env()?;
     me.bind_to_core(ranks, &mut config)?;
+    let (is_socket, is_fabric) = (config.backend == "socket", config.provider != "auto");
     let team = &mut Team::open(config, me.bootstrap(ranks))?;
     let mut result = match scenario {
         Scenario::Stream => with_batches(team, &[4 * GIB], speed::stream),
@@ -111,7 +112,12 @@ fn run(scenario: Scenario) -> Result {
     if team.reports() {
         result["provider"] = json!(team.transport.info().provider);
         result["libfabric"] = json!(team.transport.info().libfabric);
-        result["fabric_bytes"] = json!(team.transport.stats().total.fabric_bytes);
+        let total = team.transport.stats().total;
+        let carried = if is_socket { total.socket_bytes } else { total.fabric_bytes };
+        if (is_socket || is_fabric) && carried != total.fetched_bytes() {
+            return Err("some bytes did not come the way that was asked for".into());
+        }
+        result["fabric_bytes"] = json!(total.fabric_bytes);
         terminal::print(result)?;
     }
     Ok(team.transport.shutdown()?)

@@ -42,10 +42,5 @@ pub fn rows(team: &Team, sizes: &[usize]) -> Result<Value> {
             result[format!("{name}_{length}_us")] = json!(time);
         }
     }
-    let total = team.transport.stats().total;
-    let is_fabric = team.transport.info().provider.is_some();
-    if is_fabric && total.fabric_bytes != total.fetched_bytes() {
-        return Err("some bytes did not come through the provider".into());
-    }
     Ok(result)
 }

@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include "common.h"
 
+#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -177,4 +178,14 @@ void report(struct samples *samples, size_t size, const char *format, ...) {
     puts("}");
     fflush(stdout);
     free(samples->seconds);
+}
+
+void bind_to_core(int nth) {
+    cpu_set_t allowed, chosen;
+    REQUIRE(!sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) >= 2);
+    CPU_ZERO(&chosen);
+    for (int core = 0; nth >= 0; core++)
+        if (CPU_ISSET(core, &allowed) && nth-- == 0)
+            CPU_SET(core, &chosen);
+    REQUIRE(!sched_setaffinity(0, sizeof chosen, &chosen));
 }

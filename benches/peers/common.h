@@ -34,6 +34,9 @@ void finish_options(void);
 /* Seconds on the clock that a host's processes share. */
 double now(void);
 
+/* Binds this process to the `nth` of the cores that it may use. */
+void bind_to_core(int nth);
+
 void *allocate(size_t len, bool huge_pages);
 /* As std::vector::resize leaves it: with every page written. */
 void *allocate_zeroed(size_t len, bool huge_pages);

@@ -73,17 +73,6 @@ static long check(long status, const char *call) {
     return status;
 }
 
-/* Binds this process to the nth of the cores that it may use. */
-static void bind_to_core(int nth) {
-    cpu_set_t allowed, chosen;
-    REQUIRE(!sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) >= 2);
-    CPU_ZERO(&chosen);
-    for (int core = 0; nth >= 0; core++)
-        if (CPU_ISSET(core, &allowed) && nth-- == 0)
-            CPU_SET(core, &chosen);
-    REQUIRE(!sched_setaffinity(0, sizeof chosen, &chosen));
-}
-
 static void open_endpoint(const char *provider) {
     struct fi_info *hints = fi_allocinfo();
     hints->caps = FI_TAGGED | FI_RMA;

@@ -316,7 +316,7 @@ typedef struct bt_info {
     const char *provider;
     // libfabric's version, such as "2.6", or "" if no provider is open.
     const char *libfabric;
-    // The provider's interfaces or devices, one for each rail, separated by commas.
+    // The network's interfaces or devices, one for each rail, separated by commas.
     const char *devices;
     // Why this backend and provider are in use.
     const char *reason;
@@ -348,6 +348,8 @@ typedef struct bt_counters {
     uint64_t pinned_bytes;
     // Memory that cannot be freed yet, because a read or a send may still use it.
     uint64_t held_bytes;
+    // Bytes fetched through the socket backend.
+    uint64_t socket_bytes;
 } bt_counters;
 
 // A snapshot of a transport's work and memory.

@@ -108,7 +108,7 @@ async def measure(transport: bt.Transport, blocks: list[memoryview], rounds: int
         await way(numbers)
         seconds, after = perf_counter() - start, transport.stats().total
         carried = TOTAL if way is ours else 0
-        assert after.fabric_bytes - before.fabric_bytes == carried
+        assert after.socket_bytes - before.socket_bytes == carried
         assert after.fetched_bytes - before.fetched_bytes == carried
         if not all(out.startswith(blocks[it], at * size) for at, it in enumerate(numbers)):
             sys.exit(f"a block of {size} bytes arrived with wrong bytes")
@@ -134,7 +134,7 @@ async def measure(transport: bt.Transport, blocks: list[memoryview], rounds: int
 
 def main(size: int, rounds: int, rank: int, folder: str) -> None:
     blocks = split(random.Random(0).randbytes(TOTAL), size)
-    with bt.open(bt.Bootstrap.directory(folder, rank, 2), provider="tcp") as transport:
+    with bt.open(bt.Bootstrap.directory(folder, rank, 2), backend="socket") as transport:
         asyncio.run(measure(transport, blocks, rounds) if rank else serve(transport, blocks))
 
 

@@ -71,7 +71,7 @@ def main() -> None:
             ranks: Command = [python, HERE / f"{program}.py", case, str(arguments.rounds)]
             rows.append(row(name, target, between_two_ranks([*command, *ranks])))
     print(
-        f"libfabric {arguments.libfabric}, tcp on loopback under "
+        f"Columns over tcp of libfabric {arguments.libfabric}, and blocks over sockets, under "
         f"{network.CONGESTION.read_text().strip()}, {os.cpu_count()} cores. "
         f"Medians of {arguments.rounds} rounds, with 95% intervals.\n"
     )

@@ -64,8 +64,8 @@ def work(transport: bt.Transport, steps: int) -> None:
         )
         transport.barrier().wait()
     total = transport.stats().total
-    share = total.fabric_bytes / max(total.fetched_bytes, 1)
-    say(f"worker {transport.rank}: {total.fetched_bytes} bytes, {share:.0%} through libfabric")
+    share = (total.fabric_bytes + total.socket_bytes) / max(total.fetched_bytes, 1)
+    say(f"worker {transport.rank}: {total.fetched_bytes} bytes, {share:.0%} over the network")
 
 
 def run_rank(rank: int, folder: str, model: Path, steps: int, provider: str | None) -> None:

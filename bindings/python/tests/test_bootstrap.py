@@ -159,7 +159,7 @@ def test_three_workers_check_every_version_of_the_trainers_tensors():
     for rank in (1, 2, 3):
         *versions, total = [line for line in lines if line.startswith(f"worker {rank}:")]
         assert [line.split()[3] for line in versions] == ["1", "2", "3"]
-        assert total.endswith("100% through libfabric")
+        assert total.endswith("100% over the network")
 
 
 def test_the_examples_in_the_manual_run():

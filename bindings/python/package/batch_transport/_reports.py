@@ -26,7 +26,7 @@ class Counters:
     errors: int
     retries: int
     reads: int
-    #: Bytes fetched through libfabric, from this host with no copy, and from this host by copying.
+    #: Bytes fetched through libfabric, over sockets, and from this host with no copy and by copying.
     fabric_bytes: int
     socket_bytes: int
     shared_bytes: int
