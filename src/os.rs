@@ -9,7 +9,7 @@ use std::{io, mem, ptr, thread};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::fork::ForkSafe;
+use crate::fork::{ForkSafe, Origin};
 
 /// A descriptor that one thread makes readable to wake another.
 pub(crate) struct Doorbell(OwnedFd);
@@ -138,12 +138,45 @@ pub(crate) trait AtExit: Send + Sync {
 
 static RUNNING: ForkSafe<Vec<Weak<dyn AtExit>>> = ForkSafe::new(Vec::new());
 
+/// Whether the process is exiting, and an entry for each [`NoExit`].
+static DELAYS: ForkSafe<(bool, Vec<Origin>)> = ForkSafe::new((false, Vec::new()));
+/// Far longer than libfabric takes to start.
+const LONGEST_DELAY: Duration = Duration::from_secs(5);
+
+/// Makes another thread's `exit` wait, since libfabric must not free itself while it opens or closes.
+pub(crate) struct NoExit(());
+
+impl NoExit {
+    pub fn begin() -> Result<Self> {
+        let (is_exiting, delays) = &mut *DELAYS.lock();
+        if *is_exiting {
+            return Err(Error::new(ErrorKind::Closing, "the process is exiting"));
+        }
+        delays.push(Origin::here());
+        Ok(Self(()))
+    }
+}
+
+impl Drop for NoExit {
+    fn drop(&mut self) {
+        DELAYS.lock().1.pop();
+    }
+}
+
 /// Runs after the program's exit handlers and static destructors, which may still use a
 /// transport, and before the destructors of libraries that were loaded after this code.
 #[unsafe(link_section = ".fini_array")]
 static HALT_ALL: extern "C" fn() = {
     extern "C" fn halt_all() {
-        // A thread that exits from a signal handler may itself hold the lock.
+        // A thread that exits from a signal handler may itself hold a lock, or a delay.
+        let until = uptime() + LONGEST_DELAY;
+        let may_go_on = |(is_exiting, delays): &mut (bool, Vec<Origin>)| {
+            *is_exiting = true;
+            !delays.iter().any(|origin| origin.is_here())
+        };
+        while !DELAYS.try_lock().is_some_and(|mut it| may_go_on(&mut it)) && uptime() < until {
+            thread::sleep(Duration::from_millis(1));
+        }
         let running = RUNNING.try_lock().map(|running| running.clone());
         running.iter().flatten().filter_map(Weak::upgrade).for_each(|it| it.halt());
     }

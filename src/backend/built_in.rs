@@ -103,6 +103,7 @@ impl BuiltIn {
         let mut wiring = wiring?;
 
         let opened = hellos.map(read_hellos).transpose().and_then(|job| {
+            let _no_exit = crate::os::NoExit::begin()?;
             let reason = wiring.finish(config, bootstrap.rank(), job.as_deref())?;
             let is_cut_off = job.is_some_and(|job| wiring.is_cut_off(bootstrap.rank(), &job));
             Ok((Self::start(config.clone(), wiring, reason, bootstrap)?, is_cut_off))

@@ -212,7 +212,13 @@ impl Runtime {
         };
         self.finished.notify_all();
         drop(thread);
-        let readable = engine.and_then(Result::ok).map_or(Vec::new(), |engine| engine.close());
+        let readable = match (engine.and_then(Result::ok), os::NoExit::begin()) {
+            (Some(engine), Ok(_no_exit)) => engine.close(),
+            (engine, _) => {
+                std::mem::forget(engine);
+                Vec::new()
+            }
+        };
         if !readable.is_empty() {
             let (lease, readable) = (self.lease, ManuallyDrop::new(readable));
             // Peers may read these for one more lease. If no thread starts, they are never freed.

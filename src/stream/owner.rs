@@ -272,7 +272,8 @@ impl Owner {
         lane.take_back(turn, shared.now, sink);
         let outcome = match outcome {
             Ok(()) if lane.len() > 0 => {
-                Ok(shared.ready.push_back((self.holder, lane.socket.descriptor())))
+                shared.ready.push_back((self.holder, lane.socket.descriptor()));
+                Ok(())
             }
             Ok(()) | Err(Errno::AGAIN) => lane.watch(),
             failed => failed,

@@ -17,6 +17,7 @@ on_paths!(
     a_fork_mid_fetch_leaves_the_parents_bytes_right,
     signal_handlers_and_the_environment_stay_as_they_were,
     ctrl_c_at_any_moment_of_open_is_the_programs,
+    exiting_while_another_thread_opens_and_closes_is_clean,
 );
 on_paths!(
     [socket Socket, host Host]
@@ -90,6 +91,24 @@ fn a_forked_worker_does_not_hide_its_parents_death(path: Path) {
     });
     assert_eq!(path.rank(0, &format!("port={}", port.unwrap_or(0))).port(), port);
     kill_process(Pid::from_raw(worker as i32).unwrap(), Signal::KILL).unwrap();
+}
+
+fn exiting_while_another_thread_opens_and_closes_is_clean(path: Path) {
+    for round in 0..16 {
+        let rank = Launch::new().start();
+        rank.run_with((path.settings(""), round), |_, (settings, round)| {
+            static OPENED: AtomicU64 = AtomicU64::new(0);
+            std::thread::spawn(move || {
+                while Local::default().open(&settings, Bootstrap::manual(0)).is_ok() {
+                    OPENED.fetch_add(1, SeqCst);
+                }
+            });
+            // Half of them end while libfabric loads.
+            assert!(eventually(|| OPENED.load(SeqCst) >= round % 2));
+            std::thread::sleep(Duration::from_millis(3 * round));
+        });
+        assert_eq!(rank.exit().code(), Some(0));
+    }
 }
 
 fn ctrl_c_at_any_moment_of_open_is_the_programs(path: Path) {
