@@ -43,6 +43,7 @@ pub(super) struct Control {
     /// The rest of a frame that found the socket full.
     unsent: Vec<u8>,
     awaits_room: bool,
+    has_left: bool,
     /// Whether bytes have come, and whether any have gone since, as of whoever last cleared these.
     pub has_received: bool,
     pub has_sent: bool,
@@ -58,6 +59,7 @@ impl Control {
             files: VecDeque::new(),
             unsent: Vec::new(),
             awaits_room: false,
+            has_left: false,
             has_received: false,
             has_sent: false,
         })
@@ -114,9 +116,23 @@ impl Control {
 
     fn await_room(&mut self, awaits: bool) {
         let events = if awaits { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-        if awaits != self.awaits_room && self.socket.watch(self.holder, events).is_ok() {
+        if awaits != self.awaits_room
+            && self.rejoin()
+            && self.socket.watch(self.holder, events).is_ok()
+        {
             self.awaits_room = awaits;
         }
+    }
+
+    /// Stops giving events, which cost its sender time, until it [rejoins](Self::rejoin).
+    pub fn leave(&mut self) {
+        self.has_left |= !self.awaits_room && self.socket.leave().is_ok();
+    }
+
+    /// Says whether it gives events.
+    pub fn rejoin(&mut self) -> bool {
+        self.has_left = self.has_left && self.socket.join(self.holder, EventFlags::IN).is_err();
+        !self.has_left
     }
 
     /// Sends what it owes, and gives `sink` the packets that have come. Says whether any bytes did.

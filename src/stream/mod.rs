@@ -53,9 +53,10 @@ use crate::nic::{
 
 /// Sockets that one poll serves. epoll gives the others their turn next.
 const EVENTS: usize = 16;
-/// How many polls in a row may leave epoll out: while one connection has all the traffic, and
-/// while there is no connection.
-const SKIPS: [u8; 2] = [7, 15];
+/// How many polls in a row leave epoll out, while there is no connection or one has all the traffic.
+const SKIPS: u8 = 15;
+/// After this many events in a row, a connection counts as having all the traffic.
+const STREAK: u8 = 4;
 /// The extra lanes that a NIC serves, over all its callers.
 const MAX_EXTRA_OUTFLOWS: usize = 64;
 /// The least silence that makes a connection suspect. An owner gives a sign of life each tick.
@@ -151,8 +152,10 @@ pub(crate) struct StreamNic {
     /// Those that are lent are left out.
     outflows: FxHashMap<RawFd, Box<Outflow>>,
     extra_outflows: usize,
-    /// The control connection that gave the last event.
-    latest: Option<Holder>,
+    /// The control connection that gave the last events, and how many.
+    streak: Option<(Holder, u8)>,
+    /// The one that each poll asks directly, which saves a system call on each packet's way.
+    direct: Option<Holder>,
     skips: u8,
 }
 
@@ -195,7 +198,8 @@ impl StreamNic {
             places: FxHashMap::default(),
             outflows: FxHashMap::default(),
             extra_outflows: 0,
-            latest: None,
+            streak: None,
+            direct: None,
             skips: 0,
         })
     }
@@ -267,7 +271,7 @@ impl StreamNic {
 
     fn on_ready(&mut self, (holder, descriptor): Name, sink: Sink<'_>) -> Result<(), Errno> {
         let (shared, is_full) = (&mut self.shared, self.extra_outflows >= MAX_EXTRA_OUTFLOWS);
-        self.latest = None;
+        let streak = self.streak.take().filter(|it| it.0 == holder).map_or(0, |it| it.1);
         match holder {
             Holder::Listener => self.strangers.accept(shared, descriptor, is_full)?,
             Holder::Stranger => {
@@ -283,10 +287,24 @@ impl StreamNic {
                 self.owners[at as usize].on_ready(shared, descriptor, sink);
             }
             Holder::Owner(_) | Holder::Caller(_) => {
-                self.latest = self.serve_control(holder, sink).then_some(holder);
+                self.streak =
+                    self.serve_control(holder, sink).then_some((holder, streak.saturating_add(1)));
             }
         }
         Ok(())
+    }
+
+    fn stop_asking_directly(&mut self) {
+        if self.direct.is_some_and(|holder| self.control_mut(holder).is_none_or(Control::rejoin)) {
+            self.direct = None;
+        }
+    }
+
+    fn control_mut(&mut self, holder: Holder) -> Option<&mut Control> {
+        match place(handle(holder)) {
+            (true, at) => self.owners.get_mut(at)?.control.as_mut(),
+            (false, at) => self.callers.get_mut(at)?.control.as_mut(),
+        }
     }
 
     fn control(&self, peer: Handle) -> Option<&Control> {
@@ -344,14 +362,7 @@ impl Nic for StreamNic {
     #[inline]
     fn send(&mut self, peer: Handle, packet: &mut Packet) -> Result<(), Refusal> {
         match place(peer) {
-            (true, at) => {
-                let sent = self.owners[at].send(&mut self.shared, packet);
-                // The answer will come here, which the next poll must not leave out.
-                if self.latest != Some(Holder::Owner(at as u32)) || sent.is_err() {
-                    self.skips = 0;
-                }
-                sent
-            }
+            (true, at) => self.owners[at].send(&mut self.shared, packet),
             (false, at) => match &mut self.callers[at].control {
                 Some(control) => control.send(packet),
                 None if self.shared.is_local => Err(Refusal::Gone),
@@ -378,23 +389,25 @@ impl Nic for StreamNic {
 
     #[inline]
     fn poll(&mut self, sink: Sink<'_>) -> Result<bool> {
+        let is_active = self.direct.is_some_and(|holder| self.serve_control(holder, sink));
         if self.skips > 0 {
             self.skips -= 1;
-            return Ok(self.latest.is_some_and(|holder| self.serve_control(holder, sink)));
+            return Ok(is_active);
         }
         let failed = |error| Error::os("poll the sockets", error);
-        let (mut room, earlier) = ([MaybeUninit::uninit(); EVENTS], self.latest);
+        let mut room = [MaybeUninit::uninit(); EVENTS];
         let mut names = self.shared.sockets.ready(&mut room).map_err(failed)?;
-        let count = names.len();
+        if names.len() == 0 && !self.has_copies() {
+            self.skips = if self.direct.is_some() || self.connections() == 0 { SKIPS } else { 0 };
+            return Ok(is_active);
+        }
+        self.stop_asking_directly();
         names.try_for_each(|name| self.on_ready(name, sink)).map_err(failed)?;
-        let has_copies = !self.shared.ready.is_empty();
-        // Asking the one busy connection directly saves a system call on each packet's way.
-        self.skips = match self.latest {
-            Some(_) if self.latest == earlier && count <= 1 && !has_copies => SKIPS[0],
-            _ if self.connections() == 0 && !has_copies => SKIPS[1],
-            _ => 0,
-        };
-        Ok(count > 0 || has_copies)
+        if let (None, Some((holder, STREAK..))) = (self.direct, self.streak) {
+            self.control_mut(holder).into_iter().for_each(Control::leave);
+            (self.direct, self.streak) = (Some(holder), None);
+        }
+        Ok(true)
     }
 
     fn next_copy(&mut self) -> Option<Box<dyn BulkCopy>> {
@@ -449,9 +462,15 @@ impl Nic for StreamNic {
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Sleep {
-        self.skips = 0;
+        self.stop_asking_directly();
+        (self.skips, self.streak) = (0, None);
         descriptors.push(self.shared.sockets.descriptor());
-        if self.has_copies() { Sleep::No } else { Sleep::UntilReadable }
+        match self.direct {
+            _ if self.has_copies() => Sleep::No,
+            // The kernel had no memory to watch it again.
+            Some(_) => Sleep::Nap,
+            None => Sleep::UntilReadable,
+        }
     }
 
     fn unsent_bytes(&self, peer: Handle) -> usize {

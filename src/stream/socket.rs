@@ -1,7 +1,7 @@
 //! Stream sockets that never block, raise no signal, and stay out of a forked child.
 #![allow(unsafe_code)]
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{IoSlice, IoSliceMut, Write};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use socket2::{Domain, Type};
 use crate::fork::Unshared;
 
 const SPARE_DESCRIPTORS: usize = 8;
+const SHORT: usize = 256;
 const NOW: rustix::time::Timespec = rustix::time::Timespec { tv_sec: 0, tv_nsec: 0 };
 
 pub(super) type Result<T, E = Errno> = std::result::Result<T, E>;
@@ -109,8 +110,8 @@ impl Sockets {
     }
 
     pub fn add(&self, raw: RawSocket, holder: Holder, events: EventFlags) -> Result<Socket> {
-        epoll::add(&self.epoll, &*raw, pack((holder, raw.as_raw_fd())), events)?;
-        Ok(Socket { raw, epoll: self.epoll.clone() })
+        let socket = Socket { raw, epoll: self.epoll.clone() };
+        socket.join(holder, events).map(|()| socket)
     }
 
     pub fn ready<'a>(
@@ -144,6 +145,15 @@ impl Socket {
         epoll::modify(&self.epoll, &*self.raw, pack((holder, self.descriptor())), events)
     }
 
+    /// Leaves the set, and gives no event until it [joins](Self::join) again.
+    pub fn leave(&self) -> Result<()> {
+        epoll::delete(&self.epoll, &*self.raw)
+    }
+
+    pub fn join(&self, holder: Holder, events: EventFlags) -> Result<()> {
+        epoll::add(&self.epoll, &*self.raw, pack((holder, self.descriptor())), events)
+    }
+
     pub fn accept(&self) -> Result<RawSocket> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         Unshared::open(|| net::accept_with(&*self.raw, flags).map(Into::into))
@@ -158,6 +168,12 @@ impl Socket {
     /// `file` goes with the first byte.
     #[inline]
     pub fn send(&self, parts: &[IoSlice<'_>], file: Option<BorrowedFd<'_>>) -> Result<usize> {
+        // Joining short parts costs less than having the kernel read their list.
+        if let (None, len @ ..=SHORT) = (file, parts.iter().map(|part| part.len()).sum()) {
+            let mut joined = [0; SHORT];
+            let _ = joined.as_mut_slice().write_vectored(parts);
+            return net::send(&*self.raw, &joined[..len], SendFlags::NOSIGNAL);
+        }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if file.is_some() {
@@ -212,7 +228,7 @@ impl Drop for Socket {
     fn drop(&mut self) {
         // Closing alone would leave it in the set while a child that is being spawned has a copy.
         if self.raw.is_open() {
-            let _ = epoll::delete(&self.epoll, &*self.raw);
+            let _ = self.leave();
         }
     }
 }

@@ -266,6 +266,20 @@ fn silent_connections_are_capped_keep_no_peer_out_and_go_after_a_while() {
 }
 
 #[test]
+fn a_connection_that_had_all_the_traffic_still_wakes_a_sleeper() {
+    let (mut reader, mut owner, handle) = pair();
+    for _ in 0..2 * STREAK {
+        reader.send(handle, b"busy", None).unwrap();
+        while !owner.nic.poll(&mut |_| {}).unwrap() {}
+    }
+    assert!(owner.nic.direct.is_some());
+    let mut descriptors = Vec::new();
+    assert_eq!(owner.nic.arm(&mut descriptors), Sleep::UntilReadable);
+    reader.send(handle, b"late", None).unwrap();
+    assert_eq!(crate::os::wait_readable(&descriptors, Duration::ZERO), descriptors);
+}
+
+#[test]
 fn a_lane_that_is_not_used_closes() {
     let (mut reader, mut owner, handle) = pair();
     let (source, _exposed) = owner.expose(pattern(MIB));
