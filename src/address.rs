@@ -43,6 +43,12 @@ impl Address {
     pub fn provider(&self) -> Option<String> {
         Some(Contact::decode(self).ok()?.fabric?.provider)
     }
+
+    /// Where others look for the rank over sockets: what it advertises, and then its own addresses.
+    pub fn sockets(&self) -> Vec<SocketAddr> {
+        let sockets = Contact::decode(self).ok().and_then(|contact| contact.socket);
+        sockets.into_iter().flat_map(|it| it.places).map(|place| place.address).collect()
+    }
 }
 
 fn damaged() -> Error {

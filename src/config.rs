@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::cpus::Cpus;
@@ -10,7 +11,8 @@ use crate::limits::{MAX_CHUNK_LEN, MAX_RAILS};
 
 const PREFIX: &str = "BATCH_TRANSPORT_";
 const NAMES: &str = "backend, provider, interface, port, advertise, chunk, window, timeout, \
-                     lease, bootstrap_timeout, pool_idle, max_held, cpus";
+                     lease, bootstrap_timeout, pool_idle, max_held, cpus, report_after, trace, \
+                     address_dir";
 const MAX_ADVERTISED: usize = 8;
 const MAX_WINDOW: u32 = 256;
 const SHORTEST_TERM: Duration = Duration::from_millis(10);
@@ -58,6 +60,13 @@ pub struct Config {
     /// Where the library's threads run: `auto`, `inherit` for wherever the opening thread may, or
     /// a list such as `0-3,8`.
     pub cpus: String,
+    /// How long a fetch, a barrier or a shutdown goes without progress before it logs a warning. It
+    /// warns again each time that has doubled. Zero is never.
+    pub report_after: Duration,
+    /// A folder in which to write this rank's fetches and blocked time, as a Chrome trace.
+    pub trace: Option<PathBuf>,
+    /// A folder in which to keep this rank's address while it is open, for `batch-transport status`.
+    pub address_dir: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -77,6 +86,9 @@ impl Default for Config {
             pool_idle: Duration::from_secs(5),
             max_held: 16 << 30,
             cpus: "auto".into(),
+            report_after: Duration::from_secs(60),
+            trace: None,
+            address_dir: None,
         }
     }
 }
@@ -88,9 +100,9 @@ impl Config {
         let mut config = Self::default();
         for (variable, value) in std::env::vars_os() {
             let (variable, value) = (variable.to_string_lossy(), value.to_string_lossy());
-            // The loader of libfabric and the directory bootstrap read these two themselves.
+            // The loader of libfabric, the directory bootstrap and the logger read these themselves.
             if let Some(name) = variable.strip_prefix(PREFIX)
-                && !["LIBFABRIC", "JOB"].contains(&name)
+                && !["LIBFABRIC", "JOB", "LOG"].contains(&name)
                 && !value.trim().is_empty()
             {
                 config
@@ -98,7 +110,21 @@ impl Config {
                     .map_err(|error| Error::invalid(format!("{variable}: {error}")))?;
             }
         }
-        Ok(config)
+        Self::log_level().map(|_| config)
+    }
+
+    /// The level that `BATCH_TRANSPORT_LOG` names, if it is set. The command and the bindings log at
+    /// it. In Rust, the program's own logger decides.
+    pub fn log_level() -> Result<Option<log::LevelFilter>> {
+        let value = std::env::var_os(format!("{PREFIX}LOG")).unwrap_or_default();
+        match value.to_string_lossy().trim().to_lowercase().as_str() {
+            "" => Ok(None),
+            "warning" => Ok(Some(log::LevelFilter::Warn)),
+            level => level.parse().map(Some).map_err(|_| {
+                let levels = "off, error, warn, info, debug or trace";
+                Error::invalid(format!("{PREFIX}LOG must be {levels}, not {level:?}"))
+            }),
+        }
     }
 
     /// Sets the field called `name` from text. Sizes may have units (`4MiB`). Times are seconds,
@@ -115,6 +141,7 @@ impl Config {
                 .parse()
                 .map_err(|_| bad("a number up to 65535, or a range such as 7000-7063"))
         };
+        let folder = || (!value.is_empty()).then(|| value.into());
         let mut next = self.clone();
         match name {
             "backend" => next.backend = value.into(),
@@ -135,6 +162,9 @@ impl Config {
             "pool_idle" => next.pool_idle = time()?,
             "max_held" => next.max_held = size()?,
             "cpus" => next.cpus = value.into(),
+            "report_after" => next.report_after = time()?,
+            "trace" => next.trace = folder(),
+            "address_dir" => next.address_dir = folder(),
             "job" => {
                 let message = "job is no setting; give the name to the directory bootstrap";
                 return Err(Error::invalid(message));

@@ -105,7 +105,10 @@ impl Error {
 
     /// A failed system call, where `action` completes "cannot ...".
     pub(crate) fn os(action: &str, cause: impl Into<io::Error>) -> Self {
-        Self::new(ErrorKind::Failed, format!("cannot {action}: {}", cause.into()))
+        let cause = cause.into();
+        let fix =
+            if cause.raw_os_error() == Some(libc::EMFILE) { "; raise `ulimit -n`" } else { "" };
+        Self::new(ErrorKind::Failed, format!("cannot {action}: {cause}{fix}"))
     }
 }
 

@@ -36,12 +36,14 @@ mod cpus;
 mod error;
 mod fork;
 mod interface;
+mod json;
 mod os;
 mod table;
 mod topology;
 
 mod address;
 mod memory;
+mod pending;
 mod publication;
 mod request;
 mod stats;
@@ -51,6 +53,8 @@ mod fetch;
 mod transport;
 
 mod layers;
+mod status;
+mod trace;
 
 mod nic;
 
@@ -80,6 +84,7 @@ pub use key::{Key, Rank};
 pub use layers::*;
 pub use memory::{Batch, BatchMut, BatchWriter, Destination, Meta, Selection, Span};
 pub use ofi::survey::*;
+pub use pending::{Pending, PendingKind};
 pub use publication::Publication;
 pub use request::{Options, Request};
 pub use stats::{Counters, Info, RailStats, Stats};

@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::fetch::{Barrier, Fetch, FetchInto, Loan};
 use crate::key::{Key, Rank};
 use crate::memory::{Batch, BatchMut, BatchWriter, Destination};
+use crate::pending::Pending;
 use crate::publication::Publication;
 use crate::request::Request;
 use crate::stats::{Info, Stats};
@@ -61,6 +62,12 @@ pub trait Transport: Send + Sync + 'static {
 
     /// The work done so far, and the memory in use now.
     fn stats(&self) -> Stats;
+
+    /// What is unfinished: this rank's barriers, shutdown and fetches, each oldest first, and then
+    /// its peers' requests to it. A backend that keeps no such list gives an empty one.
+    fn pending(&self) -> Vec<Pending> {
+        Vec::new()
+    }
 
     /// Fails this rank's unfinished fetches, serves until every other rank of the job has called
     /// this too or is lost and no reader is left, then closes. A lost rank is logged, not an error.

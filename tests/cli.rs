@@ -128,13 +128,55 @@ mod files {
         for (options, over_sockets) in [("", 0), ("--backend socket --port 20000-30000 ", LEN)] {
             let serve = format!("serve {options}--address-file addr data");
             let _server = folder.await_server(folder.command(&serve).envs([missing]));
-            let output = get().envs([missing, ("RUST_LOG", "info")]).output().unwrap();
+            let output = get().envs([missing, ("BATCH_TRANSPORT_LOG", "info")]).output().unwrap();
             let log = String::from_utf8_lossy(&output.stderr);
             assert!(
                 output.stdout == data && log.contains(&format!(" {over_sockets} over sockets")),
                 "{log}"
             );
         }
+    }
+
+    #[test]
+    fn status_shows_a_servers_keys_and_counters_until_it_ends() {
+        let (folder, _) = Folder::with_data(100);
+        let mut server = folder.serve(&["data"]);
+        fetches(&mut folder.get("data -o copy"), 100);
+        let status =
+            |options: &str| folder.command(&format!("status --address-file addr {options}"));
+        let text = stdout_of(&mut status(""));
+        for part in [
+            "rank 0, ",
+            "keys: 1 (100 B)\n  \"data\", version 0, 100 B\n",
+            "served 100 B",
+            "pending: 0",
+        ] {
+            assert!(text.contains(part), "{text}");
+        }
+        let json: Value = serde_json::from_str(&stdout_of(&mut status("--json"))).unwrap();
+        assert_eq!(json["pid"], server.0.id());
+        server.signal(Signal::STOP);
+        fails(&mut status("--timeout 0.5"), &["cannot ask the rank in addr", "stopped"]);
+        server.signal(Signal::KILL);
+        server.wait();
+        fails(status("").env("BATCH_TRANSPORT_LOG", "loud"), &["BATCH_TRANSPORT_LOG", "warn"]);
+    }
+
+    #[test]
+    fn serve_says_where_it_is_sought_and_what_looks_wrong() {
+        let (folder, _) = Folder::with_data(1);
+        let serve = |options: &str| {
+            folder.command(&format!("serve --interface lo {options} --address-file addr data"))
+        };
+        let log = File::create(folder.path("log")).unwrap();
+        let _server = folder.await_server(serve("--advertise 127.0.0.9:8000").stderr(log));
+        eventually("it names its addresses", || {
+            fs::read_to_string(folder.path("log")).unwrap().find(" at 127.0.0.9:8000")
+        });
+        assert!(fs::read_to_string(folder.path("log")).unwrap().contains("the port setting"));
+        let settings =
+            [("BATCH_TRANSPORT_BACKEND", "socket"), ("BATCH_TRANSPORT_INTERFACE", "nope")];
+        fails(folder.command("info").envs(settings), &["nope"]);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Jobs started in the ways that people start them. Needs Open MPI, MPICH, iproute2 and root.
+//! Jobs started in the ways that people start them. Needs Open MPI, MPICH, Slurm, iproute2 and root.
 #![allow(unsafe_code)]
 
 mod support;
@@ -9,7 +9,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use batch_transport::{Bootstrap, ErrorKind, Result};
+use batch_transport::{Bootstrap, ErrorKind, Request, Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use support::*;
 use tempfile::{TempDir, tempdir};
@@ -319,6 +319,64 @@ fn mpich_without_a_directory_is_told_what_to_use() {
         assert_has(&answer, "MPICH started this process without PMIx");
         assert_has(&answer, "directory_from_env");
     }
+}
+
+/// `srun` on three nodes of a real Slurm.
+fn srun(options: &str) -> String {
+    format!("{}/ci/run-in-slurm srun -N3 {options}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// A whole job with no settings. Gives the report, with the network's name as `job` would.
+fn across_nodes(rank: &mut Local, bootstrap: Bootstrap<'_>) -> String {
+    rank.open("bootstrap_timeout=60", bootstrap).unwrap();
+    let report = finish(rank);
+    assert!(report.ends_with(&format!(": socket {MIB}")), "{report}");
+    report.replace("socket", "fabric")
+}
+
+#[test]
+fn slurm_ranks_meet_through_pmix() {
+    assert_rings(&srun("--mpi=pmix"), |rank, _| across_nodes(rank, launcher()));
+}
+
+#[test]
+fn slurm_ranks_without_pmix_are_told_what_to_use_and_meet_in_a_directory() {
+    for mpi in ["pmi2", "none"] {
+        assert_rings(&srun(&format!("--mpi={mpi}")), |rank, directory| {
+            let refusal = Bootstrap::from_launcher().err().unwrap().to_string();
+            assert!(refusal.starts_with("Slurm") && !refusal.contains("MPICH"), "{refusal}");
+            assert_has(&refusal, "--mpi=pmix");
+            across_nodes(rank, Bootstrap::directory_from_env(directory).unwrap())
+        });
+    }
+}
+
+#[test]
+fn concurrent_slurm_steps_keep_apart() {
+    let directory = tempdir().unwrap();
+    let steps = directory.path().join("steps");
+    let script = "for mpi in pmix pmix pmi2 pmi2 none none; do srun -N3 --overlap --mpi=$mpi \"$@\" & done; wait";
+    fs::write(&steps, script).unwrap();
+    let launch = srun(&format!("sh {}", steps.display())).replace("srun -N3", "salloc -Q -N3");
+    let (answers, status) = Launch::under(&launch).run_each(18, name(&directory), |rank, at| {
+        let variable = |name| std::env::var(name).unwrap();
+        let step = variable("SLURM_STEP_ID");
+        // No rank opens until all six steps are running.
+        fs::write(format!("{at}/began-{step}"), "").unwrap();
+        assert!(eventually(|| (0..6).all(|it| fs::exists(format!("{at}/began-{it}")).unwrap())));
+        let bootstrap = Bootstrap::from_launcher().ok().flatten();
+        let is_pmix = bootstrap.is_some();
+        let bootstrap = bootstrap.unwrap_or_else(|| Bootstrap::directory_from_env(at).unwrap());
+        rank.open("bootstrap_timeout=60", bootstrap).unwrap();
+        rank.publish("step", step.clone().into_bytes()).unwrap();
+        for owner in 0..3 {
+            let theirs = rank.fetch(Request::new(owner, "step").min_version(0)).wait().unwrap();
+            assert_eq!(*theirs, *step.as_bytes());
+        }
+        rank.shutdown().unwrap();
+        is_pmix
+    });
+    assert!(status.success() && answers.iter().filter(|&&is_pmix| is_pmix).count() == 6);
 }
 
 /// Gives `host` an interface that is up and leads nowhere.

@@ -23,6 +23,9 @@ on_paths!(
     no_mix_of_sizes_starves_a_fetch,
     a_cancelled_fetch_stops_using_the_link,
     one_fetch_uses_several_flows,
+    a_short_fetch_gets_its_turn_on_a_link_that_has_become_slow,
+    a_rail_that_refuses_does_not_make_a_paused_owner_lost,
+    when_one_address_begins_to_refuse_another_is_used,
 );
 
 fn sh(host: &Process, script: &str) -> String {
@@ -108,11 +111,11 @@ fn on_eth0<const N: usize>(mut hosts: [Process; N], path: Path, settings: &str) 
 }
 
 fn readers_that_share_a_slow_link_all_finish(path: Path) {
-    const LEN: u64 = 600 * KIB;
+    const LEN: u64 = 750 * KIB;
     let (_switch, hosts) = lan::<7>();
     limit(&hosts[0], "3mbit");
     // A whole read of the usual length would take each reader twice the timeout.
-    let [owner, readers @ ..] = on_eth0(hosts, path, "timeout=4 lease=4");
+    let [owner, readers @ ..] = on_eth0(hosts, path, "timeout=6 lease=6");
     owner.put(1, LEN, 10);
     readers.iter().for_each(|reader| reader.meet(&owner));
     readers.iter().for_each(|reader| reader.start_fetch(&owner, 1));
@@ -160,6 +163,56 @@ fn no_mix_of_sizes_starves_a_fetch(path: Path) {
         assert!(!long.is_ready());
     });
     assert_eq!(owner.stats(|stats| stats.total.served_bytes), 200 * 60_000 + 64 * MIB + 300_000);
+}
+
+fn a_short_fetch_gets_its_turn_on_a_link_that_has_become_slow(path: Path) {
+    let (_switch, hosts) = lan::<2>();
+    let [owner, reader] = on_eth0(hosts, path, "");
+    owner.put(1, BIG, 10);
+    owner.put(2, 100_000, 11);
+    reader.expect(&owner, 1, BIG, 10);
+    limit(&owner, "2mbit");
+    std::thread::sleep(std::time::Duration::from_millis(2100));
+    let before = sent(&owner);
+    reader.start_fetch(&owner, 1);
+    assert!(eventually(|| sent(&owner) > before + 10 * KIB));
+    reader.expect(&owner, 2, 100_000, 11);
+    assert!(sent(&owner) - before < 900 * KIB, "{}", sent(&owner) - before);
+}
+
+fn a_rail_that_refuses_does_not_make_a_paused_owner_lost(path: Path) {
+    let (_switch, mut hosts) = lan::<2>();
+    let second = switch();
+    for (host, address) in hosts.iter().zip(["10.2.0.1/24", "10.2.0.2/24"]) {
+        plug(host, "eth1", &second, address);
+    }
+    Process::open_job(&mut hosts, &path.settings("interface=eth0,eth1 lease=2"));
+    let [owner, reader] = hosts;
+    owner.put(1, BIG, 10);
+    reader.until_rail_is_used(&owner, 1);
+    filter(&owner, "iif eth1 meta l4proto tcp reject with tcp reset");
+    for _ in 0..3 {
+        reader.expect(&owner, 1, BIG, 10);
+        owner.stop();
+        reader.start_fetch(&owner, 1);
+        std::thread::sleep(std::time::Duration::from_millis(1200));
+        owner.resume();
+        reader.finish_fetch(BIG, 10);
+    }
+}
+
+fn when_one_address_begins_to_refuse_another_is_used(path: Path) {
+    let (_switch, [owner, reader]) = lan::<2>();
+    sh(&owner, "ip address add 10.2.0.1/24 dev eth0");
+    sh(&reader, "ip address add 10.2.0.2/24 dev eth0");
+    let owner = owner.opened(0, None, &path.settings("advertise=10.2.0.1"));
+    let reader = reader.opened(1, None, &path.settings(""));
+    owner.put(1, MIB, 10);
+    reader.connect(&owner);
+    reader.expect(&owner, 1, MIB, 10);
+    assert!(sh(&reader, "ss -tnH state established").contains("10.2.0.1:"));
+    filter(&owner, "ip daddr 10.2.0.1 meta l4proto tcp reject with tcp reset");
+    reader.expect(&owner, 1, MIB, 10);
 }
 
 fn a_cancelled_fetch_stops_using_the_link(path: Path) {

@@ -1,7 +1,9 @@
 //! The built-in backends: one engine, over the NICs that each of them chooses.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::address_file::AddressFile;
 use super::routing::route;
 use super::wiring::{Hello, Lessons, Wiring};
 use crate::address::{Address, Contact};
@@ -14,6 +16,7 @@ use crate::fetch::{Barrier, Fetch, FetchId, Resolver};
 use crate::key::{Key, Rank};
 use crate::memory::{BatchMut, HugePageAllocator};
 use crate::nic::{Nic, Sharing};
+use crate::pending::Pending;
 use crate::protocol::Route;
 use crate::protocol::wire::Token;
 use crate::publication::Publication;
@@ -21,6 +24,7 @@ use crate::request::Request;
 use crate::stats::{Info, Stats};
 use crate::store::Publisher;
 use crate::topology::Hardware;
+use crate::trace::Trace;
 use crate::transport::Transport;
 use crate::{ofi, socket};
 
@@ -34,6 +38,8 @@ pub(super) struct BuiltIn {
     contact: Contact,
     socket_rails: Vec<socket::Rail>,
     info: Info,
+    address_file: Option<AddressFile>,
+    trace: Option<Arc<Trace>>,
 }
 
 /// Where the threads of a transport with these devices run.
@@ -66,13 +72,16 @@ fn random_u64() -> Result<u64> {
 impl BuiltIn {
     pub fn open(config: Config, mut bootstrap: Bootstrap<'_>) -> Result<Self> {
         let mut lessons = Lessons::default();
+        let trace = config.trace.as_ref().map(|it| Trace::open(it, bootstrap.rank())).transpose();
         // Each lesson is learnt once, so there are at most four rounds.
-        let (transport, addresses) = loop {
-            let (transport, addresses, learnt) = Self::meet(&config, &mut bootstrap, lessons)?;
+        let (mut transport, addresses) = loop {
+            let (transport, addresses, learnt) =
+                Self::meet(&config, &trace, &mut bootstrap, lessons)?;
             if std::mem::replace(&mut lessons, learnt) == learnt {
                 break (transport, addresses);
             }
         };
+        transport.trace = trace?;
         // Where no rank was cut off from the next, all can reach each other.
         let must_probe = lessons.needs_network || transport.contact.has_network();
         for (rank, address) in (0..).map(Rank).zip(addresses) {
@@ -93,11 +102,12 @@ impl BuiltIn {
     /// It also gives `lessons`, with what this round has added to them.
     fn meet(
         config: &Config,
+        trace: &Result<Option<Arc<Trace>>>,
         bootstrap: &mut Bootstrap<'_>,
         mut lessons: Lessons,
     ) -> Result<(Self, Vec<Address>, Lessons)> {
         let timeout = config.bootstrap_timeout;
-        let wiring = config.check().and_then(|()| Wiring::begin(config, lessons));
+        let wiring = config.check().and(trace.clone()).and_then(|_| Wiring::begin(config, lessons));
         let hello = wiring.as_ref().map(|wiring| wiring.hello.encode());
         let hellos = bootstrap.exchange(hello.as_deref().map_err(|&it| it.clone()), timeout)?;
         let mut wiring = wiring?;
@@ -106,7 +116,10 @@ impl BuiltIn {
             let _no_exit = crate::os::NoExit::begin()?;
             let reason = wiring.finish(config, bootstrap.rank(), job.as_deref())?;
             let is_cut_off = job.is_some_and(|job| wiring.is_cut_off(bootstrap.rank(), &job));
-            Ok((Self::start(config.clone(), wiring, reason, bootstrap)?, is_cut_off))
+            Ok((
+                Self::start(config.clone(), trace.clone()?, wiring, reason, bootstrap)?,
+                is_cut_off,
+            ))
         });
         let mine = opened.as_ref().map(|(transport, is_cut_off)| {
             [&[u8::from(*is_cut_off)], transport.address().as_bytes()].concat()
@@ -124,6 +137,7 @@ impl BuiltIn {
 
     fn start(
         config: Config,
+        trace: Option<Arc<Trace>>,
         wiring: Wiring,
         reason: String,
         bootstrap: &Bootstrap<'_>,
@@ -148,20 +162,26 @@ impl BuiltIn {
             secret,
             seed: random_u64()?,
             affinity: affinity(&config, &info.devices)?,
+            trace,
         };
-        let token = Token(random_u64()?);
+        let (token, address_dir) = (Token(random_u64()?), config.address_dir.clone());
         let runtime = Runtime::start(config, identity, nics)?;
         let publisher = runtime
             .command(|engine| engine.connect(rank, to_self, token).map(|()| engine.publisher()));
         let publisher = publisher.and_then(|publisher| publisher)?;
-        Ok(Self {
+        let mut transport = Self {
             runtime,
             publisher,
             huge_pages: HugePageAllocator::default(),
             contact,
             socket_rails,
             info,
-        })
+            address_file: None,
+            trace: None,
+        };
+        let write = |folder: PathBuf| AddressFile::write(&folder, rank, &transport.address());
+        transport.address_file = address_dir.map(write).transpose()?;
+        Ok(transport)
     }
 
     fn add_route(&self, rank: Rank, address: &Address, must_probe: bool) -> Result<()> {
@@ -185,7 +205,7 @@ impl BuiltIn {
         add().map_err(|error| error.with_peer(rank))
     }
 
-    fn submit(&self, engine: &mut Engine<dyn Nic>, pending: &mut Pending) {
+    fn submit(&self, engine: &mut Engine<dyn Nic>, pending: &mut Submission) {
         if let Some(resolver) = pending.resolver.take() {
             let id = engine.submit(resolver, &pending.request);
             pending.fetch.set_driver(self.runtime.driver(), id);
@@ -203,13 +223,13 @@ fn read_hellos(hellos: Vec<Vec<u8>>) -> Result<Vec<Hello>> {
 }
 
 /// A fetch on its way to the engine.
-struct Pending {
+struct Submission {
     request: Request,
     fetch: Fetch,
     resolver: Option<Resolver>,
 }
 
-impl Pending {
+impl Submission {
     fn new(mut request: Request) -> Self {
         let (fetch, resolver) = Fetch::pending(&mut request);
         Self { request, fetch, resolver: Some(resolver) }
@@ -290,14 +310,14 @@ impl Transport for BuiltIn {
     }
 
     fn fetch(&self, request: Request) -> Fetch {
-        let mut pending = Pending::new(request);
+        let mut pending = Submission::new(request);
         let submitted = self.runtime.command(|engine| self.submit(engine, &mut pending));
         pending.finish(&submitted)
     }
 
     fn fetch_many(&self, requests: Vec<Request>) -> Vec<Fetch> {
         let mut fetches = Vec::with_capacity(requests.len());
-        let mut requests = requests.into_iter().map(Pending::new);
+        let mut requests = requests.into_iter().map(Submission::new);
         while requests.len() > 0 {
             let mut burst: Vec<_> = requests.by_ref().take(BURST).collect();
             let submitted = self.runtime.command(|engine| {
@@ -325,12 +345,22 @@ impl Transport for BuiltIn {
         self.runtime.stats()
     }
 
+    fn pending(&self) -> Vec<Pending> {
+        self.runtime.command(Engine::pending).unwrap_or_default()
+    }
+
     fn shutdown(&self) -> Result<()> {
-        self.runtime.shutdown()
+        let outcome = self.runtime.shutdown();
+        self.close();
+        outcome
     }
 
     fn close(&self) {
         self.runtime.close();
+        if self.runtime.check_process().is_ok() {
+            self.address_file.iter().for_each(AddressFile::remove);
+            self.trace.iter().for_each(|trace| trace.close());
+        }
     }
 
     fn wait_for_callbacks(&self) {
@@ -340,6 +370,6 @@ impl Transport for BuiltIn {
 
 impl Drop for BuiltIn {
     fn drop(&mut self) {
-        self.runtime.close();
+        self.close();
     }
 }

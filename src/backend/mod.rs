@@ -1,5 +1,6 @@
 //! Opening a transport by its backend's name.
 
+mod address_file;
 mod built_in;
 mod routing;
 mod wiring;

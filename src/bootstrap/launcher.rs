@@ -45,6 +45,8 @@ const MPICH: Launcher = Launcher {
     ranks: "PMI_SIZE",
     job: pmi_job,
 };
+static SLURM_PMI: Launcher = Launcher { name: "Slurm's `srun --mpi=pmi2`", ..MPICH };
+static OTHER_PMI: Launcher = Launcher { name: "a launcher that speaks PMI", ..MPICH };
 // A batch script has SLURM_PROCID and SLURM_NTASKS too, but only `srun` starts a step.
 const SLURM: Launcher = Launcher {
     name: "Slurm",
@@ -161,6 +163,15 @@ fn place(variable: Variables<'_>) -> Result<Option<Place>> {
     else {
         return Ok(None);
     };
+    // `srun --mpi=pmi2` sets MPICH's variables, and so do others. Only hydra sets this one.
+    let launcher = match variable("MPI_LOCALNRANKS") {
+        None if launcher.name == MPICH.name => {
+            let is_step =
+                variable(SLURM.marker).is_some() && variable(SLURM.rank) == variable(MPICH.rank);
+            if is_step { &SLURM_PMI } else { &OTHER_PMI }
+        }
+        _ => launcher,
+    };
     let number = |name| {
         let text = variable(name).unwrap_or_default();
         text.parse().map_err(|_| {
@@ -241,7 +252,9 @@ mod tests {
     fn the_innermost_launcher_counts() {
         let cases = [
             ("", ("Slurm", 1, 2)),
-            ("PMI_RANK=5 PMI_SIZE=8", ("MPICH", 5, 8)),
+            ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALNRANKS=8", ("MPICH", 5, 8)),
+            ("PMI_RANK=5 PMI_SIZE=8", (OTHER_PMI.name, 5, 8)),
+            ("PMI_RANK=1 PMI_SIZE=2", (SLURM_PMI.name, 1, 2)),
             ("OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=6", ("Open MPI", 4, 6)),
             ("TORCHELASTIC_RUN_ID=t RANK=9 WORLD_SIZE=16 PMI_SIZE=2", ("torchrun", 9, 16)),
         ];

@@ -16,13 +16,15 @@ use crate::fetch::{CancelOnDrop, Driver, FetchId, Resolver};
 use crate::key::Rank;
 use crate::limits::MAX_FETCHES;
 use crate::memory::{Batch, Chunk, Destination, Landed, Landing, Meta, Pool, headroom};
+use crate::pending::{Pending, PendingKind};
 use crate::protocol::action::{Checksums, Path, TaskHandle};
 use crate::protocol::wire::RequestId;
 use crate::protocol::{Accepted, Context, Requester};
 use crate::request::Request;
 use crate::table;
+use crate::trace::{Slice, Trace};
 
-struct Pending {
+struct Unfinished {
     resolver: Resolver,
     owner: Rank,
     /// The caller lent buffers, wherever they are now.
@@ -32,6 +34,9 @@ struct Pending {
     /// When it must end, in real time, and the time that the request allowed.
     deadline: Option<Box<(Duration, Duration)>>,
     task: Option<Running>,
+    /// In real time.
+    began_at: Duration,
+    slice: Option<Box<Slice>>,
 }
 
 /// A fetch's task. Dropping this calls it off.
@@ -43,7 +48,7 @@ enum Running {
 }
 
 pub(super) struct Fetches {
-    pending: FxHashMap<FetchId, Pending>,
+    pending: FxHashMap<FetchId, Unfinished>,
     deadlines: BTreeSet<(Duration, FetchId)>,
     /// By attempt. One stays until its reads have ended, even if its fetch has gone.
     buffers: FxHashMap<RequestId, Landing>,
@@ -51,6 +56,7 @@ pub(super) struct Fetches {
     /// For helper threads to run.
     pub tasks: Vec<Task>,
     driver: Weak<dyn Driver>,
+    trace: Option<Arc<Trace>>,
     is_closed: bool,
 }
 
@@ -63,7 +69,12 @@ fn reject(cx: &mut Context, owner: Rank, resolver: &mut Resolver, error: Error) 
     resolver.set(Err(error));
 }
 
-impl Pending {
+impl Unfinished {
+    fn reject(&mut self, cx: &mut Context, error: Error) {
+        self.slice.take().into_iter().for_each(|mut slice| slice.set_outcome(Err(error.kind())));
+        reject(cx, self.owner, &mut self.resolver, error);
+    }
+
     /// Counts the result of a fetch that has left the table, and hands it over.
     #[inline(always)]
     fn resolve(
@@ -77,10 +88,8 @@ impl Pending {
             deadlines.remove(&(deadline.0, fetch));
         }
         let batch = match (&self.task, delivered.result) {
-            (Some(Running::Failing(error)), _) => {
-                return reject(cx, self.owner, &mut self.resolver, error.clone());
-            }
-            (_, Err(error)) => return reject(cx, self.owner, &mut self.resolver, error),
+            (Some(Running::Failing(error)), _) => return self.reject(cx, error.clone()),
+            (_, Err(error)) => return self.reject(cx, error),
             (_, Ok(batch)) => batch,
         };
         let counters = cx.ledger.of(self.owner);
@@ -91,18 +100,37 @@ impl Pending {
             Path::Shared => &mut counters.shared_bytes,
             Path::Copied => &mut counters.copied_bytes,
         } += delivered.len as u64;
+        if let Some(slice) = &mut self.slice {
+            slice.set_outcome(Ok(delivered.len));
+        }
         self.resolver.set(Ok(batch));
     }
 }
 
 impl Fetches {
-    pub fn new(pool: Arc<Pool>, driver: Weak<dyn Driver>) -> Self {
+    pub fn new(pool: Arc<Pool>, driver: Weak<dyn Driver>, trace: Option<Arc<Trace>>) -> Self {
         let (pending, deadlines, buffers, tasks) = Default::default();
-        Self { pending, deadlines, buffers, pool, tasks, driver, is_closed: false }
+        Self { pending, deadlines, buffers, pool, tasks, driver, trace, is_closed: false }
     }
 
     pub fn len(&self) -> usize {
         self.pending.len()
+    }
+
+    pub fn owners(&self) -> impl Iterator<Item = (FetchId, Rank)> {
+        self.pending.iter().map(|(&fetch, it)| (fetch, it.owner))
+    }
+
+    pub fn describe(&self, cx: &Context, requester: &Requester, fetch: FetchId) -> Pending {
+        let Unfinished { resolver, owner, task, began_at, .. } = &self.pending[&fetch];
+        let state = match task {
+            Some(Running::Failing(_)) => "it has failed, and its buffers are about to come back",
+            _ => "the bytes have arrived, and this rank is checking or copying them",
+        };
+        let mut pending = Pending::new(PendingKind::Fetch, *owner, state, cx.now.real - *began_at);
+        pending.key = resolver.key().cloned();
+        requester.fill_in(cx, fetch, &mut pending);
+        pending
     }
 
     #[inline]
@@ -127,9 +155,20 @@ impl Fetches {
             self.deadlines.insert((at, fetch));
             Some(Box::new((at, allowed)))
         });
+        let (began_at, slice) =
+            (cx.now.real, self.trace.as_ref().and_then(|it| it.fetch(fetch, request)));
         self.pending.insert(
             fetch,
-            Pending { resolver, owner, has_destination, is_stopping: false, deadline, task: None },
+            Unfinished {
+                resolver,
+                owner,
+                has_destination,
+                is_stopping: false,
+                deadline,
+                task: None,
+                began_at,
+                slice,
+            },
         );
         fetch
     }
@@ -153,7 +192,7 @@ impl Fetches {
     }
 
     #[inline]
-    fn take(&mut self, fetch: FetchId) -> Option<Pending> {
+    fn take(&mut self, fetch: FetchId) -> Option<Unfinished> {
         let mut pending = self.pending.remove(&fetch)?;
         if let Some(deadline) = pending.deadline.take() {
             self.deadlines.remove(&(deadline.0, fetch));
@@ -176,9 +215,10 @@ impl Fetches {
             Some(Running::Failing(earlier)) => (earlier, true),
         };
         if has_begun && pending.has_destination && !self.is_closed {
-            self.pending.insert(fetch, Pending { task: Some(Running::Failing(error)), ..pending });
+            self.pending
+                .insert(fetch, Unfinished { task: Some(Running::Failing(error)), ..pending });
         } else {
-            reject(cx, pending.owner, &mut pending.resolver, error);
+            pending.reject(cx, error);
         }
     }
 
@@ -349,7 +389,7 @@ impl Fetches {
     }
 
     pub fn deliver_hold(&mut self, cx: &mut Context, fetch: FetchId, meta: Meta) {
-        if let Some(Pending { owner, resolver, .. }) = self.pending.get_mut(&fetch) {
+        if let Some(Unfinished { owner, resolver, .. }) = self.pending.get_mut(&fetch) {
             let owner = *owner;
             resolver.destination.iter_mut().for_each(|destination| destination.set_filled(0));
             let held = Batch::default().with_guard(CancelOnDrop(self.driver.clone(), owner, fetch));

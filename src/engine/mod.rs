@@ -12,12 +12,13 @@ mod runtime;
 mod spin;
 mod state;
 mod task;
+mod waits;
 
 #[cfg(test)]
 mod tests;
 
 use std::os::fd::RawFd;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 // `handover` takes these from here, so that its model can put loom's in their place.
 use std::{sync, thread};
@@ -34,16 +35,18 @@ use crate::cpus::Affinity;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Driver, FetchId, Resolver};
 use crate::key::{Key, Rank};
-use crate::log_later;
 use crate::memory::{Deferred, Exposed, Pool, Registrars};
 use crate::nic::{Nic, Refusal, Sharing, Sleep};
+use crate::pending::Pending;
 use crate::protocol::wire::Token;
 use crate::protocol::{
-    Barriers, Context, Owner, Posting, QueueId, Rail, Requester, Route, Shutdown,
+    Barriers, Context, Ledger, Owner, Posting, QueueId, Rail, Requester, Route, Shutdown,
 };
 use crate::request::Request;
 use crate::stats::{RailStats, Stats};
 use crate::store::{Generation, Publisher, Removed, Store};
+use crate::trace::Trace;
+use crate::{lock, log_later, status};
 
 /// If no read on a rail has begun or ended for this long, their owners have stopped.
 const STALLED_AFTER: Duration = Duration::from_millis(250);
@@ -61,12 +64,16 @@ pub(crate) struct Identity {
     /// Random. Generations are numbered from it.
     pub seed: u64,
     pub affinity: Affinity,
+    pub trace: Option<Arc<Trace>>,
 }
 
 pub(crate) struct Engine<N: Nic + ?Sized> {
     // Declared first, so they close before any memory that they may be using is freed.
     nics: Vec<Box<N>>,
     state: State,
+    /// The time that callers have spent in `wait`. It has a lock of its own, so that a caller who
+    /// has its result need not wait for the engine's.
+    blocked: Arc<Mutex<Ledger>>,
     /// In awake time.
     tick_at: Duration,
     /// Before this awake time, a tick leaves the timers alone.
@@ -130,8 +137,9 @@ impl<N: Nic + ?Sized> Engine<N> {
             requester: Requester::default(),
             barriers: Barriers::new(identity.rank, identity.ranks),
             shutdown: Shutdown::new(identity.ranks),
-            fetches: Fetches::new(pool, driver),
+            fetches: Fetches::new(pool, driver, identity.trace),
             barrier_futures: Default::default(),
+            looked_at: Duration::ZERO,
             views: Default::default(),
             stops: Vec::new(),
         };
@@ -139,6 +147,7 @@ impl<N: Nic + ?Sized> Engine<N> {
         Self {
             nics,
             state,
+            blocked: Arc::default(),
             tick_at,
             timers_at,
             most_records: 0,
@@ -300,6 +309,9 @@ impl<N: Nic + ?Sized> Engine<N> {
             nic.tick(now, patience, &mut |event| self.state.on_event(rail, event));
         }
         self.state.advance_barriers();
+        if self.state.owner.is_status_wanted() {
+            self.give_status();
+        }
         let State { cx, owner, requester, fetches, .. } = &mut self.state;
         self.tick_at = cx.now.awake + interval;
         if cx.now.awake < self.timers_at {
@@ -317,7 +329,20 @@ impl<N: Nic + ?Sized> Engine<N> {
         let served: FxHashSet<Rank> = owner.ranks().collect();
         cx.ledger.sweep(|rank| requester.knows(rank) || served.contains(&rank));
         self.state.carry_out();
+        self.state.warn_of_waits();
         self.state.shrink();
+    }
+
+    fn give_status(&mut self) {
+        let (mut stats, state) = (self.stats(), &mut self.state);
+        lock(&self.blocked).report(&mut stats);
+        let keys = state.owner.store.listing(status::MOST_LISTED);
+        let text = status::encode(state.cx.rank, &stats, keys, state.pending(status::MOST_LISTED));
+        state.owner.give_status(&mut state.cx, text);
+    }
+
+    pub fn pending(&mut self) -> Vec<Pending> {
+        self.command().pending(usize::MAX).0
     }
 
     /// Hands the NICs every packet and read that is due.
@@ -447,6 +472,7 @@ impl<N: Nic + ?Sized> Engine<N> {
     pub fn begin_shutdown(&mut self) {
         self.stop_fetching();
         let State { cx, requester, barriers, shutdown, .. } = &mut self.state;
+        shutdown.began_at.get_or_insert(cx.now);
         for rank in Vec::from_iter(requester.silent_ranks().chain(barriers.silent_rank())) {
             shutdown.suspect(cx, requester, rank);
         }

@@ -22,6 +22,7 @@ use crate::nic::{Nic, Sleep};
 use crate::os::{self, AtExit};
 use crate::protocol::Ledger;
 use crate::stats::Stats;
+use crate::trace::Trace;
 use crate::{lock, log_later};
 
 /// How long closing waits for reads to end, and then for the last packets to leave.
@@ -45,9 +46,9 @@ pub(crate) struct Runtime {
     thread: Mutex<Option<JoinHandle<()>>>,
     /// Callers who wait for the polling thread to trim its heap. It drops the senders to wake them.
     trims: Mutex<Vec<mpsc::Sender<()>>>,
-    /// The time that callers have spent in `wait`. It has a lock of its own, so that a caller who
-    /// has its result need not wait for the engine's.
-    blocked: Mutex<Ledger>,
+    /// The engine's.
+    blocked: Arc<Mutex<Ledger>>,
+    trace: Option<Arc<Trace>>,
     /// What the engine had counted when it closed.
     last_stats: Mutex<Stats>,
     origin: Origin,
@@ -59,9 +60,12 @@ impl Runtime {
         let (handover, lease) = (Handover::new()?, config.lease);
         let Affinity { polling, helping } = identity.affinity.clone();
         let runtime = Arc::new_cyclic(|this: &Weak<Self>| {
+            let trace = identity.trace.clone();
             let engine = Engine::new(config, identity, nics, Box::new(os::uptime), this.clone());
             Self {
                 this: this.clone(),
+                blocked: engine.blocked.clone(),
+                trace,
                 guarded: Mutex::new(Guarded {
                     engine: Ok(Box::new(engine)),
                     watch: Watch::default(),
@@ -71,7 +75,6 @@ impl Runtime {
                 helpers: Helpers::new(&helping),
                 thread: Mutex::new(None),
                 trims: Mutex::default(),
-                blocked: Mutex::default(),
                 last_stats: Mutex::default(),
                 origin: Origin::here(),
                 lease,
@@ -367,6 +370,7 @@ impl AtExit for Runtime {
 impl Driver for Runtime {
     fn wait(&self, slot: &Slot, owner: Option<Rank>, until: Option<Instant>) {
         let is_done = || slot.is_ready() || until.is_some_and(|until| Instant::now() >= until);
+        let _slice = self.trace.as_ref().and_then(|trace| trace.block(owner));
         let blocked = self.handover.wait(self, || slot.is_ready(), is_done, || slot.sleep(until));
         if let Some(owner) = owner {
             lock(&self.blocked).of(owner).blocked += blocked;

@@ -14,7 +14,9 @@ use crate::memory::{Batch, Views, headroom};
 use crate::nic::{Arrival, Event, Handle, ReadId, Refusal};
 use crate::protocol::action::Path;
 use crate::protocol::wire::{Answer, Ask, Header, Message, Token};
-use crate::protocol::{Action, Barriers, Context, Owner, Party, Received, Requester, Shutdown};
+use crate::protocol::{
+    Action, Barriers, Context, Now, Owner, Party, Received, Requester, Shutdown,
+};
 
 const SHORTEST_TICK: Duration = Duration::from_millis(1);
 const LONGEST_TICK: Duration = Duration::from_millis(100);
@@ -27,8 +29,10 @@ pub(super) struct State {
     pub barriers: Barriers,
     pub shutdown: Shutdown,
     pub fetches: Fetches,
-    /// The futures of the barriers that have yet to end, with their numbers.
-    pub barrier_futures: VecDeque<(u64, Resolver)>,
+    /// The futures of the barriers that have yet to end, with their numbers and when they began.
+    pub barrier_futures: VecDeque<(u64, Now, Resolver)>,
+    /// When waits were last looked at, in awake time.
+    pub looked_at: Duration,
     pub views: Views,
     pub stops: Vec<Stop>,
 }
@@ -293,7 +297,7 @@ impl State {
         let entered =
             if self.barriers.is_closing { Err(closing()) } else { self.barriers.enter(&self.cx) };
         match entered {
-            Ok(number) => self.barrier_futures.push_back((number, resolver)),
+            Ok(number) => self.barrier_futures.push_back((number, self.cx.now, resolver)),
             Err(error) => resolver.set(Err(error)),
         }
         self.advance_barriers();
@@ -302,7 +306,7 @@ impl State {
     pub fn advance_barriers(&mut self) {
         let Self { cx, requester, barriers, barrier_futures, .. } = self;
         barriers.advance(cx, requester);
-        while let Some((number, resolver)) = barrier_futures.front_mut()
+        while let Some((number, _, resolver)) = barrier_futures.front_mut()
             && let Some(outcome) = barriers.outcome(cx, requester, *number)
         {
             resolver.set(outcome.map(|()| Batch::default()));
@@ -321,7 +325,7 @@ impl State {
     }
 
     pub fn fail_barriers(&mut self, error: &Error) {
-        self.barrier_futures.drain(..).for_each(|(_, mut it)| it.set(Err(error.clone())));
+        self.barrier_futures.drain(..).for_each(|(.., mut it)| it.set(Err(error.clone())));
     }
 
     /// Frees what a burst of work has left in the tables.

@@ -56,6 +56,7 @@ fn a_failure_of_the_polling_thread_fails_every_waiter() {
         let nic = Doomed { inner: LocalNic::open().unwrap(), is_due: is_due.clone(), failure };
         let route = Route::in_order([1; 16], 0, vec![nic.name().to_vec()]);
         let identity = Identity {
+            trace: None,
             rank: Rank(0),
             ranks: None,
             secret: [1; 16],

@@ -52,6 +52,10 @@ impl Resolver {
         self.set(Ok(Batch::default().with_meta(meta)));
     }
 
+    pub(crate) fn key(&self) -> Option<&Key> {
+        self.about.as_ref().map(|(_, key)| key)
+    }
+
     /// Ends the fetch, and gives back the caller's buffers as they are.
     #[inline(always)]
     pub(crate) fn set(&mut self, result: Result<Batch>) {

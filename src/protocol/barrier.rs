@@ -10,6 +10,7 @@ use super::wire::{Absence, Ask, BarrierFault, BarrierStatus};
 use super::{Context, Requester, tree};
 use crate::error::{Error, ErrorKind, Result};
 use crate::key::Rank;
+use crate::pending::{Pending, PendingKind};
 
 /// The longest that a waiting rank goes without asking.
 const ASK_INTERVAL: Duration = Duration::from_millis(250);
@@ -93,6 +94,34 @@ impl Barriers {
         let place = requester.at_address(cx, rank);
         let message = format!("barrier {number} cannot pass, since rank {rank}{place} {cause}");
         Some(Err(Error::new(kind, message).with_peer(rank)))
+    }
+
+    /// The neighbours that barrier `number` waits for. A parent that has entered it is left out while
+    /// a child is missing, since it then waits for this rank.
+    pub fn pending(
+        &self,
+        cx: &Context,
+        requester: &Requester,
+        number: u64,
+        age: Duration,
+    ) -> impl Iterator<Item = Pending> {
+        let is_missing = move |it: &&Neighbour| match it.is_parent {
+            true => it.heard.entered < number || self.status.arrived >= number,
+            false => it.heard.arrived < number,
+        };
+        self.neighbours.iter().flatten().filter(is_missing).map(move |it| {
+            let (rank, place) = (it.rank, requester.at_address(cx, it.rank));
+            let state = match it.silent_since.map(|since| cx.since(since)) {
+                Some(silence) if silence > 4 * ASK_INTERVAL => "is not answering",
+                _ if it.heard.entered < number => "has not entered it",
+                _ => "has entered it, and waits for another rank",
+            };
+            let state = format!("rank {rank}{place} {state}");
+            Pending {
+                version: Some(number),
+                ..Pending::new(PendingKind::Barrier, rank, state, age)
+            }
+        })
     }
 
     /// The rank whose silence has stopped the barriers, if one has.

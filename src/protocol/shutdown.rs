@@ -4,14 +4,16 @@
 //! by asking that child's children, and for a lost parent by asking further up. If all its
 //! ancestors are lost, it does the root's work itself.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::wire::{Ask, Phase};
-use super::{Context, Requester, tree};
+use super::{Context, Now, Owner, Requester, tree};
 use crate::key::Rank;
 use crate::log_later;
+use crate::pending::{Pending, PendingKind};
 
 /// How long a released rank goes on telling neighbours who have not acknowledged.
 const LINGER: Duration = Duration::from_secs(1);
@@ -29,6 +31,8 @@ pub(crate) struct Shutdown {
     /// `None` outside a job.
     ranks: Option<u32>,
     pub phase: Phase,
+    /// When this rank began to shut down.
+    pub began_at: Option<Now>,
     released_at: Duration,
     neighbours: FxHashMap<Rank, Neighbour>,
     /// Ranks that have been silent for the timeout already. They get only a moment more.
@@ -38,7 +42,14 @@ pub(crate) struct Shutdown {
 impl Shutdown {
     pub fn new(ranks: Option<u32>) -> Self {
         let (neighbours, suspects) = Default::default();
-        Self { ranks, phase: Phase::Running, released_at: Duration::ZERO, neighbours, suspects }
+        Self {
+            ranks,
+            phase: Phase::Running,
+            began_at: None,
+            released_at: Duration::ZERO,
+            neighbours,
+            suspects,
+        }
     }
 
     fn neighbour(&mut self, rank: Rank) -> &mut Neighbour {
@@ -76,6 +87,35 @@ impl Shutdown {
         for other in tree::parent(rank).into_iter().chain(tree::children(rank, ranks)) {
             requester.tell(cx, other, &Ask::Suspect(rank), false);
         }
+    }
+
+    /// The ranks that it waits for, each with the awake time since it began.
+    pub fn pending(
+        &self,
+        cx: &Context,
+        requester: &Requester,
+        owner: &Owner,
+    ) -> Vec<(Pending, Duration)> {
+        let Some(began_at) = self.began_at else { return Vec::new() };
+        let asked = self.neighbours.iter().filter(|(_, it)| it.told.is_some() && !it.is_lost);
+        let waits = asked.filter_map(|(&rank, it)| match (self.phase, it.phase) {
+            (Phase::Released, _) => None,
+            (_, Phase::Running) => {
+                Some((rank, "has not called shutdown, or waits for a rank that has not"))
+            }
+            (Phase::Finished, Phase::Finished) if rank < cx.rank => {
+                Some((rank, "has called shutdown, and waits for another rank"))
+            }
+            _ => None,
+        });
+        let readers = owner.readers().filter(|_| self.phase == Phase::Released);
+        let readers = readers.map(|rank| (rank, "still reads or holds a batch of this rank's"));
+        let describe = |(rank, state)| {
+            let state = format!("rank {rank}{} {state}", requester.at_address(cx, rank));
+            let age = cx.now.real - began_at.real;
+            (Pending::new(PendingKind::Shutdown, rank, state, age), cx.since(began_at.awake))
+        };
+        BTreeMap::from_iter(waits.chain(readers)).into_iter().map(describe).collect()
     }
 
     fn release(&mut self, cx: &Context) {

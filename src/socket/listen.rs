@@ -80,9 +80,20 @@ pub(super) fn advertised(config: &Config, port: u16) -> Result<Vec<Place>> {
     let mut places = Vec::new();
     for entry in &config.advertise {
         let (host, named_port) = split_port(entry).expect("the settings have been checked");
+        if named_port.is_some() && config.port == 0 {
+            log::warn!(
+                "advertise has {entry:?}, which must be forwarded to port {port}; the port setting would fix that number"
+            );
+        }
         let found = (host, named_port.unwrap_or(port)).to_socket_addrs().map_err(|error| {
             Error::invalid(format!("advertise has {entry:?}, which cannot be looked up: {error}"))
         })?;
+        let is_local = found.as_slice().iter().all(|address| address.ip().is_loopback());
+        if is_local && host != "localhost" && host.parse::<IpAddr>().is_err() {
+            log::warn!(
+                "advertise has {host:?}, which this host looks up as its own loopback; give the address that others use"
+            );
+        }
         places.extend(found.take(4).map(|address| Place { address, prefix: 128, interface: 0 }));
     }
     Ok(places)

@@ -34,6 +34,8 @@ pub(crate) struct Rail {
     ips: Vec<IpAddr>,
     /// A setting names it, so its connections start from its own addresses.
     is_named: bool,
+    /// Those of all this host's interfaces.
+    host_ips: Vec<IpAddr>,
 }
 
 struct Tcp {
@@ -55,7 +57,7 @@ impl Medium for Tcp {
         let to = to.as_socket().ok_or(Errno::AFNOSUPPORT)?.ip();
         let alike = self.rail.ips.iter().rev().filter(|ip| ip.is_ipv4() == to.is_ipv4());
         let from =
-            *alike.max_by_key(|&&ip| pairing::shared_bits(ip, to)).ok_or(Errno::ADDRNOTAVAIL)?;
+            *alike.max_by_key(|&&ip| pairing::shared_bits(ip, to)).ok_or(Errno::AFNOSUPPORT)?;
         socket.bind(&SocketAddr::new(from, 0).into()).map_err(errno)
     }
 
@@ -94,10 +96,11 @@ pub(crate) fn open(
     outward: Option<(Vec<String>, usize)>,
 ) -> Result<Sockets> {
     let is_named = !config.interface.is_empty();
-    let resolve = |name: &String| {
-        interface::resolve(name).map(|(device, ips)| Rail { device, ips, is_named })
-    };
-    let loopback = Rail { device: "lo".into(), ips: vec![Ipv4Addr::LOCALHOST.into()], is_named };
+    let prefixes = crate::os::interfaces().unwrap_or_default();
+    let host_ips = || prefixes.iter().map(|it| it.ip()).collect();
+    let rail = |(device, ips)| Rail { device, ips, is_named, host_ips: host_ips() };
+    let resolve = |name: &String| interface::resolve(name).map(rail);
+    let loopback = rail(("lo".into(), vec![Ipv4Addr::LOCALHOST.into()]));
     let (mut rails, count, is_wide) = match outward {
         _ if is_named => {
             (config.interface.iter().map(resolve).collect::<Result<Vec<_>>>()?, usize::MAX, false)
@@ -111,7 +114,6 @@ pub(crate) fn open(
 
     let (listeners, bound) = listen::listen(config, (!is_wide).then_some(&rails))?;
     let mut places = listen::advertised(config, bound[0].port())?;
-    let prefixes = crate::os::interfaces().unwrap_or_default();
     for (interface, rail) in (1..=u8::MAX).zip(&rails) {
         places.extend(rail.ips.iter().filter_map(|&ip| {
             let is_there = |it: &&SocketAddr| it.ip() == ip || it.ip().is_unspecified();

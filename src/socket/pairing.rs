@@ -25,7 +25,7 @@ pub(crate) fn pair(
     is_same_host: bool,
 ) -> Vec<(usize, Vec<SocketAddr>)> {
     // Container bridges have one address on many hosts. From here, it leads here.
-    let leads_here = |ip: IpAddr| ip.is_loopback() || rails.iter().any(|it| it.ips.contains(&ip));
+    let leads_here = |ip: IpAddr| ip.is_loopback() || rails[0].host_ips.contains(&ip);
     let (advertised, mut own): (Vec<&Place>, Vec<&Place>) =
         theirs.places.iter().partition(|place| place.interface == 0);
     own.retain(|place| is_same_host || !leads_here(place.address.ip()));
@@ -64,7 +64,10 @@ mod tests {
                 word.split(',').map(|it| it.trim_matches('+').parse::<IpAddr>().unwrap()),
             )
         };
-        let rail = |word| Rail { device: String::new(), ips: ips(word), is_named };
+        // The host also has a bridge that is no rail.
+        let host_ips = || ours.split(' ').flat_map(ips).chain(ips("172.18.0.1")).collect();
+        let rail =
+            |word| Rail { device: String::new(), ips: ips(word), is_named, host_ips: host_ips() };
         let places = (1..).zip(theirs.split(' ')).flat_map(|(interface, word)| {
             ips(word).into_iter().map(move |ip| Place {
                 address: SocketAddr::new(ip, 1),
@@ -101,6 +104,7 @@ mod tests {
     #[test]
     fn an_address_that_leads_here_is_tried_only_if_it_is_advertised() {
         assert!(pairs("172.17.0.1", false, "172.17.0.1 127.0.0.1").is_empty());
+        assert_eq!(pairs("10.0.1.1", false, "172.18.0.1 10.0.1.2"), ["0 10.0.1.2"]);
         assert_eq!(pairs("10.0.1.1", false, "+127.0.0.1 10.0.1.2"), ["0 127.0.0.1 10.0.1.2"]);
     }
 }

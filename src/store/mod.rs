@@ -145,6 +145,26 @@ impl Store {
         self.newest.keys().cloned().collect()
     }
 
+    /// The first `most` keys, each with its newest version and that one's size, and their number.
+    pub fn listing(&self, most: usize) -> (Vec<(Key, u64, u64)>, usize) {
+        let mut all = Vec::from_iter(&self.newest);
+        if all.len() > most {
+            all.select_nth_unstable_by_key(most, |it| it.0);
+            all.truncate(most);
+        }
+        all.sort_unstable_by_key(|it| it.0);
+        let all = all.into_iter().map(|(key, it)| (key.clone(), it.meta().version, it.meta().size));
+        (all.collect(), self.newest.len())
+    }
+
+    /// A generation 0 that is neither published nor registered. No other has its version.
+    pub fn unlisted(&mut self, key: Key, batch: Batch) -> Arc<Generation> {
+        self.last_generation += 1;
+        let meta = Meta { size: batch.len() as u64, version: self.last_generation, generation: 0 };
+        let (batch, (whole_checksum, hashing_whole)) = (batch.with_meta(meta), Default::default());
+        Arc::new(Generation { key, batch, keep: 1, exposed: None, whole_checksum, hashing_whole })
+    }
+
     /// Numbers and publishes `generation`, and returns those that it replaces.
     pub fn insert(&mut self, mut generation: Generation) -> Result<Removed> {
         let (key, keep) = (generation.key.clone(), generation.keep as usize);

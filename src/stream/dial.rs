@@ -9,9 +9,9 @@ use rustix::io::Errno;
 
 use socket2::SockAddr;
 
-use super::Shared;
 use super::handshake::{Hello, Id, Purpose, VERDICT_LEN, Verdict};
 use super::socket::{self, Holder, Partial, Result, Socket, errno};
+use super::{LEAST_PATIENCE, Shared};
 use crate::address::Secret;
 use crate::nic::Refusal;
 
@@ -76,7 +76,7 @@ impl Call {
 pub(super) type Outcome = Option<Result<Socket, Refusal>>;
 
 pub(super) struct Dial {
-    purpose: Purpose,
+    pub purpose: Purpose,
     holder: Holder,
     untried: VecDeque<SockAddr>,
     calls: Vec<Call>,
@@ -96,12 +96,10 @@ impl Dial {
         self.calls.iter().any(|call| call.socket.descriptor() == descriptor)
     }
 
-    /// Calls the next address that can be called.
+    /// Calls the next address that can be called, or all of them if the one that had answered refuses.
     pub fn call_next(&mut self, shared: &mut Shared, target: &Target) -> Outcome {
         self.is_overdue = false;
-        while !self.is_refused(target)
-            && let Some(to) = self.untried.pop_front()
-        {
+        while let Some(to) = self.untried.pop_front() {
             let call = crate::random().map_err(|_| Errno::NOSYS).and_then(|nonce| {
                 let hello =
                     Hello { purpose: self.purpose, owner: target.id, caller: shared.id, nonce };
@@ -112,6 +110,7 @@ impl Dial {
                 }
             });
             match call {
+                Ok(call) if self.is_refused(target) => self.calls.push(call),
                 Ok(call) => {
                     self.calls.push(call);
                     return None;
@@ -119,7 +118,8 @@ impl Dial {
                 Err(error) => self.failures.push((to, error)),
             }
         }
-        (self.calls.is_empty() || self.is_refused(target))
+        let has_waited = shared.now - self.began_at >= LEAST_PATIENCE;
+        (self.calls.is_empty() || has_waited && self.is_refused(target))
             .then(|| Err(self.refusal(shared, target)))
     }
 
@@ -154,9 +154,11 @@ impl Dial {
     /// Whether the owner is not where it was, or else not at any address that can be reached.
     fn is_refused(&self, target: &Target) -> bool {
         let is_no = |error| matches!(error, Errno::CONNREFUSED | IMPOSTOR);
-        let is_out_of_reach =
-            |error| matches!(error, Errno::NETUNREACH | Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL);
-        let mut errors = self.failures.iter().map(|&(_, error)| error);
+        let is_out_of_reach = |to: &SockAddr, error| match error {
+            // IPv6 is switched off. With IPv4, this host has run out of ports.
+            Errno::ADDRNOTAVAIL => to.is_ipv6(),
+            _ => matches!(error, Errno::NETUNREACH | Errno::AFNOSUPPORT),
+        };
         match target.is_found {
             true => {
                 self.failures.iter().any(|(to, error)| *to == target.addresses[0] && is_no(*error))
@@ -164,8 +166,8 @@ impl Dial {
             false => {
                 self.untried.is_empty()
                     && self.calls.is_empty()
-                    && errors.clone().any(is_no)
-                    && errors.all(|error| is_no(error) || is_out_of_reach(error))
+                    && self.failures.iter().any(|&(_, error)| is_no(error))
+                    && self.failures.iter().all(|(to, it)| is_no(*it) || is_out_of_reach(to, *it))
             }
         }
     }
@@ -174,7 +176,7 @@ impl Dial {
         let describe = |(to, error): &(SockAddr, Errno)| {
             let place = to.as_socket().map_or("on this host".into(), |to| format!("to {to}"));
             let cause = match *error {
-                Errno::CONNREFUSED => "the port is closed".into(),
+                Errno::CONNREFUSED => "the port is closed, or a firewall rejects it".into(),
                 IMPOSTOR => "another process has the port".into(),
                 Errno::TIMEDOUT => "no answer".into(),
                 Errno::PIPE | Errno::CONNRESET => "it hung up".into(),

@@ -59,6 +59,8 @@ const SKIPS: u8 = 15;
 const STREAK: u8 = 4;
 /// The extra lanes that a NIC serves, over all its callers.
 const MAX_EXTRA_OUTFLOWS: usize = 64;
+/// When it has that many, it closes those that have been still for this long. Their readers have stopped.
+const STILL_OUTFLOW: Duration = Duration::from_secs(3);
 /// The least silence that makes a connection suspect. An owner gives a sign of life each tick.
 const LEAST_PATIENCE: Duration = Duration::from_millis(400);
 
@@ -236,7 +238,8 @@ impl StreamNic {
         }
     }
 
-    fn take_back(&mut self, lane: Box<Outflow>) {
+    fn take_back(&mut self, mut lane: Box<Outflow>) {
+        lane.served_at = self.shared.now;
         let descriptor = lane.socket.descriptor();
         match lane.outcome {
             Ok(()) => self.shared.ready.push_back((Holder::Outflow, descriptor)),
@@ -445,6 +448,11 @@ impl Nic for StreamNic {
         (self.shared.now, self.shared.patience) = (now, patience.max(LEAST_PATIENCE));
         self.skips = 0;
         self.strangers.tick(now);
+        if self.extra_outflows >= MAX_EXTRA_OUTFLOWS {
+            let still =
+                self.outflows.extract_if(|_, it| it.is_extra && now - it.served_at > STILL_OUTFLOW);
+            self.extra_outflows -= still.count();
+        }
         self.owners.iter_mut().for_each(|(_, owner)| owner.tick(&mut self.shared, sink));
         self.shared.extra_lanes = self.owners.iter().map(|(_, owner)| owner.extra_lanes()).sum();
         for control in self.callers.iter_mut().filter_map(|(_, it)| it.control.as_mut()) {

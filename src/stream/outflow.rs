@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
@@ -42,6 +43,8 @@ struct Serving {
 pub(super) struct Outflow {
     pub socket: Socket,
     pub is_extra: bool,
+    /// When its last turn ended.
+    pub served_at: Duration,
     regions: Regions,
     /// It ends with part of an ask, if one has come in parts.
     asks: Vec<u8>,
@@ -53,7 +56,15 @@ pub(super) struct Outflow {
 impl Outflow {
     pub fn new(socket: Socket, regions: Regions, is_extra: bool) -> Self {
         let (asks, serving) = Default::default();
-        Self { socket, is_extra, regions, asks, serving, outcome: Err(Errno::AGAIN) }
+        Self {
+            socket,
+            is_extra,
+            served_at: Duration::ZERO,
+            regions,
+            asks,
+            serving,
+            outcome: Err(Errno::AGAIN),
+        }
     }
 
     /// Has the socket give one event, when there is something to do.

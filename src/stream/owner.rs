@@ -45,6 +45,7 @@ pub(super) struct Owner {
     /// Within this tick.
     failures: u32,
     received: usize,
+    is_turned_away: bool,
 }
 
 pub(super) fn describe(error: Errno) -> String {
@@ -69,6 +70,7 @@ impl Owner {
             waiting: VecDeque::new(),
             failures: 0,
             received: 0,
+            is_turned_away: false,
         }
     }
 
@@ -117,7 +119,11 @@ impl Owner {
         }
         match control {
             Ok(control) => (self.control, self.refusal) = (Some(control), None),
-            Err(refusal) => (self.refusal, self.failures) = (Some(refusal), self.failures + 1),
+            Err(refusal) => {
+                (self.refusal, self.failures) = (Some(refusal), self.failures + 1);
+                // Only a packet that somebody still sends is worth another dial.
+                self.unanswered_since = None;
+            }
         }
     }
 
@@ -207,7 +213,7 @@ impl Owner {
 
     fn on_lane_dialled(&mut self, shared: &mut Shared, outcome: Outcome, sink: Sink<'_>) {
         let Some(outcome) = outcome else { return };
-        self.lane_dial = None;
+        let is_extra = self.lane_dial.take().is_some_and(|it| it.purpose == Purpose::ExtraLane);
         let lane = outcome.map_err(|refusal| refusal.to_string()).and_then(|socket| {
             Inflow::new(socket, self.holder, shared.now).map_err(|error| error.to_string())
         });
@@ -218,6 +224,7 @@ impl Owner {
                 self.lanes.push(lane);
                 self.post(shared);
             }
+            Err(_) if is_extra => self.is_turned_away = true,
             Err(cause) => {
                 self.failures += 1;
                 if self.lanes.is_empty() {
@@ -287,6 +294,7 @@ impl Owner {
         self.settle(shared, sink);
         let count = self.lanes.len();
         if count < shared.most_lanes
+            && !self.is_turned_away
             && shared.extra_lanes < MAX_EXTRA_LANES
             && self.received >= count * BYTES_PER_LANE
             && self.lanes.iter().map(Inflow::len).sum::<usize>() > 2 * count
@@ -296,7 +304,7 @@ impl Owner {
     }
 
     pub fn tick(&mut self, shared: &mut Shared, sink: Sink<'_>) {
-        (self.refusal, self.failures, self.received) = (None, 0, 0);
+        (self.refusal, self.failures, self.received, self.is_turned_away) = (None, 0, 0, false);
         if let Some(control) = &mut self.control
             && std::mem::take(&mut control.has_received)
             && control.is_mid_packet()

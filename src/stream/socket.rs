@@ -190,8 +190,13 @@ impl Socket {
             let (mut pipe, mut earlier) = (mem::zeroed(), mem::zeroed());
             libc::sigaddset(&mut pipe, libc::SIGPIPE);
             libc::pthread_sigmask(libc::SIG_BLOCK, &pipe, &mut earlier);
+            // One that the program itself has held back is its own.
+            let mut pending = mem::zeroed();
+            let is_awaited = libc::sigismember(&earlier, libc::SIGPIPE) == 1
+                && libc::sigpending(&mut pending) == 0
+                && libc::sigismember(&pending, libc::SIGPIPE) == 1;
             let sent = rustix::fs::sendfile(self.raw.as_fd(), file, Some(&mut offset), len);
-            if sent != Ok(len) && sent != Err(Errno::AGAIN) {
+            if !is_awaited && sent != Ok(len) && sent != Err(Errno::AGAIN) {
                 libc::sigtimedwait(&pipe, ptr::null_mut(), &mem::zeroed());
             }
             libc::pthread_sigmask(libc::SIG_SETMASK, &earlier, ptr::null_mut());

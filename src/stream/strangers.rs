@@ -11,6 +11,7 @@ use super::Shared;
 use super::handshake::{HELLO_LEN, Hello, PROOF_LEN, Proof, Purpose, Verdict};
 use super::socket::{Holder, Partial, RawSocket, Socket};
 use crate::address::{Secret, is_same};
+use crate::error::Error;
 use crate::log_later;
 
 /// How many may wait: those that have not named this NIC, and all. A whole job may call at once,
@@ -69,6 +70,7 @@ pub(super) struct Strangers {
     pub listeners: Vec<Socket>,
     /// The listeners are not watched until the next tick, since there was no descriptor to accept with.
     is_resting: bool,
+    has_warned: bool,
     secret: Secret,
     /// Oldest first.
     waiting: VecDeque<Stranger>,
@@ -78,7 +80,13 @@ impl Strangers {
     pub fn new(shared: &Shared, listeners: Vec<RawSocket>, secret: Secret) -> Result<Self> {
         let add = |raw| shared.sockets.add(raw, Holder::Listener, EventFlags::IN);
         let listeners = listeners.into_iter().map(add).collect::<Result<_>>()?;
-        Ok(Self { listeners, is_resting: false, secret, waiting: VecDeque::new() })
+        Ok(Self {
+            listeners,
+            is_resting: false,
+            has_warned: false,
+            secret,
+            waiting: VecDeque::new(),
+        })
     }
 
     fn listen(&mut self, on: bool) -> Result<()> {
@@ -96,7 +104,10 @@ impl Strangers {
                 Ok(raw) => raw,
                 Err(Errno::AGAIN | Errno::CONNABORTED) => break,
                 Err(error) => {
-                    log_later!(Debug, "a connection must wait to be accepted: {error}");
+                    if !std::mem::replace(&mut self.has_warned, true) {
+                        let error = Error::os("accept a peer, which must wait", error);
+                        log_later!(Warn, "{error}");
+                    }
                     return self.listen(false);
                 }
             };

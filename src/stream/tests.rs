@@ -290,6 +290,18 @@ fn a_lane_that_is_not_used_closes() {
     owner.settle_at(1);
 }
 
+#[test]
+fn stopped_readers_do_not_keep_all_the_extra_lanes() {
+    let mut owner = End::new();
+    let _stopped = Vec::from_iter((0..MAX_EXTRA_OUTFLOWS).map(|_| owner.join(Purpose::ExtraLane)));
+    let _first = owner.join(Purpose::Lane);
+    owner.tick(STILL_OUTFLOW);
+    assert_eq!(owner.nic.connections(), MAX_EXTRA_OUTFLOWS + 1);
+    owner.tick(2 * STILL_OUTFLOW);
+    let _healthy = owner.join(Purpose::ExtraLane);
+    assert_eq!((owner.nic.connections(), owner.nic.extra_outflows), (2, 1));
+}
+
 proptest! {
     #[test]
     fn frames_are_found_however_the_stream_is_cut(

@@ -42,6 +42,7 @@ impl Rig {
         let mailboxes: Mailboxes = (0..ranks).map(|_| Mutex::default()).collect();
         let engine = |rank| {
             let identity = Identity {
+                trace: None,
                 rank: Rank(rank),
                 ranks: Some(ranks),
                 secret: secret(rank),

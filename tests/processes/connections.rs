@@ -197,7 +197,9 @@ fn an_owner_is_reached_through_a_proxy_that_never_sees_the_secret(path: Path) {
 }
 
 fn an_owner_out_of_descriptors_sleeps_and_serves_once_it_has_some(path: Path) {
-    let [owner, readers @ ..] = path.job::<11>("timeout=600");
+    let mut ranks = [(); 11].map(|()| Launch::new().env("BT_TEST_LOG", "warn").start());
+    Process::open_job(&mut ranks, &path.settings("timeout=600"));
+    let [owner, readers @ ..] = ranks;
     owner.put(1, 100, 10);
     owner.run(|owner| {
         let limit = rustix::process::Rlimit { current: Some(256), maximum: Some(256) };
@@ -209,6 +211,7 @@ fn an_owner_out_of_descriptors_sleeps_and_serves_once_it_has_some(path: Path) {
     readers.iter().for_each(|reader| reader.start_fetch(&owner, 1));
     owner.until(900, |stats, bytes| stats.total.served_bytes >= bytes);
     (0..20).for_each(|_| owner.until_asleep());
+    assert!(eventually(|| owner.run(|_| LOGGED.lock().unwrap().concat().contains("ulimit -n"))));
     owner.run(|owner| drop(owner.take::<Vec<std::fs::File>>()));
     readers.iter().for_each(|reader| reader.finish_fetch(100, 10));
 }

@@ -21,5 +21,6 @@ mod logs;
 mod owner_faults;
 mod reader_faults;
 mod refusals;
+mod reports;
 mod serving;
 mod waits;

@@ -39,7 +39,7 @@ macro_rules! as_json {
         }
     )*};
 }
-as_json!((), bool, u32, u64, String, Option<u32>, Option<String>, Vec<u64>);
+as_json!((), bool, u32, u64, String, Option<u32>, Option<String>, Vec<u64>, Vec<String>);
 
 macro_rules! tuple {
     ($($type:ident $index:tt),*) => {

@@ -85,13 +85,25 @@
 // The most NICs that one transport drives.
 #define BT_MAX_RAILS 32
 
-// Log level: nothing, which is the default.
+// Pending work: a fetch of this rank's.
+#define BT_PENDING_FETCH 1
+
+// Pending work: a barrier that this rank has entered.
+#define BT_PENDING_BARRIER 2
+
+// Pending work: this rank's bt_shutdown.
+#define BT_PENDING_SHUTDOWN 3
+
+// Pending work: a peer's fetch from this rank.
+#define BT_PENDING_REQUEST 4
+
+// Log level: nothing.
 #define BT_LOG_OFF 0
 
 // Log level: a transport has stopped working.
 #define BT_LOG_ERROR 1
 
-// Log level: trouble that no call reports, such as a lost peer.
+// Log level: trouble that no call reports, such as a lost peer or a long wait. It is the default.
 #define BT_LOG_WARN 2
 
 // Log level: choices, such as that of the provider.
@@ -159,6 +171,9 @@ typedef struct bt_future bt_future;
 
 // The keys that a rank had at one moment. It may outlive its transport.
 typedef struct bt_key_list bt_key_list;
+
+// What was unfinished at one moment. It may outlive its transport.
+typedef struct bt_pending_list bt_pending_list;
 
 // Finds a key's owner: from a table, else from a hash that is the same on every platform and in
 // every release. Each rank builds its own, with the same entries.
@@ -369,6 +384,31 @@ typedef struct bt_stats {
     // Bytes that each rail's reads have brought, in the order of bt_info's devices.
     uint64_t rail_bytes[BT_MAX_RAILS];
 } bt_stats;
+
+// One unfinished piece of work. A barrier or a shutdown has one for each rank that it waits for
+// directly. Only the library makes these, and it may add fields at the end.
+typedef struct bt_pending {
+    // BT_PENDING_FETCH, and so on.
+    int kind;
+    // The owner of a fetch, the rank that made a request, or the rank that is waited for.
+    uint32_t peer;
+    // The key of a fetch or a request.
+    struct bt_key key;
+    // Whether `version` is set.
+    bool has_version;
+    // The version or min_version that is wanted, or the number of a barrier, from 1.
+    uint64_t version;
+    // What it waits for, in words that may change between releases.
+    const char *state;
+    // Seconds since it began.
+    double age;
+    // The bytes that a fetch's finished reads have brought.
+    uint64_t bytes;
+    // The bytes that it moves in all, while they are being read, or else 0.
+    uint64_t len;
+    // All of this in one line.
+    const char *text;
+} bt_pending;
 
 // Receives one line of the log, without a newline. It runs on any thread, one call at a time,
 // and must not call the library.
@@ -757,8 +797,20 @@ enum bt_status bt_peer_stats_sized(const struct bt_transport *transport,
                                    struct bt_counters *out,
                                    size_t counters_size);
 
+// Gives this rank's unfinished barriers, shutdown and fetches, each oldest first, and then its
+// peers' requests to it.
+enum bt_status bt_transport_pending(const struct bt_transport *transport,
+                                    struct bt_pending_list **out);
+
+// The entry at `index`, valid until the list is freed. NULL past the end, and for NULL.
+const struct bt_pending *bt_pending_list_at(const struct bt_pending_list *list, size_t index);
+
+// Frees the list.
+void bt_pending_list_free(struct bt_pending_list *list);
+
 // Sends the whole process's log, up to `level`, to `log`; or to stderr, if that is NULL. When
-// this returns, an earlier function is no longer in use.
+// this returns, an earlier function is no longer in use. A program that never calls it logs to
+// stderr, up to BT_LOG_WARN or the level that BATCH_TRANSPORT_LOG names.
 enum bt_status bt_set_log(int level, bt_log_fn log, void *context);
 
 #ifdef __cplusplus

@@ -73,6 +73,17 @@ public:
     bt_counters stats(std::uint32_t peer) const {
         return detail::call<bt_counters>(bt_peer_stats, c_handle(), peer);
     }
+    // This rank's barriers, shutdown and fetches, each oldest first, and then its peers' requests.
+    std::vector<Pending> pending() const {
+        const detail::Handle<bt_pending_list, bt_pending_list_free> list(
+            detail::call<bt_pending_list *>(bt_transport_pending, c_handle()));
+        std::vector<Pending> all;
+        while (const bt_pending *it = bt_pending_list_at(list.get(), all.size()))
+            all.push_back({it->kind, it->peer, Key(it->key),
+                           it->has_version ? std::optional(it->version) : std::nullopt, it->state,
+                           Seconds(it->age), it->bytes, it->len, it->text});
+        return all;
+    }
 
     std::string address() const { return detail::call<const char *>(bt_address, c_handle()); }
     void connect(std::uint32_t peer, const std::string &peer_address) {
@@ -144,10 +155,8 @@ public:
         const detail::Handle<bt_key_list, bt_key_list_free> list(
             detail::call<bt_key_list *>(bt_keys, c_handle()));
         std::vector<Key> all;
-        for (std::size_t index = 0; index < bt_key_list_len(list.get()); index++) {
-            const bt_key key = bt_key_list_data(list.get())[index];
-            all.push_back(key.name ? Key(std::string(key.name, key.name_len)) : Key(key.number));
-        }
+        for (std::size_t index = 0; index < bt_key_list_len(list.get()); index++)
+            all.emplace_back(bt_key_list_data(list.get())[index]);
         return all;
     }
     // Says whether the key was there. Its readers finish.

@@ -15,6 +15,17 @@ pub struct bt_key_list {
     _names: Vec<Vec<u8>>,
 }
 
+/// Adds to `names` what the result points to.
+pub(crate) fn to_c(key: &Key, names: &mut Vec<Vec<u8>>) -> bt_key {
+    match key {
+        Key::Int(number) => bt_key_int(*number),
+        Key::Name(name) => {
+            names.push([&name[..], b"\0"].concat());
+            bt_key { name: names[names.len() - 1].as_ptr().cast(), name_len: name.len(), number: 0 }
+        }
+    }
+}
+
 /// Gives the keys that this rank has published and not removed, in order: integers, then names.
 #[unsafe(no_mangle)]
 pub extern "C" fn bt_keys(
@@ -23,16 +34,7 @@ pub extern "C" fn bt_keys(
 ) -> bt_status {
     give(out, || {
         let mut names = Vec::new();
-        let to_c = |key| match key {
-            Key::Int(number) => bt_key_int(number),
-            Key::Name(name) => {
-                let ended = [&name[..], b"\0"].concat();
-                let key = bt_key { name: ended.as_ptr().cast(), name_len: name.len(), number: 0 };
-                names.push(ended);
-                key
-            }
-        };
-        let keys = inner(transport)?.keys().into_iter().map(to_c).collect();
+        let keys = inner(transport)?.keys().iter().map(|key| to_c(key, &mut names)).collect();
         Ok(bt_key_list { keys, _names: names })
     })
 }

@@ -34,10 +34,14 @@ mod wait_any;
 mod layers;
 mod report;
 
+mod pending;
+
+mod logging;
+
 /// cbindgen:ignore
 mod first_abi;
 
 pub use self::{
-    args::*, batch::*, callback::*, fetch::*, future::*, keys::*, layers::*, memory::*, open::*,
-    publish::*, report::*, request::*, status::*, transport::*, wait_any::*,
+    args::*, batch::*, callback::*, fetch::*, future::*, keys::*, layers::*, logging::*, memory::*,
+    open::*, pending::*, publish::*, report::*, request::*, status::*, transport::*, wait_any::*,
 };

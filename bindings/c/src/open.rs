@@ -129,6 +129,7 @@ unsafe fn open<'a>(
     guard(|| {
         let out = required(out, "out")?;
         *out = std::ptr::null_mut();
+        crate::logging::install();
         let mut bootstrap = bootstrap()?;
         // SAFETY: passed on from the caller.
         let (names, settings): (Vec<_>, Vec<_>) =

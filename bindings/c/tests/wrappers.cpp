@@ -333,6 +333,17 @@ static void every_bootstrap_connects_the_ranks() {
     greet(std::move(manual));
 }
 
+static void pending_lists_a_wait_at_both_ends() {
+    Job job;
+    const Future waiting = job.fetch(Request(other, "w").version(7));
+    EVENTUALLY(job.pending().size() == 2);
+    const std::vector<Pending> all = job.pending();
+    CHECK(all[0].kind == BT_PENDING_FETCH && all[1].kind == BT_PENDING_REQUEST);
+    for (const Pending &it : all)
+        CHECK(it.peer == other && it.key == "w" && it.version == 7u && it.age.count() > 0);
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
 int main(int argc, char **argv) {
     CHECK(throws(BT_INVALID_INPUT, "MPI_Init", [] { BatchTransport job(MPI_COMM_WORLD); }));
     int rank;
@@ -353,6 +364,7 @@ int main(int argc, char **argv) {
     RUN(a_barrier_names_the_rank_that_has_left);
     RUN(selections_fill_many_buffers);
     RUN(a_loan_tells_when_nothing_more_lands);
+    RUN(pending_lists_a_wait_at_both_ends);
     RUN(wait_any_gives_each_future_once);
     RUN(the_destructor_serves_until_the_other_rank_is_done);
     RUN(an_exception_does_not_wait_for_the_other_rank);

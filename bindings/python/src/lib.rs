@@ -61,7 +61,7 @@ mod _native {
         placement::Placement,
         prefetch::Prefetch,
         process::{after_fork_in_child, after_fork_in_parent, before_fork, close_at_exit},
-        service::{lost_logs, set_service_socket},
+        service::{log_level, lost_logs, set_service_socket},
         stream::Stream,
         transport::Transport,
         views::free_drafts,

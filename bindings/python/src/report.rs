@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use batch_transport::{Counters, Info, Key, Stats};
+use batch_transport::{Counters, Info, Key, Pending, Stats};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -29,6 +29,16 @@ pub fn key(py: Python<'_>, key: &Key) -> PyResult<Py<PyAny>> {
 
 pub fn info<'py>(py: Python<'py>, info: &Info) -> PyResult<Bound<'py, PyDict>> {
     Ok(fields!(py, info, rank ranks backend provider libfabric devices reason))
+}
+
+pub fn pending<'py>(py: Python<'py>, of: &Pending) -> PyResult<Bound<'py, PyDict>> {
+    let fields = fields!(py, of, version state bytes len);
+    fields.set_item("kind", of.kind.to_string())?;
+    fields.set_item("peer", of.peer.0)?;
+    fields.set_item("key", of.key.as_ref().map(|it| key(py, it)).transpose()?)?;
+    fields.set_item("age", of.age.as_secs_f64())?;
+    fields.set_item("text", of.to_string())?;
+    Ok(fields)
 }
 
 fn counters<'py>(py: Python<'py>, of: &Counters) -> PyResult<Bound<'py, PyDict>> {

@@ -5,9 +5,13 @@
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 
+use batch_transport::Config;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use pyo3::prelude::*;
 use rustix::net::SendFlags;
+
+/// Above every level of `logging`.
+const OFF: u8 = 100;
 
 static SOCKET: AtomicI32 = AtomicI32::new(-1);
 static LOST: AtomicU64 = AtomicU64::new(0);
@@ -16,6 +20,21 @@ static LOST: AtomicU64 = AtomicU64::new(0);
 #[pyfunction]
 pub fn set_service_socket(socket: RawFd) {
     SOCKET.store(socket, Relaxed);
+}
+
+/// The level of `logging` that `BATCH_TRANSPORT_LOG` names. Opening reports a bad one.
+#[pyfunction]
+pub fn log_level() -> Option<u8> {
+    Some(Config::log_level().ok()??.to_level().map_or(OFF, python_level))
+}
+
+fn python_level(level: Level) -> u8 {
+    match level {
+        Level::Error => 40,
+        Level::Warn => 30,
+        Level::Info => 20,
+        Level::Debug | Level::Trace => 10,
+    }
 }
 
 /// How many records have not fitted the socket since the last call.
@@ -44,12 +63,7 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record<'_>) {
-        let level = match record.level() {
-            Level::Error => 40,
-            Level::Warn => 30,
-            Level::Info => 20,
-            Level::Debug | Level::Trace => 10,
-        };
+        let level = python_level(record.level());
         if !send(format!("{level} {}", record.args()).as_bytes()) {
             LOST.fetch_add(1, Relaxed);
         }

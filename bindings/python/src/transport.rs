@@ -192,6 +192,11 @@ impl Transport {
         report::stats(py, &self.0.get(py)?.stats())
     }
 
+    fn _pending<'py>(&self, py: Python<'py>) -> PyResult<Vec<Dict<'py>>> {
+        let transport = self.0.get(py)?;
+        py.detach(|| transport.pending()).iter().map(|it| report::pending(py, it)).collect()
+    }
+
     /// If this fails, the barrier goes on until `_close`.
     fn _shutdown(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let timeout = arguments::seconds(py, "timeout", timeout)?;

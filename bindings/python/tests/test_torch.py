@@ -7,6 +7,8 @@ import contextlib
 import copy
 import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -209,3 +211,33 @@ def test_the_advice_for_a_tensor_as_destination_makes_no_copy(transport):
         into = eval(expression, {"tensor": weights.zero_()[:, 2:4], "torch": torch})
         transport.request(0, "ones", into=into).wait()
         assert weights.sum() == 8
+
+
+WORKER = """
+import os, sys, time
+import batch_transport as bt
+
+folder, rank = sys.argv[1], int(os.environ["RANK"])
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+if (attempt, rank) == (0, 1):
+    while not (os.path.isdir(folder) and os.listdir(folder)):
+        time.sleep(0.01)
+    os._exit(1)
+with bt.open(bt.Bootstrap.directory(folder), backend="socket") as transport:
+    if (attempt, rank) == (1, 1):
+        os._exit(1)
+    transport.publish("attempt", f"{attempt} of {rank}".encode())
+    got = bytes(transport.request(1 - rank, "attempt", min_version=0).wait())
+    os.write(1, b"%s, %d over sockets\\n" % (got, transport.stats().total.socket_bytes))
+"""
+
+
+def test_torchrun_restarts_a_job_that_died_while_opening_and_then_while_open(tmp_path):
+    (tmp_path / "worker.py").write_text(WORKER)
+    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    options = ["--standalone", "--local-addr=127.0.0.1", "--max-restarts=2"]
+    command = [*alone, *torchrun, *options, tmp_path / "worker.py", tmp_path / "job"]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=100, check=False)
+    assert job.returncode == 0, job.stderr
+    assert sorted(job.stdout.splitlines()) == [f"2 of {rank}, 6 over sockets" for rank in (0, 1)]

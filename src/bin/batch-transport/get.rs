@@ -71,7 +71,7 @@ pub fn run(options: &Options) -> Result {
         address_file::read(address_file).map_err(cannot("read an address from", address_file))?;
     check_output(options).map_err(cannot("write", out))?;
     let explain = |error| explain(&error, options);
-    let transport = connect(config, &address).map_err(explain)?;
+    let transport = connect(config, CLIENT, &address).map_err(explain)?;
     // Only now, since libfabric has signal handlers of its own while it loads.
     let mut output = Output::create(out, Readers::Usual).map_err(cannot("write", out))?;
     output.discard_on_signal()?;
@@ -101,9 +101,13 @@ pub fn run(options: &Options) -> Result {
 }
 
 /// Under `auto`, a server that this host's own choice cannot reach is met on its own network.
-fn connect(config: Config, server: &Address) -> batch_transport::Result<Arc<dyn Transport>> {
+pub fn connect(
+    config: Config,
+    rank: Rank,
+    server: &Address,
+) -> batch_transport::Result<Arc<dyn Transport>> {
     let attempt = |config| -> batch_transport::Result<_> {
-        let transport = batch_transport::open(config, Bootstrap::manual(CLIENT))?;
+        let transport = batch_transport::open(config, Bootstrap::manual(rank))?;
         transport.connect(SERVER, server).map(|()| transport)
     };
     let is_automatic = config.backend == "auto" && config.provider == "auto";

@@ -19,9 +19,12 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     let config = Config::from_env()?;
-    if !["auto", "socket", "fabric", "host", "local"].contains(&config.backend.as_str()) {
-        // This gives the error that any other command would.
-        batch_transport::open(config.clone(), batch_transport::Bootstrap::manual(0))?;
+    if !["auto", "fabric", "host", "local"].contains(&config.backend.as_str()) {
+        // The survey checks none of these, so this gives the error that any other command would.
+        batch_transport::open(
+            Config { trace: None, address_dir: None, ..config.clone() },
+            batch_transport::Bootstrap::manual(0),
+        )?;
     }
     let survey = batch_transport::survey(&config);
     match options.json {

@@ -7,6 +7,7 @@ mod info;
 mod output;
 mod process;
 mod serve;
+mod status;
 mod terminal;
 
 use std::process::ExitCode;
@@ -29,9 +30,10 @@ Examples:
   batch-transport info
   batch-transport serve --address-file addr weights.bin &
   batch-transport get --address-file addr weights.bin -o copy.bin
+  batch-transport status --address-file addr
   batch-transport bench --backend socket --size 64,64MiB
 
-BATCH_TRANSPORT_* variables hold further settings, and RUST_LOG=info shows the library's choices.";
+BATCH_TRANSPORT_* variables hold further settings, and BATCH_TRANSPORT_LOG=info shows the library's choices.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -41,6 +43,8 @@ enum Command {
     Serve(serve::Options),
     /// Fetches a file from `serve`
     Get(get::Options),
+    /// Shows a running rank's keys, counters and pending work
+    Status(status::Options),
     /// Measures fetches between processes
     Bench(bench::Options),
 }
@@ -75,11 +79,16 @@ impl Network {
 }
 
 fn main() -> ExitCode {
-    env_logger::init_from_env(env_logger::Env::new().default_filter_or("warn"));
+    // Each command reports a bad level, with the other settings.
+    match Config::log_level() {
+        Ok(Some(level)) => env_logger::Builder::new().filter_level(level).init(),
+        _ => env_logger::init_from_env(env_logger::Env::new().default_filter_or("warn")),
+    }
     terminal::exit_code(match CommandLine::parse().command {
         Command::Info(options) => info::run(&options),
         Command::Serve(options) => serve::run(&options),
         Command::Get(options) => get::run(&options),
+        Command::Status(options) => status::run(&options),
         Command::Bench(options) => bench::run(&options),
     })
 }

@@ -33,7 +33,7 @@ pub struct Options {
     #[command(flatten)]
     network: Network,
     /// The port to listen on, or a range such as 7000-7063 [default: any free one]
-    #[arg(long, value_name = "PORT")]
+    #[arg(long, value_name = "PORT[-LAST]")]
     port: Option<String>,
     /// Where others reach this server, if that is no address of its own, as behind NAT
     #[arg(long, value_name = "HOST[:PORT]")]
@@ -72,6 +72,7 @@ pub fn run(options: &Options) -> Result {
     loading.store(false, Ordering::SeqCst);
     let written = address_file::write(path, transport.address()).map_err(unwritable)?;
     let (stats, info) = (transport.stats(), transport.info());
+    let sockets = Vec::from_iter(transport.address().sockets().iter().map(ToString::to_string));
     terminal::note(format_args!(
         "serving {} file{} ({}) {}; the address is in {}",
         stats.batches,
@@ -79,7 +80,7 @@ pub fn run(options: &Options) -> Result {
         HumanBytes(stats.stored_bytes),
         match &info.provider {
             Some(name) => format!("over {name}"),
-            None if is_outward && !info.devices.is_empty() => "over sockets".into(),
+            None if is_outward && !sockets.is_empty() => format!("at {}", sockets.join(", ")),
             None => "on this host".into(),
         },
         path.display(),

@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::entry::{Entry, Form, Pinned, State};
 use super::packs::{PackCount, ReplyTo};
+use super::report::Status;
 use super::unconfirmed::{Load, Unconfirmed};
 use crate::key::Rank;
 use crate::memory::{Deferred, Exposed, headroom};
@@ -44,6 +45,7 @@ pub(super) struct Client {
     entries: FxHashMap<RequestId, Entry>,
     /// The generations of the entries, by number, and how many have each.
     generations: FxHashMap<u64, (Arc<Generation>, usize)>,
+    pub status: Option<Status>,
     unconfirmed: Unconfirmed,
     packs: PackCount,
     /// The pins whose replies wait for room among the unconfirmed. Some may have gone since.
@@ -66,6 +68,7 @@ impl Client {
             process,
             entries: FxHashMap::default(),
             generations: FxHashMap::default(),
+            status: None,
             unconfirmed: Unconfirmed::default(),
             packs: PackCount::default(),
             queued: VecDeque::new(),
@@ -120,9 +123,11 @@ impl Client {
         self.entries.get_mut(&id)
     }
 
-    /// The generation with this number, if one of its requests has it.
+    /// The generation with this number, if one of its requests has it or it is its status.
     pub fn generation(&self, number: u64) -> Option<&Arc<Generation>> {
-        self.generations.get(&number).map(|(generation, _)| generation)
+        let status =
+            self.status.as_ref().map(|it| &it.1).filter(|it| it.meta().generation == number);
+        self.generations.get(&number).map(|(generation, _)| generation).or(status)
     }
 
     /// Records a request, and says whether there was memory for that.

@@ -115,6 +115,8 @@ pub(super) enum State {
 pub(super) struct Entry {
     pub trigger: Trigger,
     pub state: State,
+    /// In real time.
+    pub began_at: Duration,
     pub renewed_at: Duration,
 }
 

@@ -3,6 +3,7 @@
 mod client;
 mod entry;
 mod packs;
+mod report;
 mod unconfirmed;
 
 use std::collections::BTreeSet;
@@ -44,14 +45,15 @@ pub(crate) struct Owner {
     clients: FxHashMap<Token, Client>,
     /// Some may have stopped waiting since the last tick.
     waiters: BTreeSet<Waiter>,
+    wanting_status: FxHashMap<Token, Trigger>,
     last_pin: u64,
     admission: Admission,
 }
 
 impl Owner {
     pub fn new(store: Store) -> Self {
-        let (clients, waiters) = Default::default();
-        Self { store, clients, waiters, last_pin: 0, admission: Admission::Open }
+        let (clients, waiters, wanting_status) = Default::default();
+        Self { store, clients, waiters, wanting_status, last_pin: 0, admission: Admission::Open }
     }
 
     /// Notes a packet that had our pass, and says whether its asks may be handled.
@@ -147,6 +149,10 @@ impl Owner {
             _ => None,
         };
         let found = match (trigger.generation, trigger.min_version) {
+            (Some(0), _) if self.needs_new_status(token, &trigger) => {
+                self.wanting_status.insert(token, trigger);
+                return;
+            }
             (Some(wanted), _) => store
                 .find(key, |meta| meta.generation, wanted)
                 .or_else(|| pinned(wanted))
@@ -212,6 +218,7 @@ impl Owner {
         match client.record(Entry {
             trigger,
             state,
+            began_at: cx.now.real,
             renewed_at: renewed_at.unwrap_or(cx.now.awake),
         }) {
             true => client.acknowledge(cx, &self.store, id),
@@ -246,7 +253,7 @@ impl Owner {
                 && it.pin().is_none()
         };
         if client.entries().get(&id).is_some_and(is_same)
-            && let Some(Entry { trigger, state: State::Hashing { offer, .. }, renewed_at }) =
+            && let Some(Entry { trigger, state: State::Hashing { offer, .. }, renewed_at, .. }) =
                 client.take(id)
         {
             let offer = Offer { checksum: Some(checksum), ..offer };

@@ -19,6 +19,10 @@ const READ_TIME: u64 = 50_000_000;
 /// The length of such a read: at first, and at least.
 const FIRST_READ: usize = 64 << 10;
 const SHORTEST_READ: usize = 16 << 10;
+/// Its window holds this many times [`READ_TIME`], and at least as many reads.
+const SLOW_WINDOW: u32 = 4;
+/// After this long without a read, its pace is measured afresh.
+const PACE_LIFE: Duration = Duration::from_secs(2);
 
 /// One rail to one owner.
 pub(super) struct Link {
@@ -70,6 +74,10 @@ impl Link {
                 let share =
                     self.pace.map_or(FIRST_WINDOW, |_| (least / self.equals).max(SHARED_WINDOW));
                 least = least.min(share);
+            } else if rail.traits.may_be_slow {
+                let reads =
+                    self.pace.map_or(0, |it| u64::from(SLOW_WINDOW) * READ_TIME / it.max(1));
+                least = reads.max(SLOW_WINDOW.into()).min(least.into()) as u32;
             }
             let round_trip = self.round_trip.unwrap_or_default().as_nanos() as u64;
             let in_flight = self.pace.map_or(0, |pace| 2 * round_trip / pace.max(1));
@@ -78,7 +86,8 @@ impl Link {
     }
 
     /// The longest read that holds up no other for long, and ends well within the timeout.
-    pub fn longest_read(&self) -> usize {
+    pub fn longest_read(&mut self, cx: &Context) -> usize {
+        self.pace.take_if(|_| self.reads == 0 && cx.since(self.completed_at) > PACE_LIFE);
         let at_pace = |pace: u64| (self.read_len * READ_TIME / pace.max(1)) as usize;
         self.pace.map_or(FIRST_READ, |pace| (at_pace(pace) & !4095).max(SHORTEST_READ))
     }
@@ -229,16 +238,17 @@ impl Links {
 
     /// Nothing listens at the owner's end of `link`. Says whether that shows the owner to be lost.
     ///
-    /// An address that has never answered may lead to some other host, so it shows that only
-    /// together with all the rest.
+    /// One rail's port may be shut by a firewall, so every rail that has ever answered must refuse.
+    /// An address that never has may lead to some other host, and need only have failed.
     pub fn closed(&mut self, cx: &mut Context, link: usize) -> bool {
         cx.outbox.discard(self.all[link].queue);
         self.leave_out(cx, link);
         (self.all[link].closed_at, self.all[link].pinged_at) =
             (Some(cx.now.awake), Some(cx.now.awake));
         self.suspect_at = cx.now.real;
-        let has_answered = self.all.iter().any(|it| it.is_closed() && !it.heard_at.is_zero());
-        let is_out = |it: &Link| it.is_closed() || has_answered && it.has_failed && !it.is_up;
+        let has_answered = !self.heard_at().is_zero();
+        let is_out =
+            |it: &Link| it.is_closed() || has_answered && it.heard_at.is_zero() && it.has_failed;
         let is_lost = self.all.iter().all(is_out);
         self.closed_at = is_lost.then_some(cx.now.awake).or(self.closed_at);
         is_lost
@@ -292,18 +302,27 @@ impl Links {
         }
         let traits = &cx.rails[self.control().rail].traits;
         let mut message = format!(
-            "no progress for {:?} while waiting for {waiting_for} from it{} over {} on {}",
+            "no progress for {:?} while waiting for {waiting_for} from it{} over {}",
             cx.config.timeout,
             cx.at_address(self.control().queue),
             traits.provider,
-            traits.device
         );
+        // The routes choose a socket's interface.
+        let is_socket = traits.provider == "socket";
+        if !is_socket {
+            message += &format!(" on {}", traits.device);
+        }
         if let Some(trouble) = &self.trouble {
             message += &format!(" ({trouble})");
         }
         message += match self.newest_answered.is_zero() && traits.sharing == Sharing::None {
             _ if self.trouble.is_some() && self.is_trouble_ours => {
                 "; this rank could not send to it"
+            }
+            true if is_socket => {
+                "; it may be stopped, dead or cut off. It has never answered this rank, so check too \
+                 that its address is current, and that its interface setting \
+                 (BATCH_TRANSPORT_INTERFACE), or behind NAT its advertise setting, leads to it"
             }
             true => {
                 "; it may be stopped, dead or cut off. It has never answered this rank, so check too \
@@ -373,7 +392,9 @@ impl Links {
         self.all[link].set_down(cx);
         if link == self.control {
             let mut others = (1..self.all.len()).map(|step| (link + step) % self.all.len());
-            let next = others.clone().find(|&other| self.all[other].is_up).or(others.next());
+            let working = others.clone().find(|&other| self.all[other].is_up);
+            // Only equal links are tried in turn. The rest are all pinged, and the first to answer takes over.
+            let next = working.or(others.next().filter(|_| self.equals() > 1));
             if let Some(next) = next {
                 (self.control, self.switched_at) = (next, cx.now.awake);
             }
@@ -388,7 +409,6 @@ impl Links {
         let quiet = cx.since(worked_at.max(self.switched_at));
         if self.all.len() > 1 && quiet >= waited {
             self.leave_out(cx, self.control);
-            // The first to answer will take over.
             self.probe(cx, || 0);
         }
     }

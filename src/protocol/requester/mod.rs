@@ -9,6 +9,7 @@
 //! | `transfer`, `reads`, `packs` | Divide the bytes into reads and packs, and keep them flowing |
 //! | `attempt`, `links` | Whether a lease holds, and whether a rail works |
 //! | `timers` | Resends, renews and gives up |
+//! | `waits` | Says what a fetch is waiting for |
 
 mod answers;
 mod attempt;
@@ -20,6 +21,7 @@ mod route;
 mod session;
 mod timers;
 mod transfer;
+mod waits;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -37,6 +39,7 @@ use crate::fetch::FetchId;
 use crate::key::Rank;
 use crate::limits::MAX_PEERS;
 use crate::nic::{ReadId, Refusal};
+use crate::pending::Pending;
 use crate::request::Request;
 use crate::stats::{Counters, Stats};
 use crate::table;
@@ -167,9 +170,19 @@ impl Requester {
         self.with_rank(owner, |session| session.cancel(cx, fetch));
     }
 
-    /// What a fetch is waiting for, unless its bytes have all arrived.
+    /// What a fetch that is about to fail was waiting for, unless its bytes have all arrived.
     pub fn describe(&self, cx: &Context, owner: Rank, fetch: FetchId) -> Option<String> {
-        self.session(owner)?.describe(cx, fetch)
+        self.session(owner)?.describe(cx, fetch, true)
+    }
+
+    /// Adds its version, state and bytes to the description of a fetch, unless they have all arrived.
+    pub fn fill_in(&self, cx: &Context, fetch: FetchId, pending: &mut Pending) {
+        self.session(pending.peer).and_then(|session| session.fill_in(cx, fetch, pending));
+    }
+
+    /// For how long a fetch has made no progress.
+    pub fn quiet_for(&self, cx: &Context, owner: Rank, fetch: FetchId) -> Duration {
+        self.session(owner).and_then(|session| session.quiet_for(cx, fetch)).unwrap_or_default()
     }
 
     /// An attempt has its buffer. No read may reach across one of the `boundaries`.

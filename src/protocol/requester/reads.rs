@@ -124,7 +124,7 @@ impl Session {
             let Some(at) = links.next_to_read(cx, busy) else { break };
             let link = &mut links.all[at];
             if transfer.may_shorten && transfer.unposted.is_empty() {
-                part.range.end = part.range.end.min(part.range.start + link.longest_read());
+                part.range.end = part.range.end.min(part.range.start + link.longest_read(cx));
             }
             let (rail, read) = (link.rail, ReadId(cx.next_id()));
             let posted = match cx.outbox.handle(link.queue) {

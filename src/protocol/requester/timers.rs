@@ -7,7 +7,7 @@ use super::links::Links;
 use super::session::Session;
 use crate::fetch::FetchId;
 use crate::protocol::Context;
-use crate::protocol::wire::{RequestId, Wait};
+use crate::protocol::wire::RequestId;
 
 const FIRST_RESEND: Duration = Duration::from_millis(100);
 
@@ -33,7 +33,7 @@ fn ask_interval(cx: &Context, attempt: &Attempt) -> Duration {
 }
 
 /// When an attempt last made progress. Waiting behind other fetches that do is progress too.
-fn progress_at(attempt: &Attempt, links: &Links) -> Duration {
+pub(super) fn progress_at(attempt: &Attempt, links: &Links) -> Duration {
     match attempt.transfer() {
         Some(_) if attempt.has_reads() => attempt.progress_at,
         Some(transfer) => attempt.progress_at.max(transfer.excused_at(links)),
@@ -42,35 +42,6 @@ fn progress_at(attempt: &Attempt, links: &Links) -> Duration {
 }
 
 impl Session {
-    /// What a fetch is waiting for, to say when its deadline has passed.
-    pub fn describe(&self, cx: &Context, fetch: FetchId) -> Option<String> {
-        let (state, place) = (self.fetches.get(&fetch)?, cx.at_address(self.links.control().queue));
-        let Some(attempt) = state.attempt.map(|id| &self.attempts[&id]) else {
-            return Some(format!("it was queued behind other fetches from the owner{place}"));
-        };
-        let wait = match &attempt.stage {
-            Stage::Triggered => return Some(format!("the owner{place} had not answered")),
-            Stage::Reading(_, transfer) if transfer.boundaries.is_none() => {
-                return Some("this rank was still registering its buffer".into());
-            }
-            Stage::Reading(..) | Stage::Holding(_) => {
-                return Some(format!("the bytes were still coming from the owner{place}"));
-            }
-            Stage::Waiting { wait, .. } => wait,
-        };
-        let state = match wait {
-            Wait::Absent => "had not published the key".into(),
-            Wait::Older(version) => {
-                let least = state.options.version.or(state.options.min_version).unwrap_or_default();
-                format!("had only version {version}, which is too old: the request needs {least}")
-            }
-            Wait::Hashing => "was still computing the checksum".into(),
-            Wait::Queued => "was waiting for this rank to take its earlier replies".into(),
-        };
-        let age = cx.since(attempt.progress_at).as_millis();
-        Some(format!("the owner{place} {state} (as of {age} ms before)"))
-    }
-
     pub fn tick(&mut self, cx: &mut Context) {
         for (id, fetch) in self.review_reads(cx) {
             self.restart(cx, fetch, "a rail stopped carrying its reads");

@@ -103,6 +103,15 @@ impl Transfer {
         (self.len - self.planned).div_ceil(self.chunk) + self.unposted.len()
     }
 
+    /// How many of its bytes have arrived.
+    pub fn landed_len(&self) -> usize {
+        let parts = self.unposted.iter().chain(self.reads.iter().map(|read| &read.part));
+        let parts = parts.filter(|part| part.in_extent.is_some()).map(|part| &part.range);
+        let packs = self.packs.iter().filter(|pack| !matches!(pack.state, PackState::Landed));
+        let missing: usize = parts.chain(packs.map(|pack| &pack.range)).map(Range::len).sum();
+        self.planned.saturating_sub(missing)
+    }
+
     /// The furthest that the next new part or pack may reach.
     #[inline]
     pub fn next_end(&self) -> usize {

@@ -142,6 +142,7 @@ impl Process {
             nics.push(Box::new(SimNic::new(nic)));
         }
         let identity = Identity {
+            trace: None,
             rank: Rank(rank),
             ranks: Some(setup.ranks),
             secret,

@@ -1,18 +1,17 @@
 // Each rank owns one batch of tensors, and fetches every other rank's while all of its MADNESS
 // threads are busy. Tasks that depend on the fetches then check the tensors' norms.
+#include "small_cloud.hpp"
+
 #include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <madness/tensor/tensor.h>
 #include <thread>
 
-#include "batch_store.hpp"
-
 using Tensors = std::vector<madness::Tensor<double>>;
 
 constexpr long TENSORS = 8, EDGE = 48;
 constexpr double PATIENCE = 60; // seconds
-constexpr std::uint64_t ITERATION = 1;
 
 static std::atomic<std::size_t> busy_workers{0};
 static std::atomic<bool> keep_busy{true};
@@ -30,8 +29,8 @@ static Tensors make_batch(long record) {
     return batch;
 }
 
-static bool has_right_norms(long record, const Fetched &fetched) {
-    const Tensors batch = load_value<Tensors>(fetched);
+static bool has_right_norms(long record, const madness::BatchView &fetched) {
+    const Tensors batch = SmallCloud::load<Tensors>(fetched);
     const double n = EDGE * EDGE * EDGE, unscaled = std::sqrt((n - 1) * n * (2 * n - 1) / 6);
     bool right = batch.size() == TENSORS;
     for (long index = 0; right && index < TENSORS; index++)
@@ -56,23 +55,24 @@ static bool becomes_true(Condition condition) {
 }
 
 static bool exchange(madness::World &world) {
-    batch_transport::BatchTransport transport(world.mpi.comm().Get_mpi_comm());
-    for (long record = 0; record < world.size(); record++)
-        transport.register_owner(record, record);
+    SmallCloud cloud(world);
+    for (ProcessID rank = 0; rank < world.size(); rank++)
+        cloud.owners[rank] = rank;
+    cloud.store(world.rank(), make_batch(world.rank()));
+    world.gop.fence();
 
     const std::size_t workers = madness::ThreadPool::size();
     for (std::size_t worker = 0; worker < workers; worker++)
         world.taskq.add(kernel);
-    hand_tasks_to_workers();
+    madness::ThreadPool::instance()->flush_prebuf();
     bool overlapped = becomes_true([&] { return busy_workers == workers; });
 
-    std::vector<madness::Future<Fetched>> fetches;
+    std::vector<madness::Future<madness::BatchView>> fetches;
     std::vector<madness::Future<bool>> checks;
     for (long record = 0; record < world.size(); record++) {
-        fetches.push_back(request_value(transport, record, ITERATION));
+        fetches.push_back(cloud.batches.request_view(record));
         checks.push_back(world.taskq.add(has_right_norms, record, fetches.back()));
     }
-    store_value(transport, world.rank(), make_batch(world.rank()), ITERATION);
 
     // Every batch arrives, on every rank, before any worker is free to check one.
     for (auto &fetch : fetches)
@@ -86,9 +86,10 @@ static bool exchange(madness::World &world) {
     for (auto &check : checks)
         right = check.get() && right;
     world.gop.fence();
+    const bt_stats stats = madness::BatchTransport::open(world).stats();
     std::printf("rank %d: norms %s, fetched %s %zu workers were busy, %lu bytes over libfabric\n",
                 world.rank(), right ? "right" : "WRONG", overlapped ? "while" : "NOT while",
-                workers, static_cast<unsigned long>(transport.stats().total.fabric_bytes));
+                workers, static_cast<unsigned long>(stats.total.fabric_bytes));
     return right && overlapped;
 }
 

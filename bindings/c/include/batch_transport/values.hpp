@@ -79,6 +79,9 @@ public:
     Key(const char *name)
         : Key(std::string(name ? name : throw Error(BT_INVALID_INPUT, "the key's name is NULL"))) {}
 
+    explicit Key(const bt_key &key)
+        : Key(key.name ? Key(std::string(key.name, key.name_len)) : Key(key.number)) {}
+
     bool is_name() const noexcept { return is_name_; }
     // Empty for an integer.
     const std::string &name() const noexcept { return name_; }
@@ -99,6 +102,18 @@ private:
     std::string name_;
     std::uint64_t number_ = 0;
     bool is_name_ = false;
+};
+
+// One unfinished piece of work, as bt_pending describes it.
+struct Pending {
+    int kind;
+    std::uint32_t peer;
+    Key key;
+    std::optional<std::uint64_t> version;
+    std::string state;
+    Seconds age;
+    std::uint64_t bytes, len;
+    std::string text;
 };
 
 // An owner, a key and options. batch_transport.h describes each option, as BT_RANGE and so on.

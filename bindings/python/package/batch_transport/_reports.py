@@ -1,6 +1,9 @@
 """What a transport reports about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ._types import Key
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,30 @@ class Counters:
     def fetched_bytes(self) -> int:
         """Bytes fetched by any path."""
         return self.fabric_bytes + self.socket_bytes + self.shared_bytes + self.copied_bytes
+
+
+@dataclass(frozen=True)
+class Pending:
+    """One unfinished piece of work. `str` gives it as one line."""
+
+    #: A request is a peer's fetch from this rank.
+    kind: Literal["fetch", "barrier", "shutdown", "request"]
+    #: The owner of a fetch, the rank that made a request, or the rank that is waited for.
+    peer: int
+    key: Key | None
+    #: The `version` or `min_version` that is wanted, or the number of a barrier, from 1.
+    version: int | None
+    #: What it waits for, in words that may change between releases.
+    state: str
+    #: Seconds since it began.
+    age: float
+    #: The bytes that a fetch's finished reads have brought, and those of all its reads.
+    bytes: int
+    len: int | None
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
 
 
 @dataclass(frozen=True)

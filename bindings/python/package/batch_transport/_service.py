@@ -9,6 +9,7 @@ import logging
 import os
 import select
 import socket
+import sys
 import threading
 import time
 
@@ -29,6 +30,9 @@ class _Service:
         self._delivering = threading.RLock()
         self._is_stopped = False
         _native.set_service_socket(outbox.detach())
+        self._level = _native.log_level()
+        if self._level is not None:
+            _logger.setLevel(self._level)
         threading.Thread(target=self._run, name="batch-transport-service", daemon=True).start()
 
     def _run(self) -> None:
@@ -54,9 +58,16 @@ class _Service:
                 _native.release_destinations()
                 if record:
                     level, _, message = record.decode(errors="replace").partition(" ")
-                    _logger.log(int(level), "%s", message)
+                    self._log(int(level), message)
                 if lost := _native.lost_logs():
                     _logger.warning("%d log records came too fast, and were dropped", lost)
+
+    def _log(self, level: int, message: str) -> None:
+        # With no handler, `logging` shows only warnings and errors.
+        if self._level is not None and level >= self._level and not _logger.hasHandlers():
+            print(message, file=sys.stderr, flush=True)
+        else:
+            _logger.log(level, "%s", message)
 
     def stop(self) -> None:
         """Afterwards the thread holds no lock of a handler or stream that finalisation needs."""

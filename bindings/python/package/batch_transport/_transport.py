@@ -7,7 +7,7 @@ from . import _native, _service
 from ._bootstrap import Bootstrap, Communicator
 from ._files import Batches, Stream, Writer
 from ._native import Batch, Fetch
-from ._reports import Counters, Info, Rail, Stats
+from ._reports import Counters, Info, Pending, Rail, Stats
 from ._types import Array, Key, Options, RangesOptions, Request, Settings
 
 
@@ -96,6 +96,10 @@ class Transport(_native.Transport):
         fields["rails"] = [Rail(*rail) for rail in fields["rails"]]
         return Stats(**fields)
 
+    def pending(self) -> list[Pending]:
+        """This rank's unfinished barriers, shutdown and fetches, and then its peers' requests."""
+        return [Pending(**fields) for fields in self._pending()]
+
     def shutdown(self, timeout: float | None = None) -> None:
         """Fails unfinished fetches, serves until every rank has called this or is lost, and closes.
 
@@ -140,7 +144,7 @@ def open(
     elif not isinstance(bootstrap, Bootstrap):
         raise TypeError(f"expected a Bootstrap or an mpi4py communicator, not {bootstrap!r}")
     texts = [
-        (name, ",".join(value) if isinstance(value, list | tuple) else str(value))
+        (name, ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
         for name, value in settings.items()
         if value is not None
     ]

@@ -1,6 +1,7 @@
 """The shapes of arguments."""
 
 from collections.abc import Sequence
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict
 
 #: An integer below 2**64, or a name of up to 255 bytes. A `str` names what its UTF-8 does.
@@ -80,3 +81,6 @@ class Settings(TypedDict, total=False):
     pool_idle: float | str | None
     max_held: int | str | None
     cpus: int | str | None
+    report_after: float | str | None
+    trace: str | PathLike[str] | None
+    address_dir: str | PathLike[str] | None

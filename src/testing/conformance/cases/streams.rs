@@ -122,7 +122,7 @@ pub fn a_stream_seeks_anywhere_in_its_range_and_generation(job: &mut Job) {
 
     fails(read_at(&mut stream, SeekFrom::End(-1 - len as i64), 1), ErrorKind::InvalidInput);
     assert_eq!(stream.stream_position().unwrap(), 4 * PIECE as u64);
-    assert_eq!(read_at(&mut stream, SeekFrom::Start(u64::MAX), 1).unwrap(), []);
+    assert!(read_at(&mut stream, SeekFrom::Start(u64::MAX), 1).unwrap().is_empty());
     assert!(stream.next_piece().unwrap().is_none());
     job.check(&read_at(&mut stream, from_start(0), len).unwrap(), 1, start..start + len);
 }
