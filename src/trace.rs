@@ -220,7 +220,8 @@ mod tests {
         assert_eq!(lock(&trace.queue).events.len(), MOST_WAITING + 2);
 
         let mut text = Vec::new();
-        write(&mut text, Rank(0), &trace.queue, &mpsc::channel().1).unwrap();
+        let (_, has_ended) = mpsc::channel();
+        write(&mut text, Rank(0), &trace.queue, &has_ended).unwrap();
         let events: Vec<Value> = serde_json::from_slice(&text).unwrap();
         let count = |phase: &str| events.iter().filter(|it| it["ph"] == phase).count();
         assert_eq!(["b", "e", "B", "E"].map(count), [MOST_WAITING / 2, MOST_WAITING / 2, 1, 1]);

@@ -10,6 +10,10 @@ use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 const NAME: &CStr = c"IPATH_NO_BACKTRACE";
 const ENTRY: &CStr = c"IPATH_NO_BACKTRACE=1";
 
+/// Tells leak checkers that the copy is kept on purpose, once `setenv` has moved on from it.
+#[used]
+static KEPT: AtomicPtr<*mut c_char> = AtomicPtr::new(ptr::null_mut());
+
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
@@ -32,6 +36,7 @@ pub(crate) fn without_psm_handlers<R>(load: impl FnOnce() -> R) -> R {
         copy.extend(entries.take_while(|entry| !entry.is_null()).chain([ptr::null_mut()]));
         (list, copy.leak().as_mut_ptr())
     };
+    KEPT.store(copy, SeqCst);
     list.store(copy, SeqCst);
     let result = load();
     // SAFETY: the copy has at least two entries, and the name is a string.
