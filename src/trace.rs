@@ -151,12 +151,10 @@ fn write(
 ) -> io::Result<()> {
     let booted_at =
         SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(os::uptime());
-    // Viewers give process 0 a meaning of its own.
-    let pid = u64::from(rank.0) + 1;
-    let name = format!(
-        r#"{{"pid":{pid},"ph":"M","name":"process_name","args":{{"name":"rank {rank}"}}}}"#
-    );
-    write!(out, "[{{}}\n,{name}\n")?;
+    // Perfetto shows a process's number after its name, and knows the format by its first bytes.
+    let name =
+        format!(r#"{{"pid":{rank},"ph":"M","name":"process_name","args":{{"name":"rank"}}}}"#);
+    write!(out, "[{{\"ph\":\"M\"}}\n,{name}\n")?;
     let mut is_last = false;
     while !is_last {
         out.flush()?;
@@ -167,7 +165,8 @@ fn write(
             let nanos = (booted_at + at).as_nanos();
             let (micros, rest) = (nanos / 1000, nanos % 1000);
             // One write, so that the file never ends within a line.
-            let line = format!(",{{\"pid\":{pid},\"ts\":{micros}.{rest:03},{}}}\n", fields(&event));
+            let line =
+                format!(",{{\"pid\":{rank},\"ts\":{micros}.{rest:03},{}}}\n", fields(&event));
             out.write_all(line.as_bytes())?;
         }
     }
@@ -222,6 +221,7 @@ mod tests {
         let mut text = Vec::new();
         let (_, has_ended) = mpsc::channel();
         write(&mut text, Rank(0), &trace.queue, &has_ended).unwrap();
+        assert!(text.starts_with(b"[{\""), "Perfetto would refuse it");
         let events: Vec<Value> = serde_json::from_slice(&text).unwrap();
         let count = |phase: &str| events.iter().filter(|it| it["ph"] == phase).count();
         assert_eq!(["b", "e", "B", "E"].map(count), [MOST_WAITING / 2, MOST_WAITING / 2, 1, 1]);

@@ -196,7 +196,7 @@ fn the_traces_of_a_job_join_even_if_a_rank_was_killed(path: Path) {
     assert!(ended - began >= 29e3 && (now - ended).abs() < HUNG.as_micros() as f64);
 
     // The recipe of docs/troubleshooting.md.
-    let join = "{ echo '[{}'; grep -h '^,' new/rank-*.json; echo ']'; } >job.json";
+    let join = r#"{ echo '[{"ph":"M"}'; grep -h '^,' new/rank-*.json; echo ']'; } >job.json"#;
     assert!(
         std::process::Command::new("sh")
             .args(["-c", join])
@@ -206,7 +206,7 @@ fn the_traces_of_a_job_join_even_if_a_rank_was_killed(path: Path) {
             .success()
     );
     let all: Vec<Value> = serde_json::from_str(&read("job.json").unwrap()).unwrap();
-    assert_eq!(of(&all, "M", "args"), json!([{ "name": "rank 0" }, { "name": "rank 1" }]));
+    assert_eq!(of(&all, "M", "pid"), json!([null, 0, 1]));
     assert_eq!(of(&all, "b", "args")[3], json!({ "key": "w", "version": 5 }));
 
     let _later = path.rank(0, &settings);
