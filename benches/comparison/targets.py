@@ -233,9 +233,6 @@ def tuned(versions: list[str]) -> Targets:
             yield from races(f"{row} the floor", ours, floors(version), sizes, of_floor)
             yield from races(f"{row} best MPI", ours, BEST_MPI, sizes, of_mpi)
         yield from races(f"{row} MADNESS-style MPI", ours, MADNESS_MPI, MEDIUM, None)
-        if version == "2.6":
-            threaded = floors(version, options="threaded=yes")
-            yield from races(f"{row} the threaded floor", ours, threaded, SIZES, None)
         ours, mpi = Bench("tcp", version, "--window 16"), Mpi("tcp", "window=16")
         yield from races(
             f"tcp on {version}, {{}}, window 16, against best MPI", ours, mpi, [64], 1.5
@@ -247,8 +244,6 @@ def reno(versions: list[str]) -> Targets:
     version = versions[-1]
     ours, row = Under("reno", Bench("tcp", version)), f"tcp on {version} under reno, {{}}, against"
     peers = {"the floor": floors(version), "best MPI": (BEST_MPI,)}
-    if version == "2.6":
-        peers["the threaded floor"] = floors(version, options="threaded=yes")
     for name, programs in peers.items():
         theirs = tuple(Under("reno", program) for program in programs)
         yield from races(f"{row} {name}", ours, theirs, SIZES, None)

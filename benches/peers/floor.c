@@ -7,12 +7,8 @@
  *   inline=BYTES          a batch up to this size rides in the reply
  *   chunk=BYTES depth=N   the length of a read, and the number in flight
  *   buffer=reuse|fresh    one warm buffer, or untouched huge pages for each fetch
- *   threaded=no|yes       adds only what any library with a polling thread must: a second thread,
- *                         a queue that can be slept on, and an owner that sleeps when idle
  */
 #define _GNU_SOURCE
-#include <poll.h>
-#include <pthread.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_errno.h>
@@ -36,7 +32,6 @@
     fi_cq_read(queue, NULL, 0)
 
 enum { TRIGGER_TAG = 1, FIRST_REPLY_TAG = 256, BURST = 16, LIFETIME_SECONDS = 300 };
-static const double SPIN_SECONDS = 1.5e-3;
 
 /* The size stands for a key: the owner serves that much of one batch. Size 0 stops it. */
 struct trigger {
@@ -57,7 +52,7 @@ static struct fetch {
 
 static struct options options;
 static size_t inline_len, chunk, depth;
-static bool fresh, threaded;
+static bool fresh;
 
 static struct fi_info *info;
 static struct fid_fabric *fabric;
@@ -79,7 +74,7 @@ static void open_endpoint(const char *provider) {
     hints->ep_attr->type = FI_EP_RDM;
     hints->fabric_attr->prov_name = strdup(provider);
     hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-    hints->domain_attr->threading = threaded ? FI_THREAD_SAFE : FI_THREAD_DOMAIN;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     const char *node = strcmp(provider, "shm") ? "127.0.0.1" : NULL;
     CHECK(fi_getinfo(FI_VERSION(1, 17), node, NULL, node ? FI_SOURCE : 0, hints, &info));
@@ -88,7 +83,7 @@ static void open_endpoint(const char *provider) {
     CHECK(fi_fabric(info->fabric_attr, &fabric, NULL));
     CHECK(fi_domain(fabric, info, &domain, NULL));
     struct fi_cq_attr attr = {.format = FI_CQ_FORMAT_MSG};
-    attr.wait_obj = threaded ? FI_WAIT_FD : FI_WAIT_NONE;
+    attr.wait_obj = FI_WAIT_NONE;
     CHECK(fi_cq_open(domain, &attr, &queue, NULL));
     CHECK(fi_endpoint(domain, info, &endpoint, NULL));
     CHECK(fi_ep_bind(endpoint, &queue->fid, FI_TRANSMIT | FI_RECV));
@@ -110,26 +105,6 @@ static void meet(int socket) {
 
 static void receive(void *buffer, size_t len, uint64_t tag, void *context) {
     POST(fi_trecv(endpoint, buffer, len, NULL, FI_ADDR_UNSPEC, tag, 0, context));
-}
-
-/* The polling thread of a rank whose caller does the polling. */
-static void *stand_by(void *unused) {
-    for (;;)
-        pause();
-    return unused;
-}
-
-static void sleep_if_idle(bool is_active) {
-    static double active_at;
-    if (!is_active && now() < active_at + SPIN_SECONDS)
-        return;
-    struct fid *watched = &queue->fid;
-    struct pollfd descriptor = {.events = POLLIN};
-    if (!is_active && !CHECK(fi_trywait(fabric, &watched, 1))) {
-        CHECK(fi_control(watched, FI_GETWAIT, &descriptor.fd));
-        poll(&descriptor, 1, -1);
-    }
-    active_at = now();
 }
 
 static void serve(int socket) {
@@ -166,8 +141,6 @@ static void serve(int socket) {
             }
             receive(trigger, sizeof *trigger, TRIGGER_TAG, trigger);
         }
-        if (threaded)
-            sleep_if_idle(count > 0);
     }
 }
 
@@ -275,11 +248,8 @@ int main(int argc, char **argv) {
     chunk = number_option("chunk", 1 << 20);
     depth = number_option("depth", 2);
     fresh = choice_option("buffer", "reuse", "fresh");
-    threaded = choice_option("threaded", "no", "yes");
     finish_options();
     REQUIRE(chunk && depth);
-    if (threaded && FI_MAJOR(fi_version()) < 2)
-        fail("threaded=yes needs libfabric 2: before it, the queue's descriptor stays readable");
 
     int sockets[2];
     REQUIRE(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
@@ -291,8 +261,6 @@ int main(int argc, char **argv) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     alarm(LIFETIME_SECONDS);
     bind_to_core(is_requester);
-    pthread_t thread;
-    REQUIRE(!threaded || !pthread_create(&thread, NULL, stand_by, NULL));
     open_endpoint(provider);
     if (is_requester)
         request(sockets[1], owner);
