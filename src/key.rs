@@ -10,6 +10,14 @@ use crate::limits::MAX_KEY_LEN;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rank(pub u32);
 
+impl Rank {
+    /// The names for a file of this rank's, in the order in which to try them.
+    pub(crate) fn file_names(self, extension: &str) -> impl Iterator<Item = String> {
+        let later = (2_u64..).map(move |count| format!("rank-{self}.{count}.{extension}"));
+        [format!("rank-{self}.{extension}")].into_iter().chain(later)
+    }
+}
+
 impl From<u32> for Rank {
     fn from(rank: u32) -> Self {
         Self(rank)

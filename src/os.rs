@@ -190,3 +190,11 @@ pub(crate) fn at_exit(running: Weak<dyn AtExit>) {
     all.retain(|other| other.strong_count() > 0);
     all.push(running);
 }
+
+/// Makes a folder and those above it, unless they exist.
+pub(crate) fn make_folder(path: &std::path::Path) -> std::io::Result<()> {
+    std::fs::create_dir_all(path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::AlreadyExists => std::io::ErrorKind::NotADirectory.into(),
+        _ => error,
+    })
+}

@@ -6,6 +6,7 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::json;
 use crate::key::{Key, Rank};
+use crate::memory::Meta;
 use crate::pending::Pending;
 use crate::request::Request;
 use crate::stats::{Counters, Stats};
@@ -51,15 +52,20 @@ fn work(it: &Pending) -> String {
     ])
 }
 
-/// `keys` have their newest version and its size. Both lists come with their full length.
+/// `keys` have their newest generation and their oldest version. Both lists come with their full length.
 pub(crate) fn encode(
     rank: Rank,
     stats: &Stats,
-    (keys, key_count): (Vec<(Key, u64, u64)>, usize),
+    (keys, key_count): (Vec<(Key, Meta, u64)>, usize),
     (pending, pending_count): (Vec<Pending>, usize),
 ) -> Vec<u8> {
-    let keys = keys.iter().map(|(key, version, size)| {
-        json::object(&[("key", &json::key(key)), ("version", version), ("size", size)])
+    let keys = keys.iter().map(|(key, Meta { version, size, .. }, oldest)| {
+        json::object(&[
+            ("key", &json::key(key)),
+            ("version", version),
+            ("size", size),
+            ("oldest_version", oldest),
+        ])
     });
     let peers = stats.peers.iter().take(MOST_LISTED);
     let peers =

@@ -3,7 +3,7 @@
 //! Each event is a line that starts with a comma, so the files of a job join with `grep`, even those
 //! of ranks that were killed. Times are by the wall clock, so that ranks line up.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -24,26 +24,18 @@ const WRITE_INTERVAL: Duration = Duration::from_millis(50);
 /// How a fetch ended: with so many bytes, with an error, or because it was dropped.
 pub(crate) type Outcome = Option<Result<usize, ErrorKind>>;
 
+/// What a thread is blocked on.
+pub(crate) enum Awaited {
+    Owner(Rank),
+    Barrier,
+    Shutdown,
+}
+
 enum Event {
-    FetchBegins {
-        id: FetchId,
-        owner: Rank,
-        key: Key,
-        version: Option<u64>,
-    },
-    FetchEnds {
-        id: FetchId,
-        owner: Rank,
-        outcome: Outcome,
-    },
-    /// A barrier has no owner.
-    Blocks {
-        thread: i32,
-        owner: Option<Rank>,
-    },
-    Unblocks {
-        thread: i32,
-    },
+    FetchBegins { id: FetchId, owner: Rank, key: Key, version: Option<u64> },
+    FetchEnds { id: FetchId, owner: Rank, outcome: Outcome },
+    Blocks { thread: i32, on: Awaited },
+    Unblocks { thread: i32 },
     LeftOut(u64),
 }
 
@@ -82,9 +74,8 @@ impl Drop for Slice {
 
 /// A file that takes the place of no other.
 fn create(folder: &Path, rank: Rank) -> io::Result<(File, PathBuf)> {
-    fs::create_dir_all(folder)?;
-    let later = (2..).map(|count| format!("rank-{rank}.{count}.json"));
-    let paths = [format!("rank-{rank}.json")].into_iter().chain(later).map(|it| folder.join(it));
+    os::make_folder(folder)?;
+    let paths = rank.file_names("json").map(|it| folder.join(it));
     let mut files = paths.map(|path| File::create_new(&path).map(|file| (file, path)));
     let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AlreadyExists;
     files.find(|file| !file.as_ref().is_err_and(is_taken)).expect("the names never end")
@@ -126,9 +117,9 @@ impl Trace {
 
     /// The calling thread is about to block.
     #[cold]
-    pub fn block(&self, owner: Option<Rank>) -> Option<Slice> {
+    pub fn block(&self, on: Awaited) -> Option<Slice> {
         let thread = rustix::thread::gettid().as_raw_nonzero().get();
-        self.begin(Event::Blocks { thread, owner }, Event::Unblocks { thread })
+        self.begin(Event::Blocks { thread, on }, Event::Unblocks { thread })
     }
 
     /// Returns when the file is whole.
@@ -195,8 +186,12 @@ fn fields(event: &Event) -> String {
             };
             fetch('e', id, owner, args)
         }
-        Event::Blocks { thread, owner } => {
-            let on = owner.map_or("a barrier".into(), |owner| format!("rank {owner}"));
+        Event::Blocks { thread, on } => {
+            let on = match on {
+                Awaited::Owner(owner) => &format!("rank {owner}"),
+                Awaited::Barrier => "a barrier",
+                Awaited::Shutdown => "shutdown",
+            };
             format!(r#""ph":"B","tid":{thread},"name":"blocked on {on}""#)
         }
         Event::Unblocks { thread } => format!(r#""ph":"E","tid":{thread}"#),
@@ -213,7 +208,7 @@ mod tests {
     #[test]
     fn a_writer_that_falls_behind_costs_whole_slices_and_no_more_memory() {
         let trace = Trace { queue: Arc::default(), writer: Mutex::default() };
-        let long = trace.block(None);
+        let long = trace.block(Awaited::Barrier);
         (0..MOST_WAITING).for_each(|_| drop(trace.fetch(FetchId(1), &Request::new(0, "\"\n"))));
         drop(long);
         assert_eq!(lock(&trace.queue).events.len(), MOST_WAITING + 2);

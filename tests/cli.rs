@@ -155,6 +155,9 @@ mod files {
         }
         let json: Value = serde_json::from_str(&stdout_of(&mut status("--json"))).unwrap();
         assert_eq!(json["pid"], server.0.id());
+        assert_eq!(json["total"]["served_bytes"], 100, "a status was counted as a batch");
+        let in_a_file = [("BATCH_TRANSPORT_TRACE", "data")];
+        fails(folder.get("data -o copy").envs(in_a_file), &["data: not a directory"]);
         server.signal(Signal::STOP);
         fails(&mut status("--timeout 0.5"), &["cannot ask the rank in addr", "stopped"]);
         server.signal(Signal::KILL);

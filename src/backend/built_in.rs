@@ -346,7 +346,7 @@ impl Transport for BuiltIn {
     }
 
     fn pending(&self) -> Vec<Pending> {
-        self.runtime.command(Engine::pending).unwrap_or_default()
+        self.runtime.pending().unwrap_or_default()
     }
 
     fn shutdown(&self) -> Result<()> {

@@ -99,7 +99,7 @@ pub(super) fn route(
         let (ours, theirs) = (offers(ours), offers(theirs));
         let obstacle = obstacle.map(|it| format!("; they cannot share pages: {it}"));
         return Err(incompatible(format!(
-            "it cannot be reached: it uses {theirs}, and this rank {ours}{}{fix}",
+            "it cannot be reached: it uses {theirs}, and this rank uses {ours}{}{fix}",
             obstacle.unwrap_or_default()
         )));
     };

@@ -121,8 +121,8 @@ impl Fetches {
         self.pending.iter().map(|(&fetch, it)| (fetch, it.owner))
     }
 
-    pub fn describe(&self, cx: &Context, requester: &Requester, fetch: FetchId) -> Pending {
-        let Unfinished { resolver, owner, task, began_at, .. } = &self.pending[&fetch];
+    pub fn describe(&self, cx: &Context, requester: &Requester, fetch: FetchId) -> Option<Pending> {
+        let Unfinished { resolver, owner, task, began_at, .. } = self.pending.get(&fetch)?;
         let state = match task {
             Some(Running::Failing(_)) => "it has failed, and its buffers are about to come back",
             _ => "the bytes have arrived, and this rank is checking or copying them",
@@ -130,7 +130,7 @@ impl Fetches {
         let mut pending = Pending::new(PendingKind::Fetch, *owner, state, cx.now.real - *began_at);
         pending.key = resolver.key().cloned();
         requester.fill_in(cx, fetch, &mut pending);
-        pending
+        Some(pending)
     }
 
     #[inline]

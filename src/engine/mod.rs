@@ -29,6 +29,7 @@ use self::fetches::Fetches;
 pub(crate) use self::runtime::Runtime;
 use self::state::State;
 pub(crate) use self::task::{Done, Task};
+use self::waits::Item;
 use crate::address::Secret;
 use crate::config::Config;
 use crate::cpus::Affinity;
@@ -341,8 +342,15 @@ impl<N: Nic + ?Sized> Engine<N> {
         state.owner.give_status(&mut state.cx, text);
     }
 
-    pub fn pending(&mut self) -> Vec<Pending> {
-        self.command().pending(usize::MAX).0
+    /// Its barriers and shutdown, and all else that is unfinished in no order.
+    pub fn unfinished_work(&mut self) -> (Vec<Pending>, Vec<Item>) {
+        self.command().unfinished_work()
+    }
+
+    /// Leaves out those that have ended.
+    pub fn describe(&mut self, items: &[Item]) -> Vec<Pending> {
+        let state = self.command();
+        items.iter().filter_map(|&item| state.describe(item)).collect()
     }
 
     /// Hands the NICs every packet and read that is due.

@@ -20,9 +20,10 @@ use crate::key::Rank;
 use crate::memory::{Leftover, deferring};
 use crate::nic::{Nic, Sleep};
 use crate::os::{self, AtExit};
+use crate::pending::Pending;
 use crate::protocol::Ledger;
 use crate::stats::Stats;
-use crate::trace::Trace;
+use crate::trace::{Awaited, Trace};
 use crate::{lock, log_later};
 
 /// How long closing waits for reads to end, and then for the last packets to leave.
@@ -177,12 +178,27 @@ impl Runtime {
         stats
     }
 
+    /// A long list is put into words in bursts, between which the rank serves.
+    pub fn pending(&self) -> Result<Vec<Pending>> {
+        let (mut all, mut items) = self.command(Engine::unfinished_work)?;
+        items.sort_unstable();
+        for (number, burst) in items.chunks(1024).enumerate() {
+            if number > 0 {
+                // The lock is not fair.
+                thread::sleep(Duration::from_micros(50));
+            }
+            all.extend(self.command(|engine| engine.describe(burst))?);
+        }
+        Ok(all)
+    }
+
     /// Serves until the job's other ranks are done, and closes.
     pub fn shutdown(&self) -> Result<()> {
         self.check_process()?;
         // An engine that has already gone is reported below.
         let _ = self.command(Engine::begin_shutdown);
         self.handover.hand_over();
+        let _slice = self.trace.as_ref().and_then(|trace| trace.block(Awaited::Shutdown));
         let is_serving =
             |guarded: &mut Guarded| guarded.engine.as_ref().is_ok_and(|it| !it.is_finished());
         let guarded = self.finished.wait_while(lock(&self.guarded), is_serving);
@@ -370,7 +386,10 @@ impl AtExit for Runtime {
 impl Driver for Runtime {
     fn wait(&self, slot: &Slot, owner: Option<Rank>, until: Option<Instant>) {
         let is_done = || slot.is_ready() || until.is_some_and(|until| Instant::now() >= until);
-        let _slice = self.trace.as_ref().and_then(|trace| trace.block(owner));
+        let _slice = self
+            .trace
+            .as_ref()
+            .and_then(|trace| trace.block(owner.map_or(Awaited::Barrier, Awaited::Owner)));
         let blocked = self.handover.wait(self, || slot.is_ready(), is_done, || slot.sleep(until));
         if let Some(owner) = owner {
             lock(&self.blocked).of(owner).blocked += blocked;

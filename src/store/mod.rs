@@ -145,15 +145,18 @@ impl Store {
         self.newest.keys().cloned().collect()
     }
 
-    /// The first `most` keys, each with its newest version and that one's size, and their number.
-    pub fn listing(&self, most: usize) -> (Vec<(Key, u64, u64)>, usize) {
+    /// The first `most` keys, each with its newest generation and its oldest version, and their number.
+    pub fn listing(&self, most: usize) -> (Vec<(Key, Meta, u64)>, usize) {
         let mut all = Vec::from_iter(&self.newest);
         if all.len() > most {
             all.select_nth_unstable_by_key(most, |it| it.0);
             all.truncate(most);
         }
         all.sort_unstable_by_key(|it| it.0);
-        let all = all.into_iter().map(|(key, it)| (key.clone(), it.meta().version, it.meta().size));
+        let all = all.into_iter().map(|(key, newest)| {
+            let oldest = self.earlier.get(key).and_then(VecDeque::front).unwrap_or(newest);
+            (key.clone(), newest.meta(), oldest.meta().version)
+        });
         (all.collect(), self.newest.len())
     }
 

@@ -17,6 +17,7 @@ on_paths!(
 on_paths!(
     [host Host]
     a_long_wait_warns_ever_more_rarely,
+    a_list_of_many_bursts_is_whole_and_in_order,
     the_traces_of_a_job_join_even_if_a_rank_was_killed,
     a_folder_that_cannot_be_written_is_refused,
 );
@@ -66,6 +67,19 @@ fn both_ends_list_a_wait_for_a_version(path: Path) {
     reader.run(|reader| reader.fetches.truncate(1));
     reader.finish_fetch(100, 7);
     [owner, reader].iter().for_each(|rank| comes_to_list(rank, &[]));
+}
+
+fn a_list_of_many_bursts_is_whole_and_in_order(path: Path) {
+    let [owner, reader] = path.job("");
+    reader.run(|it| {
+        it.fetches = it.fetch_many((0..3000).map(|key| Request::new(0, key).version(1)).collect())
+    });
+    for rank in [owner, reader].iter() {
+        let is_whole = |it: &mut Local| {
+            it.pending().into_iter().map(|it| it.key).eq((0..3000).map(|key| Some(key.into())))
+        };
+        assert!(eventually(|| rank.run(is_whole)));
+    }
 }
 
 fn a_fetch_that_is_half_done_lists_its_bytes(path: Path) {
@@ -124,7 +138,8 @@ fn a_status_comes_from_a_rank_whose_program_is_blocked(path: Path) {
     let status: Value = serde_json::from_str(&onlooker.run(|it| it.status_of(1).unwrap())).unwrap();
     assert_eq!(status["pid"], stuck.id());
     assert_eq!((&status["key_count"], &status["stored_bytes"]), (&json!(1501), &json!(15_001)));
-    let keys = (0..1000).map(|key| json!({ "key": key, "version": 3, "size": 10 }));
+    let keys =
+        (0..1000).map(|key| json!({ "key": key, "version": 3, "size": 10, "oldest_version": 3 }));
     assert_eq!(status["keys"], keys.collect::<Value>());
     let work = &status["pending"][0];
     let seen = json!([work["kind"], work["peer"], work["key"], work["version"]]);
@@ -209,8 +224,17 @@ fn the_traces_of_a_job_join_even_if_a_rank_was_killed(path: Path) {
     assert_eq!(of(&all, "M", "pid"), json!([null, 0, 1]));
     assert_eq!(of(&all, "b", "args")[3], json!({ "key": "w", "version": 5 }));
 
-    let _later = path.rank(0, &settings);
-    assert!(read("new/rank-0.2.json").is_ok() && read("new/rank-0.json").unwrap().ends_with("]\n"));
+    let [later, second] = [(); 2].map(|()| path.rank(0, &settings));
+    let restarted = path.rank(1, &settings);
+    for (name, rank) in [("0", &later), ("0.2", &second), ("1", &restarted)] {
+        assert_eq!(
+            read(&format!("rank-{name}.address")).unwrap().trim(),
+            rank.address().to_string()
+        );
+    }
+    later.run(|it| it.shutdown().unwrap());
+    assert!(read("new/rank-0.2.json").unwrap().contains("blocked on shutdown"));
+    assert!(read("new/rank-0.json").unwrap().ends_with("]\n"));
 }
 
 fn a_folder_that_cannot_be_written_is_refused(_: Path) {

@@ -66,6 +66,16 @@ static void one_rank_stores_for_all_in_each_iteration(World &world) {
     EXPECT(own().data() == own().data());
 }
 
+static void a_rank_fetches_what_it_has_just_stored_for_another(World &world) {
+    SmallCloud cloud(world);
+    const long record = world.rank();
+    cloud.owners[record] = (world.rank() + 1) % world.size();
+    for (long iteration = 0; iteration < 20; iteration++) {
+        cloud.batches.store(record, pattern(500'000, iteration));
+        EXPECT(cloud.batches.request(record).get() == pattern(500'000, iteration));
+    }
+}
+
 static void missing_and_empty_records_differ_and_clouds_keep_apart(World &world) {
     SmallCloud first(world), second(world);
     first.owners = second.owners = {{1, 1}, {2, 1}, {3, world.size()}};
@@ -139,6 +149,7 @@ static void a_short_chunk_makes_many_reads(World &world) {
         cloud.batches.store(1, pattern(300'000, 1));
     world.gop.fence();
     EXPECT(cloud.batches.request(1).get() == pattern(300'000, 1));
+    EXPECT(BatchTransport::open(world).info().backend == std::string("fabric"));
     EXPECT(stats(world).total.reads == (world.rank() == 0 ? 0 : 300));
     BatchTransport::set_batch_chunk_bytes(usual);
 }
@@ -168,7 +179,10 @@ int main(int argc, char **argv) {
     World &world = madness::initialize(argc, argv);
     if (argc > 1)
         fetch_from_a_stopped_owner(world);
+    BatchTransport::open(world, {"backend=fabric"});
+    EXPECT(throws<madness::MadnessException>([&] { BatchTransport::open(world, {"lease=1"}); }));
     for (const auto test : {one_rank_stores_for_all_in_each_iteration,
+                            a_rank_fetches_what_it_has_just_stored_for_another,
                             missing_and_empty_records_differ_and_clouds_keep_apart,
                             a_cloud_waits_for_nobody_and_its_batches_last_until_a_fence,
                             a_subworld_shares_the_transport_under_its_own_ranks,

@@ -35,3 +35,16 @@ def test_a_trace_is_whole_after_closing(tmp_path):
         transport.request(0, "data").wait()
     events = json.loads((tmp_path / "rank-0.json").read_text())
     assert [event["args"] for event in events if event.get("ph") == "e"] == [{"bytes": 4}]
+
+
+def test_a_failing_stderr_does_not_end_the_service_thread():
+    script = """
+        import sys, threading
+        sys.stderr = open("/dev/full", "w")
+        with bt.open(report_after=0.01) as transport:
+            fetch = transport.request(0, "never", version=1)
+            time.sleep(0.7)
+            print([it.name for it in threading.enumerate()], flush=True)
+    """
+    with Process(script, BATCH_TRANSPORT_LOG="info") as process:
+        assert "batch-transport-service" in str(process.popen.communicate()[0])

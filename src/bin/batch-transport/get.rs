@@ -107,7 +107,9 @@ pub fn connect(
     server: &Address,
 ) -> batch_transport::Result<Arc<dyn Transport>> {
     let attempt = |config| -> batch_transport::Result<_> {
-        let transport = batch_transport::open(config, Bootstrap::manual(rank))?;
+        // A job's folder of addresses may be in the environment.
+        let transport =
+            batch_transport::open(Config { address_dir: None, ..config }, Bootstrap::manual(rank))?;
         transport.connect(SERVER, server).map(|()| transport)
     };
     let is_automatic = config.backend == "auto" && config.provider == "auto";

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use batch_transport::{Config, Error, ErrorKind, Rank};
+use batch_transport::{Config, Error, Rank};
 use indicatif::HumanBytes;
 use serde_json::Value;
 
@@ -36,16 +36,14 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     // The job's own settings may be in the environment, and this is no part of the job.
-    let mut config = Config { trace: None, address_dir: None, ..options.network.config()? };
+    let mut config = Config { trace: None, ..options.network.config()? };
     config.set("timeout", &options.timeout)?;
     config.set("port", "0")?;
     config.advertise.clear();
     let path = &options.address_file;
     let address = address_file::read(path).map_err(cannot("read an address from", path))?;
-    let explain = |error: Error| {
-        let hint = if error.kind() == ErrorKind::PeerLost { "; is it still running?" } else { "" };
-        format!("cannot ask the rank in {}: {}{hint}", path.display(), error.message())
-    };
+    let explain =
+        |it: Error| format!("cannot ask the rank in {}: {}", path.display(), it.message());
     let transport = get::connect(config, ONLOOKER, &address).map_err(explain)?;
     let mut status: Value = serde_json::from_str(&transport.status_of(SERVER).map_err(explain)?)?;
     if let Some(peers) = status.get_mut("peers").and_then(Value::as_array_mut) {
@@ -81,7 +79,10 @@ fn as_text(status: &Value) -> String {
         format!("rank {}, process {}", status["rank"], status["pid"]),
         format!("keys: {keys} ({})", bytes(&status["stored_bytes"]))
             + &list("keys", keys, |it| {
-                format!("{}, version {}, {}", it["key"], it["version"], bytes(&it["size"]))
+                let (version, oldest) = (&it["version"], &it["oldest_version"]);
+                let kept =
+                    if oldest == version { "" } else { &format!("; the oldest kept is {oldest}") };
+                format!("{}, version {version}, {}{kept}", it["key"], bytes(&it["size"]))
             }),
         format!("counters: {}", counters(&status["total"]))
             + &list("peers", &Value::Null, |it| {

@@ -274,8 +274,11 @@ impl Owner {
         renewed_at: Option<Duration>,
     ) {
         let client = &self.clients[&token];
-        cx.ledger.of(client.rank).served_bytes +=
-            trigger.selected.unwrap_or(offer.range.len() as u64);
+        // A status is no batch.
+        if trigger.generation != Some(0) {
+            cx.ledger.of(client.rank).served_bytes +=
+                trigger.selected.unwrap_or(offer.range.len() as u64);
+        }
         let traits = &cx.rails[client.rail()].traits;
         let form = offer.form(&trigger, traits);
         let is_settled = form == Form::Inline || traits.sharing == Sharing::All && !trigger.hold;

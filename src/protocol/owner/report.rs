@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Owner;
-use super::entry::{Entry, State};
+use super::entry::State;
 use crate::key::Rank;
 use crate::pending::{Pending, PendingKind};
 use crate::protocol::Context;
@@ -15,18 +15,15 @@ use crate::store::Generation;
 pub(super) type Status = (RequestId, Arc<Generation>);
 
 impl Owner {
-    /// The first `most` of its peers' requests, by rank and then by age, and how many there are.
-    pub fn pending(&self, cx: &Context, most: usize) -> (Vec<Pending>, usize) {
-        let clients = self.clients.values();
-        let mut all = Vec::from_iter(
-            clients.flat_map(|it| it.entries().values().map(|entry| (it.rank, entry))),
-        );
-        all.sort_unstable_by_key(|(rank, entry)| (*rank, entry.trigger.id));
-        let first = all.iter().take(most).map(|&(rank, entry)| self.describe(cx, rank, entry));
-        (first.collect(), all.len())
+    /// Its peers' requests, in no order.
+    pub fn requests(&self) -> impl Iterator<Item = (Rank, RequestId, Token)> {
+        let clients = self.clients.iter();
+        clients.flat_map(|(&token, it)| it.entries().keys().map(move |&id| (it.rank, id, token)))
     }
 
-    fn describe(&self, cx: &Context, rank: Rank, entry: &Entry) -> Pending {
+    pub fn describe(&self, cx: &Context, token: Token, id: RequestId) -> Option<Pending> {
+        let client = self.clients.get(&token)?;
+        let (rank, entry) = (client.rank, client.entries().get(&id)?);
         let Trigger { key, min_version, hold, selected, .. } = &entry.trigger;
         let mut len = None;
         let state = match (&entry.state, self.store.newest(key)) {
@@ -42,7 +39,7 @@ impl Owner {
             }
         };
         let pending = Pending::new(PendingKind::Request, rank, state, cx.now.real - entry.began_at);
-        Pending { key: Some(key.clone()), version: *min_version, len, ..pending }
+        Some(Pending { key: Some(key.clone()), version: *min_version, len, ..pending })
     }
 
     /// The ranks that have a request here.

@@ -33,8 +33,8 @@ public:
         chunk_bytes_ = bytes;
     }
 
-    // Collective. Opens the process's transport, which otherwise the first Cloud does. `settings`
-    // count only if this call opens it. The transport lasts until MPI is finalized.
+    // Collective. Opens the process's transport, which otherwise the first Cloud does. Once it is
+    // open, `settings` must be empty. The transport lasts until MPI is finalized.
     static batch_transport::Transport &open(World &universe,
                                             const batch_transport::Settings &settings = {}) {
         return *batch_transport::detail::reach(universe, chunk_bytes_, settings)->transport;
@@ -60,13 +60,13 @@ public:
     World &get_world() const { return world_; }
 
     // Gives a copy of `bytes` to the record's owner, in place of any earlier batch. One rank calls
-    // it. Others can fetch the batch after a fence, or at once if this rank is the owner.
+    // it. It returns when the owner has the batch, since a fetch could overtake MADNESS's message.
     void store(batch_keyT record, const batch_bytesT &bytes) {
         const ProcessID owner = checked_owner(record);
         if (owner == world_.rank())
             shelf_->put(record, bytes);
         else
-            shelf_->send(owner, &Shelf::put, record, bytes);
+            shelf_->send(owner, &Shelf::put, record, bytes).get();
     }
 
     class Stored {
@@ -121,12 +121,14 @@ private:
         }
 
         // Memory from the transport is what ranks on one host can map, and sockets send in place.
-        void put(batch_keyT record, const batch_bytesT &bytes) {
+        // The result is only to wait for.
+        bool put(batch_keyT record, const batch_bytesT &bytes) {
             batch_transport::Buffer buffer = reach->transport->concat(
                 {{reinterpret_cast<const char *>(bytes.data()), bytes.size()}});
             const std::lock_guard lock(mutex);
             reach->transport->publish(key(record), std::move(buffer));
             records[record] = Stored(bytes.size());
+            return true;
         }
 
         void clear() {

@@ -31,8 +31,18 @@ public:
 
     std::shared_ptr<const Reach> reach(madness::World &world, std::size_t chunk, Settings settings) {
         chunk = std::min(chunk, USUAL_CHUNK);
-        if (auto known = find(world, chunk))
+        if (auto known = find(world, chunk)) {
+            if (!settings.empty())
+                MADNESS_EXCEPTION("the transport is already open: give its settings before the "
+                                  "first Cloud is made", 0);
             return known;
+        }
+        {
+            // A further transport has the settings of the last, unless it is given others.
+            const std::lock_guard lock(mutex_);
+            settings.insert(settings.begin(), settings_.begin(), settings_.end());
+        }
+        const Settings given = settings;
         if (chunk < USUAL_CHUNK)
             settings.push_back("chunk=" + std::to_string(chunk));
         auto transport = std::make_shared<Transport>(call<bt_transport *>(
@@ -40,6 +50,7 @@ public:
             std::uint32_t(world.size()), all_gather, &world));
         {
             const std::lock_guard lock(mutex_);
+            settings_ = given;
             if (opened_.empty())
                 shut_down_with_mpi();
             opened_.push_back({std::move(transport), world.mpi.comm().Get_group(), chunk});
@@ -103,6 +114,7 @@ private:
 
     std::mutex mutex_;
     std::vector<Opened> opened_;
+    Settings settings_;
     // A program makes its Clouds in one world, again and again.
     std::pair<unsigned long, std::size_t> last_wanted_;
     std::shared_ptr<const Reach> last_;

@@ -64,8 +64,8 @@ class _Service:
 
     def _log(self, level: int, message: str) -> None:
         # With no handler, `logging` shows only warnings and errors.
-        if self._level is not None and level >= self._level and not _logger.hasHandlers():
-            print(message, file=sys.stderr, flush=True)
+        if self._level is not None and _logger.isEnabledFor(level) and not _logger.hasHandlers():
+            logging.StreamHandler().emit(logging.makeLogRecord({"msg": message}))
         else:
             _logger.log(level, "%s", message)
 
