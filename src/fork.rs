@@ -25,7 +25,19 @@ static FORKS_MADE: AtomicU64 = AtomicU64::new(0);
 /// How many threads hold [`ForkSafe`] locks, or [`FORKING`].
 static HOLDERS: AtomicUsize = AtomicUsize::new(0);
 const FORKING: usize = usize::MAX;
-static BEFORE_FORK: OnceLock<fn()> = OnceLock::new();
+static WORK: OnceLock<Work> = OnceLock::new();
+
+/// What runs at a fork, while no other thread holds a [`ForkSafe`] lock.
+pub(crate) struct Work {
+    pub before: fn(),
+    pub in_parent: fn(),
+    pub in_child: fn(),
+}
+
+/// A fork by a thread that holds a lock, from a signal handler, runs none of it.
+fn run(part: fn(&Work) -> fn()) {
+    WORK.get().filter(|_| HELD.get() == 1).into_iter().for_each(|work| part(work)());
+}
 
 thread_local! {
     /// How many [`ForkSafe`] locks this thread holds. A fork that it is making counts as one.
@@ -37,7 +49,7 @@ thread_local! {
 fn watch_forks() {
     extern "C" fn install() {
         // SAFETY: the handlers have no preconditions, and go when this library is unloaded.
-        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     }
     static ONCE: AtomicI32 = AtomicI32::new(libc::PTHREAD_ONCE_INIT);
     static IS_DONE: AtomicBool = AtomicBool::new(false);
@@ -54,10 +66,8 @@ extern "C" fn before_fork() {
         while HOLDERS.compare_exchange_weak(0, FORKING, Acquire, Relaxed).is_err() {
             thread::yield_now();
         }
-        if let Some(work) = BEFORE_FORK.get() {
-            work();
-        }
     }
+    run(|work| work.before);
 }
 
 /// A number that changes with each fork, in the parent too.
@@ -66,7 +76,12 @@ pub(crate) fn count() -> u64 {
     FORKS_MADE.load(Acquire)
 }
 
-extern "C" fn after_fork() {
+extern "C" fn in_parent() {
+    run(|work| work.in_parent);
+    after_fork();
+}
+
+fn after_fork() {
     FORKS_MADE.fetch_add(1, Release);
     if HELD.replace(HELD.get() - 1) == 1 {
         HOLDERS.store(0, Release);
@@ -75,6 +90,7 @@ extern "C" fn after_fork() {
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
+    run(|work| work.in_child);
     if let Some(mut unshared) = UNSHARED.try_lock() {
         for &descriptor in ManuallyDrop::new(std::mem::take(&mut *unshared)).iter() {
             // SAFETY: its `Unshared` is from another process now, and so never closes it again.
@@ -122,11 +138,10 @@ impl<T: AsRawFd> Drop for Unshared<T> {
     }
 }
 
-/// Has `work` run just before each fork, while no other thread holds a [`ForkSafe`] lock. Only the
-/// first call counts.
-pub(crate) fn before_each_fork(work: fn()) {
+/// Only the first call counts.
+pub(crate) fn around_each_fork(work: Work) {
     let _no_fork = NoFork::begin();
-    BEFORE_FORK.get_or_init(|| work);
+    WORK.get_or_init(|| work);
 }
 
 /// The process in which something was made. Unlike a process id, it is checked with no system call.

@@ -47,6 +47,8 @@ mod pending;
 mod publication;
 mod request;
 mod stats;
+
+mod index;
 mod store;
 
 mod fetch;

@@ -30,6 +30,16 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether the request takes the generation that has this version and number.
+    #[inline]
+    pub(crate) fn allows(&self, version: u64, generation: u64) -> bool {
+        match (self.generation, self.version) {
+            (Some(wanted), _) => generation == wanted,
+            (None, Some(wanted)) => version == wanted,
+            (None, None) => version >= self.min_version.unwrap_or(0),
+        }
+    }
+
     /// Refuses a result of `len` bytes, if the request does not allow that many.
     #[inline]
     pub(crate) fn check_len(&self, len: u64) -> Result<()> {

@@ -43,7 +43,7 @@ pub struct Counters {
     pub shared_bytes: u64,
     /// Bytes fetched from this host by copying, because they were few or could not be shared.
     pub copied_bytes: u64,
-    /// Bytes that this rank offered in its replies.
+    /// Bytes that this rank offered in its replies. Ranks on its host take short batches without one.
     pub served_bytes: u64,
     /// Time that callers spent blocked on fetches. Only the built-in backends count it.
     pub blocked: Duration,

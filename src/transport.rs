@@ -87,7 +87,8 @@ impl dyn Transport {
         Rank(self.info().rank)
     }
 
-    /// Publishes a [`BatchMut`], a [`Batch`], a `Vec<u8>` or `Bytes` at version 0, with no copy.
+    /// Publishes a [`BatchMut`], a [`Batch`], a `Vec<u8>` or `Bytes` at version 0. Only one that is
+    /// short and not from [`allocate`](Transport::allocate) may be copied.
     pub fn publish(&self, key: impl Into<Key>, batch: impl Into<Batch>) -> Result<()> {
         self.publish_version(key, 0, batch)
     }
@@ -121,7 +122,13 @@ impl dyn Transport {
 
     /// A writer for a batch whose size is not known in advance.
     pub fn writer(&self) -> Result<BatchWriter> {
-        self.allocate(0).map(BatchWriter::new)
+        self.writer_with_capacity(0)
+    }
+
+    /// A writer that is as fast as [`allocate`](Transport::allocate) if it gets about `len` bytes. It
+    /// takes any number.
+    pub fn writer_with_capacity(&self, len: usize) -> Result<BatchWriter> {
+        self.allocate(len).map(BatchWriter::new)
     }
 
     /// Starts fetching the whole batch that `owner` has under `key`.

@@ -224,6 +224,9 @@ impl Job {
             for reader in self.ranks.iter().filter(|reader| reader.rank != owner.rank) {
                 reader.meet(owner);
                 reader.expect(owner, KEYS, 100 * KIB, 1);
+                // On one host, the second fetch must come from the owner's index.
+                let is_listed = |it: &mut Local, owner: u32| it.request(owner, KEYS).is_ready();
+                assert!(provider() != "auto" || reader.run_with(owner.rank, is_listed));
             }
         }
         for rank in &self.ranks {

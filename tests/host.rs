@@ -45,7 +45,7 @@ fn ring(ranks: &[Process; 2], backend: &str, directory: &std::path::Path) {
         rank.open(&backend, Bootstrap::directory(directory, number, 2)).unwrap();
         rank.ring().unwrap();
         assert_eq!((rank.info().rank, rank.info().ranks), (number, Some(2)));
-        assert_eq!(rank.paths(), format!("shared {MIB}"));
+        assert_eq!(rank.paths(), format!("shared {LONG}"));
     };
     let place = |number| (number, backend.to_owned(), directory.display().to_string());
     let running = [ranks[0].spawn(place(0), join), ranks[1].spawn(place(1), join)];
@@ -84,7 +84,7 @@ fn memory(rank: &Process) -> u64 {
 }
 
 #[test]
-fn allocated_batches_from_one_mebibyte_are_shared_and_the_rest_are_copied() {
+fn allocated_batches_from_two_mebibytes_are_shared_and_the_rest_are_copied() {
     type Publish = fn(&mut Local, (u64, u64));
     let allocated: Publish = |owner, (len, seed)| owner.put_allocated(1, len, seed);
     let vector: Publish =
@@ -97,8 +97,8 @@ fn allocated_batches_from_one_mebibyte_are_shared_and_the_rest_are_copied() {
     let cases = [
         (allocated, 64, "copied"),
         (allocated, 64 * KIB + 1, "copied"),
-        (allocated, MIB - 1, "copied"),
-        (allocated, MIB, "shared"),
+        (allocated, LONG - 1, "copied"),
+        (allocated, LONG, "shared"),
         (allocated, 5 * MIB + 3, "shared"),
         (written, 7 * MIB + 1, "shared"),
         (vector, 9 * MIB + 1, "copied"),
@@ -183,7 +183,7 @@ fn killed_ranks_leave_nothing_in_the_file_system() {
     ring(&ranks, HOST, ".".as_ref());
     for maps in ranks.iter().map(|rank| rank.proc("maps")) {
         let mut shared = maps.lines().filter(|line| line.contains(" rw-s "));
-        assert!(shared.all(|line| line.contains(MEMFD)), "{maps}");
+        assert!(shared.all(|line| line.contains("/memfd:")), "{maps}");
     }
     let sockets = fs::read_to_string("/proc/net/unix").unwrap();
     let mut ours = sockets.lines().filter(|line| line.contains("batch-transport.")).peekable();
@@ -196,33 +196,33 @@ fn killed_ranks_leave_nothing_in_the_file_system() {
 #[allow(unsafe_code)]
 fn seals_stop_every_way_of_changing_a_published_batch() {
     let (owner, reader) = pair(HOST);
-    owner.put_allocated(1, MIB, 1);
+    owner.put_allocated(1, LONG, 1);
     let mut file = File::options().read(true).write(true).open(&memfds(&owner)[0]).unwrap();
     assert!(file.write(b"x").is_err());
-    assert!(file.set_len(1).is_err() && file.set_len(2 * MIB).is_err());
+    assert!(file.set_len(1).is_err() && file.set_len(2 * LONG).is_err());
     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     assert!(rustix::fs::fallocate(&file, punch, 0, 4096).is_err());
     let (anywhere, file) = (std::ptr::null_mut(), file.as_raw_fd());
     // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
     let mapping = unsafe { libc::mmap(anywhere, 1, libc::PROT_WRITE, libc::MAP_SHARED, file, 0) };
     assert_eq!(mapping, libc::MAP_FAILED);
-    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("shared {MIB}"));
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("shared {LONG}"));
 }
 
 #[test]
 fn ranks_with_no_descriptors_left_connect_and_copy() {
     for backend in BACKENDS {
         let (owner, reader) = pair(backend);
-        owner.put_allocated(1, MIB, 1);
+        owner.put_allocated(1, LONG, 1);
         owner.run_with(256, hoard);
         reader.run_with(256, hoard);
-        owner.put_allocated(2, MIB, 2);
-        assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("copied {MIB}"));
+        owner.put_allocated(2, LONG, 2);
+        assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("copied {LONG}"));
         reader.run(|reader| drop((reader.take::<Batch>(), reader.take::<Vec<File>>())));
-        assert_eq!(reader.run_with((2, 2), Local::fetch_and_keep), format!("copied {}", 2 * MIB));
+        assert_eq!(reader.run_with((2, 2), Local::fetch_and_keep), format!("copied {}", 2 * LONG));
         assert_eq!(
             reader.run_with((1, 1), Local::fetch_and_keep),
-            format!("shared {MIB}, copied {}", 2 * MIB)
+            format!("shared {LONG}, copied {}", 2 * LONG)
         );
     }
 }
@@ -249,11 +249,11 @@ fn an_owner_that_cannot_accept_sleeps_until_it_can() {
 fn many_batches_leave_the_program_half_of_its_descriptors() {
     let (owner, reader) = pair(HOST);
     owner.run(|_| limit(Resource::Nofile, 64));
-    (0..64).for_each(|key| owner.put_allocated(key, MIB, key));
+    (0..64).for_each(|key| owner.put_allocated(key, LONG, key));
     reader.run_with((0, 0), Local::fetch_and_keep);
     assert_eq!(
         reader.run_with((63, 63), Local::fetch_and_keep),
-        format!("shared {MIB}, copied {MIB}")
+        format!("shared {LONG}, copied {LONG}")
     );
     assert!(owner.run_with(64, hoard) >= 30);
 }
@@ -261,9 +261,9 @@ fn many_batches_leave_the_program_half_of_its_descriptors() {
 #[test]
 fn a_batch_past_the_file_size_limit_is_copied() {
     let (owner, reader) = pair(HOST);
-    owner.run(|_| limit(Resource::Fsize, MIB));
-    owner.put_allocated(1, 2 * MIB, 1);
-    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("copied {}", 2 * MIB));
+    owner.run(|_| limit(Resource::Fsize, LONG));
+    owner.put_allocated(1, 2 * LONG, 1);
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("copied {}", 2 * LONG));
 }
 
 #[test]

@@ -85,7 +85,7 @@ fn files(directory: &TempDir) -> Vec<String> {
 
 /// What the ranks of a ring report.
 fn reports<const N: usize>() -> [String; N] {
-    std::array::from_fn(|rank| format!("{rank} of {N}: fabric {MIB}"))
+    std::array::from_fn(|rank| format!("{rank} of {N}: fabric {LONG}"))
 }
 
 /// `work` takes a directory that the three ranks share.
@@ -330,7 +330,7 @@ fn srun(options: &str) -> String {
 fn across_nodes(rank: &mut Local, bootstrap: Bootstrap<'_>) -> String {
     rank.open("bootstrap_timeout=60", bootstrap).unwrap();
     let report = finish(rank);
-    assert!(report.ends_with(&format!(": socket {MIB}")), "{report}");
+    assert!(report.ends_with(&format!(": socket {LONG}")), "{report}");
     report.replace("socket", "fabric")
 }
 
@@ -431,7 +431,7 @@ fn assert_ring_uses_the_wire(hosts: &[Process; 2], settings: &str) {
             let rails = host.stats().rails;
             let read_on =
                 |device| rails.iter().find(|it| it.device == device).map(|it| it.read_bytes);
-            assert_eq!([read_on("wire"), read_on("docker0")], [Some(MIB), None]);
+            assert_eq!([read_on("wire"), read_on("docker0")], [Some(LONG), None]);
         });
     }
 }
@@ -477,7 +477,7 @@ fn an_automatic_rank_meets_one_that_names_its_network() {
 /// Opens both, and has the owner publish 1 MiB that can be shared.
 fn pair([owner, reader]: [Process; 2], settings: &str) -> [Process; 2] {
     let [owner, reader] = [owner.opened(0, None, settings), reader.opened(1, None, settings)];
-    owner.put_allocated(1, MIB, 1);
+    owner.put_allocated(1, LONG, 1);
     reader.connect(&owner);
     [owner, reader]
 }
@@ -497,7 +497,7 @@ fn the_host_backend_refuses_another_network_namespace() {
 fn containers_that_share_a_network_but_no_process_ids_share_pages() {
     let ranks = [Launch::new(), Launch::under("unshare --pid --kill-child")].map(Launch::start);
     let [_owner, reader] = pair(ranks, "backend=host");
-    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("shared {MIB}"));
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("shared {LONG}"));
 }
 
 #[test]
@@ -505,7 +505,7 @@ fn another_user_goes_over_sockets() {
     let ranks = processes();
     ranks[1].run(become_nobody);
     let [_owner, reader] = pair(ranks, "backend=auto");
-    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("socket {MIB}"));
+    assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), format!("socket {LONG}"));
 }
 
 #[test]

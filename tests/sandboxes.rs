@@ -85,8 +85,8 @@ fn ring<const N: usize>(ranks: &[Process; N]) -> [String; N] {
     running.map(Running::finish)
 }
 
-const SHARED: &str = "shared 1048576";
-const SOCKET: &str = "socket 1048576";
+const SHARED: &str = "shared 2097152";
+const SOCKET: &str = "socket 2097152";
 
 #[test]
 fn ranks_that_only_seem_to_be_one_user_take_the_network_and_the_rest_share_pages() {
@@ -97,7 +97,7 @@ fn ranks_that_only_seem_to_be_one_user_take_the_network_and_the_rest_share_pages
 #[test]
 fn a_rootless_container_that_connects_by_hand_takes_the_network_or_is_told_why_not() {
     let owner = Launch::new().start().opened(0, None, "");
-    owner.put_allocated(1, MIB, 1);
+    owner.put_allocated(1, LONG, 1);
     let reader = rootless(4322).opened(1, None, "");
     reader.connect(&owner);
     assert_eq!(reader.run_with((1, 1), Local::fetch_and_keep), SOCKET);

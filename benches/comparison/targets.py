@@ -217,6 +217,43 @@ def host(versions: list[str]) -> Targets:
     )
 
 
+def neighbours(versions: list[str]) -> Targets:
+    """short batches on one host with every byte read, against MPI over shared memory"""
+    version, mpi = versions[-1], Mpi("vader", "read=yes")
+    ours, replaced = Bench("auto", version), Bench("auto", version, "--replace")
+    row, sizes = "Same host, {} obtained and read", [64 * KIB, 512 * KIB, MIB]
+    yield from races(f"{row}, against best MPI", ours, mpi, SMALL, 2)
+    yield from races(f"{row}, against best MPI", ours, mpi, sizes, 1)
+    yield from races(f"{row}, against best MPI", ours, mpi, [64 * MIB], 2.8)
+    yield from races(f"{row} just after a replace, against best MPI", replaced, mpi, SMALL + sizes, None)
+    for size in SMALL:
+        threads = Metric(Feature("threads", "auto", version), field=f"fetch_{size}_us")
+        label = f"{row.format(size_name(size))} by two threads, against best MPI on one"
+        yield Target(label, threads, (Metric(mpi, size),))
+    for size in sizes[1:]:
+        label = f"Same host, {size_name(size)} published, obtained and read, against MPI's bare fetch"
+        yield Target(label, Metric(replaced, size, "publish_and_fetch_us"), (Metric(mpi, size),), 0.4)
+    label = "Same host, 1 MiB asked for before it was published, against best MPI"
+    yield Target(label, Metric(Feature("awaited", "auto", version)), (Metric(mpi, MIB),))
+    many = Feature("many-batches", "auto", version)
+    yield limit("4,000 batches of 1 MiB: those asked for", Metric(many, field="asked_for"), 1, 1)
+    yield limit("4,000 batches of 1 MiB: descriptors", Metric(many, field="descriptors"), 64, 1)
+
+
+def publishing(versions: list[str]) -> Targets:
+    """publishing a copy against memcpy, and a writer against allocate"""
+    copied = [64 * KIB, 256 * KIB, MIB, 2 * MIB - 64, 2 * MIB, 3 * MIB, 16 * MIB, 128 * MIB]
+    rows = [("publish", "memcpy", size, 3.0) for size in copied]
+    for size in (2 * MIB, 12 * MIB):
+        rows += [("hinted", "allocate", size, 1.3), ("unhinted", "allocate", size, 2)]
+    for provider in ("auto", "socket", "tcp"):
+        program = Feature("publishing", provider, versions[-1])
+        for way, other, size, bound in rows:
+            ours, theirs = (Metric(program, field=f"{it}_{size}_us") for it in (way, other))
+            label = f"{provider}, {way}, {size_name(size)}: its time over that of {other}"
+            yield Target(label, ours, (theirs,), bound, "share")
+
+
 def rails(versions: list[str]) -> Targets:
     """one and two links of 4 Gbit/s, against iperf3 (needs root)"""
     one, two = (Metric(BenchOver(Link(it), "tcp", versions[-1]), 128 * MIB, "gbps") for it in (1, 2))
@@ -279,14 +316,6 @@ def shm(versions: list[str]) -> Targets:
         ours, row = Bench("shm", "2.6"), "shm on 2.6, {}, against"
         yield from races(f"{row} MADNESS-style MPI", ours, Mpi("vader", MADNESS_STYLE), [64], 1.5)
         yield from races(f"{row} the floor", ours, floors("2.6", "shm"), MEDIUM + LARGE, 0.9)
-
-
-def auto(versions: list[str]) -> Targets:
-    """`auto` on one host against `tcp`, with the bytes read on both"""
-    ours, over_tcp = Bench("auto", versions[-1]), Bench("tcp", versions[-1], "--read")
-    yield from races(
-        "auto on one host, {} obtained and read, against tcp", ours, over_tcp, SIZES, 1
-    )
 
 
 def engine(versions: list[str]) -> Targets:
@@ -361,6 +390,6 @@ def delay(versions: list[str]) -> Targets:
 
 
 Group = Callable[[list[str]], Targets]
-CORE: list[Group] = [socket, links, jobs, tcp, footprint, stream, rows, host, rails]
-OTHERS: list[Group] = [tuned, reno, corners, tokio, shm, auto, engine, scale, exchange, ucx, delay]
+CORE: list[Group] = [socket, links, jobs, tcp, footprint, stream, rows, host, neighbours, publishing, rails]
+OTHERS: list[Group] = [tuned, reno, corners, tokio, shm, engine, scale, exchange, ucx, delay]
 GROUPS: dict[str, Group] = {group.__name__: group for group in CORE + OTHERS}

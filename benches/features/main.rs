@@ -8,13 +8,13 @@
 
 mod awaiting;
 mod footprint;
+mod one_host;
 mod rails;
 mod rows;
 mod speed;
 
 // The ranks start, keep in step and check their bytes as those of `bench` do.
 #[path = "../../src/bin/batch-transport/bench/content.rs"]
-#[expect(dead_code)]
 mod content;
 #[path = "../../src/bin/batch-transport/bench/launch.rs"]
 mod launch;
@@ -70,6 +70,14 @@ enum Scenario {
     Idle,
     /// The memory that four readers of 1 GiB add to their host
     Readers,
+    /// 64 B and 4 KiB from two threads at once
+    Threads,
+    /// 1 MiB that was asked for before it was published
+    Awaited,
+    /// Publishing a copy against `memcpy`, and a writer against `allocate`
+    Publishing,
+    /// 4,000 batches of 1 MiB under `ulimit -n 1024`
+    ManyBatches,
 }
 
 #[derive(Parser)]
@@ -91,7 +99,9 @@ fn run(scenario: Scenario) -> Result {
     let ranks = if scenario == Scenario::Readers { 5 } else { 2 };
     let Some(me) = OwnRank::current()? else { return launch::run_ranks(ranks) };
     let mut config = Config::from_env()?;
-    me.bind_to_core(ranks, &mut config)?;
+    if scenario != Scenario::Threads {
+        me.bind_to_core(ranks, &mut config)?;
+    }
     let (is_socket, is_fabric) = (config.backend == "socket", config.provider != "auto");
     let team = &mut Team::open(config, me.bootstrap(ranks))?;
     let mut result = match scenario {
@@ -108,6 +118,10 @@ fn run(scenario: Scenario) -> Result {
         Scenario::Prefetch => with_batches(team, &[64 * MIB; 16], footprint::prefetch),
         Scenario::Idle => footprint::idle(team),
         Scenario::Readers => footprint::readers(team),
+        Scenario::Threads => with_batches(team, &one_host::SMALL, one_host::threads),
+        Scenario::Awaited => one_host::awaited(team),
+        Scenario::Publishing => with_batches(team, &[], one_host::publishing),
+        Scenario::ManyBatches => one_host::many_batches(team),
     }?;
     if team.reports() {
         result["provider"] = json!(team.transport.info().provider);

@@ -10,11 +10,11 @@ use crate::address::{Address, Contact};
 use crate::bootstrap::Bootstrap;
 use crate::config::Config;
 use crate::cpus::{Affinity, Cpus};
-use crate::engine::{Engine, Identity, Runtime};
+use crate::engine::{Engine, Identity, Neighbours, Runtime};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Barrier, Fetch, FetchId, Resolver};
 use crate::key::{Key, Rank};
-use crate::memory::{BatchMut, HugePageAllocator};
+use crate::memory::{Arena, BatchMut};
 use crate::nic::{Nic, Sharing};
 use crate::pending::Pending;
 use crate::protocol::Route;
@@ -34,7 +34,7 @@ const BURST: usize = 128;
 pub(super) struct BuiltIn {
     runtime: Arc<Runtime>,
     publisher: Publisher,
-    huge_pages: HugePageAllocator,
+    neighbours: Arc<Neighbours>,
     contact: Contact,
     socket_rails: Vec<socket::Rail>,
     info: Info,
@@ -142,7 +142,7 @@ impl BuiltIn {
         reason: String,
         bootstrap: &Bootstrap<'_>,
     ) -> Result<Self> {
-        let Wiring { nics, contact, socket_rails, .. } = wiring;
+        let Wiring { nics, contact, socket_rails, may_have_neighbours, .. } = wiring;
         let (rank, ranks, secret) = (bootstrap.rank(), bootstrap.ranks(), contact.pass());
         let fabric = contact.fabric.as_ref();
         let rails = nics.iter().map(|nic| nic.traits()).filter(|it| it.sharing == Sharing::None);
@@ -156,7 +156,10 @@ impl BuiltIn {
             reason,
         };
         let to_self = Route::in_order(secret, 0, vec![nics[0].name().to_vec()]);
+        let log =
+            |error: &_| log::info!("short batches take new pages, and are not shared: {error}");
         let identity = Identity {
+            arena: Arena::open(may_have_neighbours).inspect_err(log).ok(),
             rank,
             ranks,
             secret,
@@ -166,13 +169,12 @@ impl BuiltIn {
         };
         let (token, address_dir) = (Token(random_u64()?), config.address_dir.clone());
         let runtime = Runtime::start(config, identity, nics)?;
-        let publisher = runtime
-            .command(|engine| engine.connect(rank, to_self, token).map(|()| engine.publisher()));
-        let publisher = publisher.and_then(|publisher| publisher)?;
+        runtime.command(|engine| engine.connect(rank, to_self, token))??;
+        let (publisher, neighbours) = runtime.command(|it| (it.publisher(), it.neighbours()))?;
         let mut transport = Self {
             runtime,
             publisher,
-            huge_pages: HugePageAllocator::default(),
+            neighbours,
             contact,
             socket_rails,
             info,
@@ -203,6 +205,15 @@ impl BuiltIn {
             self.runtime.command(|engine| engine.connect(rank, route, token))?
         };
         add().map_err(|error| error.with_peer(rank))
+    }
+
+    /// Ends the fetch at once if its owner's index has the bytes.
+    #[inline]
+    fn begin(&self, mut request: Request) -> Submission {
+        match self.runtime.check_process().ok().and_then(|()| self.neighbours.fetch(&mut request)) {
+            Some(fetch) => Submission { request, fetch, resolver: None },
+            None => Submission::new(request),
+        }
     }
 
     fn submit(&self, engine: &mut Engine<dyn Nic>, pending: &mut Submission) {
@@ -265,16 +276,10 @@ impl Transport for BuiltIn {
     }
 
     fn allocate(&self, len: usize) -> Result<BatchMut> {
-        let pool = self.publisher.pool.upgrade();
-        if self.contact.host.is_none()
-            && pool.as_ref().is_some_and(|it| it.registrars().pin_each_read())
-        {
-            self.runtime.check_process()?;
-            return self.huge_pages.allocate(len);
-        }
+        let (pool, arena) = (self.publisher.pool.upgrade(), self.publisher.arena.clone());
         // Sockets send a memfd's pages with no copy.
-        let batch =
-            BatchMut::allocate(len, self.contact.host.is_some() || self.contact.socket.is_some())?;
+        let shareable = self.contact.host.is_some() || self.contact.socket.is_some();
+        let batch = BatchMut::allocate_in(arena, len, shareable)?;
         Ok(match pool.filter(|_| self.runtime.check_process().is_ok()) {
             Some(pool) => batch.listed_in(&pool),
             None => batch,
@@ -304,20 +309,23 @@ impl Transport for BuiltIn {
         if let Ok((published, pool, was_crowded)) = cleared {
             drop(published);
             pool.clear();
-            self.huge_pages.clear();
+            self.publisher.arena.upgrade().iter().for_each(|arena| arena.clear());
             if was_crowded { self.runtime.trim_heaps() } else { crate::os::trim_heap() }
         }
     }
 
     fn fetch(&self, request: Request) -> Fetch {
-        let mut pending = Submission::new(request);
+        let mut pending = self.begin(request);
+        if pending.resolver.is_none() {
+            return pending.fetch;
+        }
         let submitted = self.runtime.command(|engine| self.submit(engine, &mut pending));
         pending.finish(&submitted)
     }
 
     fn fetch_many(&self, requests: Vec<Request>) -> Vec<Fetch> {
         let mut fetches = Vec::with_capacity(requests.len());
-        let mut requests = requests.into_iter().map(Submission::new);
+        let mut requests = requests.into_iter().map(|request| self.begin(request));
         while requests.len() > 0 {
             let mut burst: Vec<_> = requests.by_ref().take(BURST).collect();
             let submitted = self.runtime.command(|engine| {

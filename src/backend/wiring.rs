@@ -96,6 +96,8 @@ pub(super) struct Wiring {
     pub contact: Contact,
     pub socket_rails: Vec<socket::Rail>,
     pub hello: Hello,
+    /// Whether another rank may use the same-host NIC.
+    pub may_have_neighbours: bool,
     /// Why `auto` has no same-host NIC.
     no_host: Option<Error>,
     lessons: Lessons,
@@ -131,7 +133,8 @@ impl Wiring {
             node: topology::own_node(),
             site,
         };
-        Ok(Self { kind, nics, contact, socket_rails: Vec::new(), hello, no_host, lessons })
+        let (socket_rails, may_have_neighbours) = (Vec::new(), contact.host.is_some());
+        Ok(Self { kind, nics, contact, socket_rails, hello, may_have_neighbours, no_host, lessons })
     }
 
     /// Opens the network if it may be needed, and says why the NICs are what they are. `job` has
@@ -139,6 +142,8 @@ impl Wiring {
     pub fn finish(&mut self, config: &Config, rank: Rank, job: Option<&[Hello]>) -> Result<String> {
         let (ours, others) = (self.hello.site.host_id, job.unwrap_or_default());
         let spans_hosts = !others.iter().all(|other| other.site.host_id.shares_loopback(ours));
+        let here = others.iter().filter(|other| other.site.host_id.shares_loopback(ours));
+        self.may_have_neighbours &= job.is_none() || here.count() > 1;
         let obstacle = match &self.no_host {
             _ if others.len() == 1 => None,
             Some(error) => Some(error.to_string()),

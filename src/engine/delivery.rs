@@ -7,9 +7,9 @@ use twox_hash::XxHash3_64;
 
 use super::task::{QUICK_COPY, QUICK_PIECES};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Batch, Destination, Meta, Pieces, Pool, Unscattered};
+use crate::memory::{BLOCK, Batch, Destination, Meta, Pieces, Pool, Unscattered, called_off};
 use crate::protocol::action::{Checksums, Path};
-use crate::store::{BLOCK, checksum};
+use crate::store::checksum;
 
 /// Bytes on their way to the caller.
 pub(crate) struct Arrived {
@@ -33,10 +33,6 @@ pub(crate) struct Delivered {
     pub(super) result: Result<Batch>,
     pub(super) path: Path,
     pub(super) len: usize,
-}
-
-fn called_off() -> Error {
-    Error::new(ErrorKind::Failed, "the fetch was called off")
 }
 
 fn compare(found: Option<u64>, expected: u64) -> Result<()> {
@@ -63,25 +59,6 @@ fn verify_in_place(
         let hashed = blocks.try_for_each(|block| is_wanted().then(|| hasher.write(block)));
         compare(hashed.map(|()| hasher.finish()), *expected)
     })
-}
-
-/// Fills `buffers`, one after another, from the start of `from` or of its `pieces`.
-fn copy<'a>(
-    from: &[u8],
-    pieces: Option<&Pieces>,
-    buffers: impl IntoIterator<Item = &'a mut [u8]>,
-    is_wanted: impl Fn() -> bool,
-) -> Result<()> {
-    let mut offset = 0;
-    for block in buffers.into_iter().flat_map(|buffer| buffer.chunks_mut(BLOCK)) {
-        is_wanted().then_some(()).ok_or_else(called_off)?;
-        match pieces {
-            Some(pieces) => pieces.gather(from, offset, block),
-            None => block.copy_from_slice(&from[offset..][..block.len()]),
-        }
-        offset += block.len();
-    }
-    Ok(())
 }
 
 impl Arrived {
@@ -120,16 +97,9 @@ impl Arrived {
         };
         let result = match bytes {
             Bytes::Final(batch) => verify(&batch, &checksums, is_wanted).map(|()| batch),
-            Bytes::ToCopy { from, pieces, to } => {
-                let pieces = pieces.as_deref();
-                verify(&from, &checksums, &is_wanted).and_then(|()| match to {
-                    None => pool.filled(len, |to| copy(&from, pieces, [to], is_wanted)),
-                    Some(mut to) => {
-                        copy(&from, pieces, to.buffers(0..len), is_wanted)?;
-                        Ok(filled(to))
-                    }
-                })
-            }
+            Bytes::ToCopy { from, pieces, mut to } => verify(&from, &checksums, &is_wanted)
+                .and_then(|()| pool.copy(&from, pieces.as_deref(), to.as_mut(), is_wanted))
+                .map(|copy| to.map_or(copy, filled)),
             Bytes::InPlace { mut destination, rest, .. } => {
                 match rest.is_none_or(|rest| rest.scatter(&mut destination, &is_wanted)) {
                     true => verify_in_place(&mut destination, &checksums, is_wanted)

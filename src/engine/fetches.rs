@@ -10,9 +10,11 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::delivery::{Arrived, Bytes, Delivered};
+use super::neighbours::Neighbours;
 use super::task::{QUICK_PIECES, Task, Work, prepare};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{CancelOnDrop, Driver, FetchId, Resolver};
+use crate::index::Reader;
 use crate::key::Rank;
 use crate::limits::MAX_FETCHES;
 use crate::memory::{Batch, Chunk, Destination, Landed, Landing, Meta, Pool, headroom};
@@ -53,6 +55,7 @@ pub(super) struct Fetches {
     /// By attempt. One stays until its reads have ended, even if its fetch has gone.
     buffers: FxHashMap<RequestId, Landing>,
     pub pool: Arc<Pool>,
+    pub neighbours: Arc<Neighbours>,
     /// For helper threads to run.
     pub tasks: Vec<Task>,
     driver: Weak<dyn Driver>,
@@ -110,7 +113,18 @@ impl Unfinished {
 impl Fetches {
     pub fn new(pool: Arc<Pool>, driver: Weak<dyn Driver>, trace: Option<Arc<Trace>>) -> Self {
         let (pending, deadlines, buffers, tasks) = Default::default();
-        Self { pending, deadlines, buffers, pool, tasks, driver, trace, is_closed: false }
+        let neighbours = Neighbours::new(trace.clone());
+        Self {
+            pending,
+            deadlines,
+            buffers,
+            pool,
+            neighbours,
+            tasks,
+            driver,
+            trace,
+            is_closed: false,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -223,8 +237,16 @@ impl Fetches {
     }
 
     /// Fails every fetch from now on.
-    pub fn refuse_all(&mut self) {
+    pub fn refuse_all(&mut self, cx: &mut Context) {
         self.is_closed = true;
+        self.neighbours.remove(&mut cx.ledger, |_, _| true);
+    }
+
+    /// Has later fetches from `owner` look in its index first.
+    pub fn use_index(&mut self, cx: &mut Context, owner: Rank, index: Reader) {
+        if !self.is_closed {
+            self.neighbours.add(&mut cx.ledger, owner, index, self.pool.clone());
+        }
     }
 
     pub fn fail_all(&mut self, cx: &mut Context, error: &Error) {
@@ -237,6 +259,7 @@ impl Fetches {
     pub fn abort(&mut self, error: &Error) {
         self.pending.drain().for_each(|(_, mut it)| it.resolver.set(Err(error.clone())));
         self.tasks.clear();
+        self.neighbours.remove(&mut Default::default(), |_, _| true);
     }
 
     /// The earliest deadline, in real time.
@@ -261,16 +284,21 @@ impl Fetches {
     ) {
         let Some(pending) = self.pending.get_mut(&fetch) else { return };
         let (owner, destination) = (pending.owner, pending.resolver.destination.take());
-        let is_slow = self.pool.registrars().register_landings()
+        let listed = self.neighbours.get(owner).and_then(|neighbour| {
+            let request = requester.offered(owner, attempt).filter(|it| neighbour.index.has(it))?;
+            Some(Box::new((neighbour, request)))
+        });
+        let may_reuse = destination.is_none() && listed.is_none();
+        let is_slow = listed.is_some()
+            || self.pool.registrars().register_landings()
             || destination.as_ref().is_some_and(|it| it.buffer_count() > QUICK_PIECES);
-        let landing = match destination.is_none().then(|| Landing::reuse(&self.pool, len)).flatten()
-        {
+        let landing = match may_reuse.then(|| Landing::reuse(&self.pool, len)).flatten() {
             Some(warm) => Ok(warm),
             None if !is_slow => prepare(&self.pool, destination, len, copied_below),
             None => {
                 let (task, destination) = TaskHandle::new(destination);
                 pending.task = Some(Running::Preparing(attempt, task));
-                let work = Work::Prepare { fetch, attempt, destination, copied_below };
+                let work = Work::Prepare { fetch, attempt, destination, copied_below, listed };
                 return self.tasks.push(Task { peer: owner, len, pool: self.pool.clone(), work });
             }
         };

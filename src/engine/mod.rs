@@ -8,6 +8,7 @@ mod delivery;
 mod fetches;
 mod handover;
 mod helpers;
+mod neighbours;
 mod runtime;
 mod spin;
 mod state;
@@ -26,6 +27,7 @@ use std::{sync, thread};
 use rustc_hash::FxHashSet;
 
 use self::fetches::Fetches;
+pub(crate) use self::neighbours::Neighbours;
 pub(crate) use self::runtime::Runtime;
 use self::state::State;
 pub(crate) use self::task::{Done, Task};
@@ -35,8 +37,9 @@ use crate::config::Config;
 use crate::cpus::Affinity;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Driver, FetchId, Resolver};
+use crate::index::Index;
 use crate::key::{Key, Rank};
-use crate::memory::{Deferred, Exposed, Pool, Registrars};
+use crate::memory::{Arena, Deferred, Exposed, Pool, Registrars};
 use crate::nic::{Nic, Refusal, Sharing, Sleep};
 use crate::pending::Pending;
 use crate::protocol::wire::Token;
@@ -66,12 +69,14 @@ pub(crate) struct Identity {
     pub seed: u64,
     pub affinity: Affinity,
     pub trace: Option<Arc<Trace>>,
+    pub arena: Option<Arc<Arena>>,
 }
 
 pub(crate) struct Engine<N: Nic + ?Sized> {
     // Declared first, so they close before any memory that they may be using is freed.
     nics: Vec<Box<N>>,
     state: State,
+    arena: Option<Arc<Arena>>,
     /// The time that callers have spent in `wait`. It has a lock of its own, so that a caller who
     /// has its result need not wait for the engine's.
     blocked: Arc<Mutex<Ledger>>,
@@ -131,10 +136,11 @@ impl<N: Nic + ?Sized> Engine<N> {
             nics.iter().map(|nic| nic.registrar()),
             identity.affinity.helping,
         ));
+        let index = identity.arena.clone().filter(|arena| arena.is_shared()).map(Index::new);
         let state = State {
             clock,
             cx,
-            owner: Owner::new(Store::new(identity.seed)),
+            owner: Owner::new(Store::new(identity.seed, index)),
             requester: Requester::default(),
             barriers: Barriers::new(identity.rank, identity.ranks),
             shutdown: Shutdown::new(identity.ranks),
@@ -148,6 +154,7 @@ impl<N: Nic + ?Sized> Engine<N> {
         Self {
             nics,
             state,
+            arena: identity.arena,
             blocked: Arc::default(),
             tick_at,
             timers_at,
@@ -161,7 +168,12 @@ impl<N: Nic + ?Sized> Engine<N> {
     pub fn publisher(&self) -> Publisher {
         let reading = self.nics.iter().filter(|nic| nic.registrar().is_some());
         let inline = reading.map(|nic| nic.traits().inline).min().unwrap_or(usize::MAX);
-        Publisher { pool: Arc::downgrade(self.pool()), inline }
+        let arena = self.arena.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        Publisher { pool: Arc::downgrade(self.pool()), arena, inline }
+    }
+
+    pub fn neighbours(&self) -> Arc<Neighbours> {
+        self.state.fetches.neighbours.clone()
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
@@ -177,9 +189,10 @@ impl<N: Nic + ?Sized> Engine<N> {
 
     /// Says where `rank` is. `token` must be random.
     pub fn connect(&mut self, rank: Rank, route: Route, token: Token) -> Result<()> {
-        let State { cx, requester, barriers, shutdown, .. } = self.command();
+        let State { cx, requester, barriers, shutdown, fetches, .. } = self.command();
         let was_known = requester.knows(rank);
         if requester.connect(cx, rank, route, token)? && was_known {
+            fetches.neighbours.remove(&mut cx.ledger, |it, _| it == rank);
             shutdown.forget(rank);
             barriers.on_replaced(rank);
         }
@@ -187,7 +200,8 @@ impl<N: Nic + ?Sized> Engine<N> {
     }
 
     pub fn disconnect(&mut self, rank: Rank) {
-        let State { cx, requester, .. } = self.command();
+        let State { cx, requester, fetches, .. } = self.command();
+        fetches.neighbours.remove(&mut cx.ledger, |it, _| it == rank);
         requester.disconnect(cx, rank, "this rank has disconnected from it");
     }
 
@@ -327,6 +341,7 @@ impl<N: Nic + ?Sized> Engine<N> {
         owner.tick(cx);
         requester.tick(cx);
         fetches.pool.shrink(cx.now.awake, cx.config.pool_idle);
+        self.arena.iter().for_each(|arena| arena.shrink(cx.now.awake, cx.config.pool_idle));
         let served: FxHashSet<Rank> = owner.ranks().collect();
         cx.ledger.sweep(|rank| requester.knows(rank) || served.contains(&rank));
         self.state.carry_out();
@@ -453,7 +468,8 @@ impl<N: Nic + ?Sized> Engine<N> {
         requester.has_reads() || cx.readable_pins.exist() || cx.polled_pins.exist()
     }
 
-    pub fn stats(&self) -> Stats {
+    pub fn stats(&mut self) -> Stats {
+        self.state.fetches.neighbours.count_in(&mut self.state.cx.ledger);
         let State { cx, owner, requester, .. } = &self.state;
         let rails = cx.rails.iter().filter(|rail| rail.traits.sharing == Sharing::None);
         let rails = rails.map(|rail| RailStats {
@@ -462,7 +478,8 @@ impl<N: Nic + ?Sized> Engine<N> {
         });
         let mut stats = Stats {
             rails: rails.collect(),
-            pooled_bytes: self.pool().idle_bytes(),
+            pooled_bytes: self.pool().idle_bytes()
+                + self.arena.as_ref().map_or(0, |it| it.idle_bytes() as u64),
             in_flight: self.state.fetches.len() as u64,
             ..Stats::default()
         };
@@ -523,7 +540,11 @@ impl<N: Nic + ?Sized> Engine<N> {
     /// Closes the NICs and frees the store. Returns the memory that peers can read even so,
     /// which must keep its contents for one more lease, and stay mapped for good.
     pub fn close(self) -> Vec<Arc<Deferred<Exposed>>> {
-        self.state.owner.readable_after_close(&self.state.cx)
+        let (readable, arena) =
+            (self.state.owner.readable_after_close(&self.state.cx), self.arena.clone());
+        drop(self);
+        arena.iter().for_each(|arena| arena.close());
+        readable
     }
 
     /// Fails every fetch after a fault that leaves the engine's state in doubt.

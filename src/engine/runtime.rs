@@ -60,6 +60,7 @@ impl Runtime {
     pub fn start(config: Config, identity: Identity, nics: Vec<Box<dyn Nic>>) -> Result<Arc<Self>> {
         let (handover, lease) = (Handover::new()?, config.lease);
         let Affinity { polling, helping } = identity.affinity.clone();
+        let arena = identity.arena.clone().filter(|arena| arena.is_shared());
         let runtime = Arc::new_cyclic(|this: &Weak<Self>| {
             let trace = identity.trace.clone();
             let engine = Engine::new(config, identity, nics, Box::new(os::uptime), this.clone());
@@ -86,6 +87,7 @@ impl Runtime {
         let thread = os::spawn("bt-poll", move || {
             // If those CPUs have been taken away, any will do.
             let _ = polling.bind();
+            let _present = arena.as_ref().and_then(|arena| arena.be_present());
             // An error has already reached every waiter.
             let _ = polled.handover.poll_until_stopped(&*polled, || polled.trim_for_callers());
         });

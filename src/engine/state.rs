@@ -10,13 +10,14 @@ use crate::address::is_same;
 use crate::codec::Reader;
 use crate::error::{Error, ErrorKind};
 use crate::fetch::{FetchId, Resolver};
-use crate::memory::{Batch, Views, headroom};
+use crate::memory::{Attachment, Batch, Views, headroom};
 use crate::nic::{Arrival, Event, Handle, ReadId, Refusal};
 use crate::protocol::action::Path;
 use crate::protocol::wire::{Answer, Ask, Header, Message, Token};
 use crate::protocol::{
     Action, Barriers, Context, Now, Owner, Party, Received, Requester, Shutdown,
 };
+use crate::{index, log_later};
 
 const SHORTEST_TICK: Duration = Duration::from_millis(1);
 const LONGEST_TICK: Duration = Duration::from_millis(100);
@@ -154,6 +155,7 @@ impl State {
                             );
                             self.advance_barriers();
                         }
+                        Answer::Index => _ = self.on_index(token, packet.shared.take()),
                         _ => {}
                     }
                     if let Some(received) =
@@ -164,6 +166,21 @@ impl State {
                     self.carry_out();
                 }
             }
+        }
+        Some(())
+    }
+
+    #[cold]
+    fn on_index(&mut self, token: Token, attachment: Option<Attachment>) -> Option<()> {
+        let (rank, Attachment::File(file)) = (self.requester.rank_of(token)?, attachment?) else {
+            return None;
+        };
+        match index::Reader::new(file) {
+            Ok(index) => {
+                self.requester.on_index(token);
+                self.fetches.use_index(&mut self.cx, rank, index);
+            }
+            Err(error) => log_later!(Info, "rank {rank} is asked for each batch: {error}"),
         }
         Some(())
     }
@@ -265,6 +282,10 @@ impl State {
                 fetches.on_prepared(cx, requester, (fetch, attempt), landing)
             }
             Done::Delivered(fetch, delivered) => fetches.on_delivered(cx, fetch, delivered),
+            Done::Copied(owner, fetch, delivered) => {
+                requester.cancel(cx, owner, fetch);
+                fetches.on_delivered(cx, fetch, delivered);
+            }
             Done::Served(served) => owner.on_served(cx, served),
         }
     }
@@ -316,7 +337,7 @@ impl State {
 
     /// Fails this rank's fetches and barriers, now and from now on.
     pub fn stop_fetching(&mut self) {
-        self.fetches.refuse_all();
+        self.fetches.refuse_all(&mut self.cx);
         self.requester.fail_all(&mut self.cx, &closing());
         self.carry_out();
         self.fetches.fail_all(&mut self.cx, &closing());
@@ -331,6 +352,7 @@ impl State {
     /// Frees what a burst of work has left in the tables.
     pub fn shrink(&mut self) {
         self.fetches.shrink();
+        self.fetches.neighbours.remove(&mut self.cx.ledger, |_, index| index.is_abandoned());
         self.views.sweep();
         crate::table::shrink_queue(&mut self.cx.actions);
         self.cx.outbox.shrink();

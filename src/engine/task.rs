@@ -4,13 +4,15 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::delivery::{Arrived, Delivered};
+use super::neighbours::Neighbour;
 use crate::error::Result;
 use crate::fetch::FetchId;
 use crate::key::Rank;
-use crate::memory::{Deferred, Destination, Exposed, Landing, Pieces, Pool};
-use crate::protocol::action::{PackMemory, Served, Service, TaskInput};
+use crate::memory::{BLOCK, Deferred, Destination, Exposed, Landing, Pieces, Pool};
+use crate::protocol::action::{PackMemory, Path, Served, Service, TaskInput};
 use crate::protocol::wire::RequestId;
-use crate::store::{BLOCK, Generation, checksum};
+use crate::request::Request;
+use crate::store::{Generation, checksum};
 
 /// Handing a copy to another thread takes longer than a copy of this many bytes, or pieces.
 pub(super) const QUICK_COPY: usize = 64 << 10;
@@ -32,6 +34,8 @@ pub(super) enum Work {
         attempt: RequestId,
         destination: TaskInput<Option<Destination>>,
         copied_below: usize,
+        /// An index that had the bytes a moment ago. If it still has, they need no reads.
+        listed: Option<Box<(Arc<Neighbour>, Request)>>,
     },
     /// Checks or copies bytes that have arrived.
     Deliver { fetch: FetchId, arrived: TaskInput<Arrived> },
@@ -43,6 +47,8 @@ pub(super) enum Work {
 pub(crate) enum Done {
     Prepared(FetchId, RequestId, Result<Landing>),
     Delivered(FetchId, Delivered),
+    /// The same, for a fetch that the protocol has yet to forget.
+    Copied(Rank, FetchId, Delivered),
     Served(Served),
 }
 
@@ -123,11 +129,17 @@ impl Task {
     pub fn run(self) -> Option<Done> {
         let Self { len, pool, work, .. } = self;
         Some(match work {
-            Work::Prepare { fetch, attempt, destination, copied_below } => Done::Prepared(
-                fetch,
-                attempt,
-                prepare(&pool, destination.take()?, len, copied_below),
-            ),
+            Work::Prepare { fetch, attempt, destination, copied_below, listed } => {
+                let mut destination = destination.take()?;
+                if let Some((neighbour, request)) = listed.as_deref()
+                    && let Some((batch, len)) =
+                        neighbour.index.fetch(request, destination.as_mut(), &pool)
+                {
+                    let delivered = Delivered { result: Ok(batch), path: Path::Copied, len };
+                    return Some(Done::Copied(request.owner, fetch, delivered));
+                }
+                Done::Prepared(fetch, attempt, prepare(&pool, destination, len, copied_below))
+            }
             Work::Deliver { fetch, arrived } => {
                 Done::Delivered(fetch, arrived.take()?.deliver(&pool, || arrived.is_wanted()))
             }

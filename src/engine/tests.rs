@@ -57,6 +57,7 @@ fn a_failure_of_the_polling_thread_fails_every_waiter() {
         let route = Route::in_order([1; 16], 0, vec![nic.name().to_vec()]);
         let identity = Identity {
             trace: None,
+            arena: None,
             rank: Rank(0),
             ranks: None,
             secret: [1; 16],

@@ -96,6 +96,13 @@ impl Fetch {
         (fetch, Resolver { slot, about, destination })
     }
 
+    /// A fetch that needed no waiting.
+    #[inline]
+    pub(crate) fn ended(owner: Rank, batch: Batch) -> Self {
+        let (slot, owner) = (Arc::new(Slot::with(Some(Ok(batch)))), Some(owner));
+        Self { slot, owner, driver: None, awaiting: Awaiting::Passive, on_cancel: None }
+    }
+
     /// For backends: calls `cancel` if the fetch is dropped before it has ended. That happens on the
     /// thread that drops it, so it must not block.
     pub fn on_cancel(mut self, cancel: impl FnOnce() + Send + Sync + 'static) -> Self {

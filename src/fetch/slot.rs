@@ -28,9 +28,14 @@ pub(crate) struct Slot<T = Result<Batch>> {
 
 impl<T> Slot<T> {
     pub(super) fn new() -> Self {
-        let state = Mutex::new(State { value: None, wakers: Wakers::default(), sleepers: 0 });
-        let (ready, filled) = Default::default();
-        Self { ready, state, filled, origin: Origin::here() }
+        Self::with(None)
+    }
+
+    #[inline]
+    pub(super) fn with(value: Option<T>) -> Self {
+        let ready = AtomicBool::new(value.is_some());
+        let state = Mutex::new(State { value, wakers: Wakers::default(), sleepers: 0 });
+        Self { ready, state, filled: Condvar::default(), origin: Origin::here() }
     }
 
     /// Whether waiting is over. In a forked child it always is, since no thread there sets a value.

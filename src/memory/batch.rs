@@ -1,21 +1,22 @@
 //! Immutable, shared bytes: what is published and what a fetch gives.
 
 use std::ops::{Bound, Deref, RangeBounds};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 use std::{fmt, io, slice};
 
 use bytes::Bytes;
 
+use super::arena::{Arena, Block, Seen};
 use super::deferred::Deferred;
-use super::huge_pages::HugePagePart;
 use super::mapping::{FileMode, Mapping};
 use super::pool::Pooled;
 use super::quota::Quota;
 use super::shared::SealedFile;
 use super::{ALIGN, BatchMut, headroom, view};
 use crate::error::{Error, Result};
+use crate::fork::Unshared;
 
 /// What the owner says about the batch that some bytes came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,7 +33,12 @@ pub struct Meta {
 pub(super) enum Storage {
     Heap(#[expect(dead_code, reason = "held for its destructor")] Vec<u8>),
     Mapped(Mapping),
-    HugePagePart(HugePagePart),
+    /// In an arena.
+    Seen(Seen),
+    /// The same, in a handle that only the library has.
+    Unseen(Arc<Block>),
+    /// No bytes, but a descriptor to send.
+    File(Arc<Unshared<OwnedFd>>),
     Shared(SealedFile),
     /// A private mapping of a memfd.
     View(Mapping, #[expect(dead_code, reason = "held for its destructor")] Quota),
@@ -87,7 +93,7 @@ impl Batch {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
         }
         let len = metadata.len() as usize;
-        let mapping = Mapping::file(std::os::fd::AsFd::as_fd(file), 0..len, FileMode::Read)?;
+        let mapping = Mapping::file(file.as_fd(), 0..len, FileMode::Read)?;
         // Nothing writes to it, but verbs' registration cache takes only writable memory.
         mapping.allow_writes();
         // SAFETY: the mapping covers the file, which the caller keeps unchanged.
@@ -129,10 +135,14 @@ impl Batch {
     /// Says whether this is the only handle, to memory that no other process sees a write to.
     fn make_writable(&mut self) -> bool {
         match Arc::get_mut(&mut self.storage).map(|storage| &mut **storage) {
-            Some(Storage::Heap(_) | Storage::HugePagePart(_) | Storage::Pooled(_)) => true,
+            Some(Storage::Heap(_) | Storage::Pooled(_)) => true,
+            Some(Storage::Seen(Seen(block))) => Arc::get_mut(block).is_some(),
             Some(Storage::Mapped(mapping) | Storage::View(mapping, _)) => mapping.allow_writes(),
             Some(Storage::Guarded(inner, _)) => inner.make_writable(),
-            Some(Storage::Shared(_) | Storage::Foreign(_)) | None => false,
+            Some(
+                Storage::Shared(_) | Storage::Foreign(_) | Storage::Unseen(_) | Storage::File(_),
+            )
+            | None => false,
         }
     }
 
@@ -165,19 +175,49 @@ impl Batch {
             Storage::Guarded(inner, _) if (inner.start, inner.len) == (self.start, self.len) => {
                 inner.with_file(work)
             }
+            Storage::File(file) => Some(work(file.as_fd())),
             _ => None,
         }
     }
 
     /// Lends the sealed memfd that has these bytes among its own, if there is one, and their offset.
     pub(crate) fn with_pages<R>(&self, work: impl FnOnce(BorrowedFd<'_>, u64) -> R) -> Option<R> {
-        let mut storage = &**self.storage;
-        while let Storage::Guarded(inner, _) = storage {
-            storage = &inner.storage;
-        }
-        let Storage::Shared(shared) = storage else { return None };
+        let Storage::Shared(shared) = self.unguarded() else { return None };
         let offset = self.start.addr().get() - shared.mapping.start().addr().get();
         shared.with_file(|file| work(file, offset as u64))
+    }
+
+    fn unguarded(&self) -> &Storage {
+        match &**self.storage {
+            Storage::Guarded(inner, _) => inner.unguarded(),
+            storage => storage,
+        }
+    }
+
+    /// An empty batch for which [`with_file`](Self::with_file) lends `file`.
+    pub(super) fn of_file(file: Arc<Unshared<OwnedFd>>) -> Self {
+        Self { storage: Arc::new(Deferred::new(Storage::File(file))), ..Self::default() }
+    }
+
+    /// The offset of these bytes in `arena`, if they are there, and the block that has them.
+    pub(crate) fn place_in(&self, arena: &Arc<Arena>) -> Option<(u64, Arc<Block>)> {
+        let (Storage::Seen(Seen(block)) | Storage::Unseen(block)) = self.unguarded() else {
+            return None;
+        };
+        let skipped = self.start.addr().get() - block.start.addr().get();
+        block.is_in(arena).then(|| (block.offset() + skipped as u64, block.clone()))
+    }
+
+    /// The same bytes in a handle that a fork need not copy. The program may get it only through
+    /// [`shown`](Self::shown).
+    pub(crate) fn hidden(self) -> Self {
+        let Storage::Seen(Seen(block)) = &**self.storage else { return self };
+        Self { storage: Arc::new(Deferred::new(Storage::Unseen(block.clone()))), ..self }
+    }
+
+    pub(super) fn shown(self) -> Self {
+        let Storage::Unseen(block) = &**self.storage else { return self };
+        Self { storage: Arc::new(Deferred::new(Storage::Seen(Seen::new(block.clone())))), ..self }
     }
 
     /// The size, version and generation of the batch that these bytes came from.
@@ -224,7 +264,10 @@ impl Batch {
 
     /// Whether holding it keeps only a short allocation of our own alive.
     pub(crate) fn is_light(&self) -> bool {
-        matches!(**self.storage, Storage::Heap(_))
+        match &**self.storage {
+            Storage::Unseen(block) => block.len < super::batch_mut::MAPPED_FROM,
+            storage => matches!(storage, Storage::Heap(_)),
+        }
     }
 
     /// The pointer that it was made with, which may reach past its length.
@@ -262,10 +305,6 @@ impl Batch {
     pub(super) unsafe fn discard(&self) {
         let mapping = match &**self.storage {
             Storage::Mapped(mapping) => mapping,
-            Storage::HugePagePart(part) => {
-                part.mapping.split_huge_pages();
-                &part.mapping
-            }
             Storage::Shared(shared) => {
                 shared.close();
                 &shared.mapping

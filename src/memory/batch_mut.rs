@@ -2,25 +2,24 @@
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
+use std::sync::Weak;
 use std::{fmt, io, slice};
 
 use super::allocations::{Allocations, Listing};
+use super::arena::{Arena, SHORT_BELOW, Seen};
 use super::batch::Storage;
-use super::huge_pages::HugePagePart;
-use super::mapping::{Mapping, check_len};
+use super::mapping::{Mapping, check_len, room_for};
 use super::shared::{SealedFile, UnsealedFile};
 use super::{ALIGN, Batch, Meta, Pool, headroom};
 use crate::error::Result;
 
 /// From this length a batch has pages of its own, which return to the system with it.
 pub(super) const MAPPED_FROM: usize = 128 << 10;
-/// From this length a shareable batch has a memfd.
-const SHARED_FROM: usize = 1 << 20;
 
 enum Memory {
     Heap(Vec<u8>),
     Mapped(Mapping),
-    HugePagePart(HugePagePart),
+    Block(Seen),
     Shared(UnsealedFile),
     /// See [`BatchMut::from_unique`].
     Unique(Batch),
@@ -33,7 +32,10 @@ pub struct BatchMut {
     listing: Option<Listing>,
     memory: Memory,
     len: usize,
+    /// Whether it gets a memfd of its own once it is long.
     shareable: bool,
+    /// Where it lies while it is short.
+    arena: Weak<Arena>,
 }
 
 impl BatchMut {
@@ -45,23 +47,30 @@ impl BatchMut {
 
     /// If `shareable`, a long batch gets a memfd that processes on this host can map.
     pub(crate) fn allocate(len: usize, shareable: bool) -> Result<Self> {
+        Self::allocate_in(Weak::new(), len, shareable)
+    }
+
+    /// A short batch comes from `arena`, as far as that has room.
+    pub(crate) fn allocate_in(arena: Weak<Arena>, len: usize, shareable: bool) -> Result<Self> {
         check_len(len)?;
-        let memory = match len {
-            ..MAPPED_FROM => {
+        let for_short = arena.upgrade().filter(|_| (1..SHORT_BELOW).contains(&len));
+        let memory = match (len, for_short.and_then(|arena| arena.allocate(len))) {
+            (_, Some(block)) => headroom::take(0).map(|()| Memory::Block(block))?,
+            (..MAPPED_FROM, _) => {
                 let mut heap = headroom::vector(len + ALIGN)?;
                 heap.resize(len + ALIGN, 0);
                 Memory::Heap(heap)
             }
-            SHARED_FROM.. if shareable => match UnsealedFile::create(len) {
+            (SHORT_BELOW.., _) if shareable => match UnsealedFile::create(len) {
                 Ok(shared) => Memory::Shared(shared),
                 Err(error) => {
                     log_not_shared(len, &error);
-                    return Self::allocate(len, false);
+                    return Self::allocate_in(arena, len, false);
                 }
             },
-            _ => Memory::Mapped(Mapping::anonymous(len)?),
+            _ => Memory::Mapped(Mapping::anonymous(room_for(len))?),
         };
-        Ok(Self { listing: None, memory, len, shareable })
+        Ok(Self { listing: None, memory, len, shareable, arena })
     }
 
     /// Has fetches into this memory register it only once.
@@ -71,7 +80,7 @@ impl BatchMut {
     }
 
     fn list(&mut self, allocations: Option<&Allocations>) {
-        let has_own_pages = matches!(self.memory, Memory::Mapped(_) | Memory::Shared(_));
+        let has_own_pages = self.len >= MAPPED_FROM && !matches!(self.memory, Memory::Unique(_));
         self.listing = allocations.filter(|_| has_own_pages).map(|it| it.list(self));
     }
 
@@ -83,16 +92,11 @@ impl BatchMut {
         result
     }
 
-    /// `len` is within the part.
-    pub(super) fn in_huge_page(part: HugePagePart, len: usize) -> Self {
-        assert!(len <= part.mapping.len());
-        Self { listing: None, memory: Memory::HugePagePart(part), len, shareable: false }
-    }
-
     /// # Safety
     /// The bytes must be aligned and writable, and nothing else may see them.
     pub(super) unsafe fn from_unique(batch: Batch) -> Self {
-        Self { listing: None, len: batch.len(), memory: Memory::Unique(batch), shareable: false }
+        let (len, arena) = (batch.len(), Weak::new());
+        Self { listing: None, len, memory: Memory::Unique(batch), shareable: false, arena }
     }
 
     /// Shortens the batch, or extends it with zeros. A long batch is not copied.
@@ -102,29 +106,33 @@ impl BatchMut {
     }
 
     fn set_len(&mut self, len: usize) -> Result<()> {
-        let wants_file = self.shareable && len >= SHARED_FROM;
-        let is_done = match &mut self.memory {
-            Memory::Shared(file) if wants_file => file.resize(len),
+        let wants_file = self.shareable && len >= SHORT_BELOW;
+        let room = match &mut self.memory {
+            Memory::Shared(file) if wants_file => file.resize(len).then(|| file.mapping.len()),
             Memory::Mapped(mapping) if len >= MAPPED_FROM && !wants_file => {
-                mapping.resize(len)?;
-                // The last page stays, and what was cut from it must not come back on growth.
-                let kept = self.len.min(mapping.len());
-                self.len = kept.max(len);
-                self[len..].fill(0);
-                true
+                mapping.resize(room_for(len))?;
+                Some(mapping.len())
             }
-            _ => false,
+            Memory::Block(Seen(block)) => {
+                Some(block.len).filter(|&room| (room - room / 4..=room).contains(&len))
+            }
+            _ => None,
         };
-        if !is_done {
-            *self = self.copy(len)?;
+        match room {
+            Some(room) => {
+                // What is cut off but stays mapped must not come back on growth.
+                self.len = self.len.min(room).max(len);
+                self[len..].fill(0);
+                self.len = len;
+            }
+            None => *self = self.copy(len)?,
         }
-        self.len = len;
         Ok(())
     }
 
     /// New memory of the same kind, with as many of these bytes as fit in `len`.
     fn copy(&self, len: usize) -> Result<Self> {
-        let mut copy = Self::allocate(len, self.shareable)?;
+        let mut copy = Self::allocate_in(self.arena.clone(), len, self.shareable)?;
         let kept = len.min(self.len);
         copy[..kept].copy_from_slice(&self[..kept]);
         Ok(copy)
@@ -139,7 +147,7 @@ impl BatchMut {
         match self.memory {
             Memory::Heap(heap) => frozen(Storage::Heap(heap)),
             Memory::Mapped(mapping) => frozen(Storage::Mapped(mapping)),
-            Memory::HugePagePart(part) => frozen(Storage::HugePagePart(part)),
+            Memory::Block(block) => frozen(Storage::Seen(block)),
             Memory::Unique(batch) => batch.with_meta(Meta { size: len as u64, ..Meta::default() }),
             Memory::Shared(file) => match file.seal() {
                 Ok(sealed) => frozen(Storage::Shared(sealed)),
@@ -180,9 +188,10 @@ impl BatchMut {
     fn start(&self) -> NonNull<u8> {
         match &self.memory {
             Memory::Heap(_) => unreachable!("a vector is borrowed as a slice"),
-            Memory::Mapped(mapping)
-            | Memory::HugePagePart(HugePagePart { mapping, .. })
-            | Memory::Shared(UnsealedFile { mapping, .. }) => mapping.start(),
+            Memory::Block(Seen(block)) => block.start,
+            Memory::Mapped(mapping) | Memory::Shared(UnsealedFile { mapping, .. }) => {
+                mapping.start()
+            }
             Memory::Unique(batch) => batch.start(),
         }
     }
@@ -241,9 +250,12 @@ mod tests {
 
     #[test]
     fn resizing_keeps_the_start_and_extends_with_zeros() {
-        for shareable in [false, true] {
-            let mut batch = BatchMut::allocate(10, shareable).unwrap();
-            for len in [5, 170_000, 169_000, 169_500, 3 << 20, (3 << 20) - 9, 9 << 20, 100, 0] {
+        let arena = Arena::open(false).unwrap();
+        let kinds = [Weak::new(), std::sync::Arc::downgrade(&arena)];
+        for (arena, shareable) in kinds.iter().flat_map(|it| [(it, false), (it, true)]) {
+            let mut batch = BatchMut::allocate_in(arena.clone(), 10, shareable).unwrap();
+            let long = [3 << 20, (3 << 20) - 9000, 4 << 20, (2 << 20) + 1, 9 << 20];
+            for len in [&[5, 170_000, 169_000, 169_500][..], &long, &[170_000, 100, 0]].concat() {
                 batch.fill(7);
                 let kept = batch.len().min(len);
                 batch.resize(len).unwrap();
@@ -255,7 +267,7 @@ mod tests {
         }
     }
 
-    const LENGTHS: [usize; 5] = [0, 100, 200_000, 1 << 20, (5 << 20) + 3];
+    const LENGTHS: [usize; 5] = [0, 100, 200_000, 2 << 20, (5 << 20) + 3];
 
     #[test]
     fn a_snapshot_and_its_source_change_apart() {
@@ -269,7 +281,7 @@ mod tests {
             batch.resize(len + 1).unwrap();
             batch.fill(3);
             assert!(*first == vec![1; len] && *second == vec![2; len]);
-            assert_eq!(first.with_file(|_| ()).is_some(), len >= SHARED_FROM);
+            assert_eq!(first.with_file(|_| ()).is_some(), len >= SHORT_BELOW);
             assert!(*batch.freeze() == vec![3; len + 1]);
         }
     }

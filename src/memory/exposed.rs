@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::arena::Slot;
+use super::slabs::Slot;
 use super::{Batch, Pool, Regions, Remote};
 use crate::error::Result;
 

@@ -3,6 +3,7 @@
 //! A failed allocation of a few bytes ends a Rust process, and even an error needs some. So the
 //! library stops taking memory a little early, and leaves the rest for errors and for the program.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::mapping::{Mapping, no_memory};
@@ -18,10 +19,20 @@ const RECORDS: usize = 16 << 10;
 /// An estimate, so threads may overwrite each other's counts.
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
 
+thread_local! {
+    /// What this thread has yet to add to that. Threads that all wrote it would slow each other.
+    static UNTOLD: Cell<usize> = const { Cell::new(0) };
+}
+
 /// Notes that `len` bytes and their records are being taken, and fails if little would be left.
 #[inline]
 pub(crate) fn take(len: usize) -> Result<()> {
-    let taken = TAKEN.load(Relaxed) + len + RECORDS;
+    let own = UNTOLD.get() + len + RECORDS;
+    UNTOLD.set(if own < STEP / 16 { own } else { 0 });
+    if own < STEP / 16 && TAKEN.load(Relaxed) < STEP {
+        return Ok(());
+    }
+    let taken = TAKEN.load(Relaxed) + own;
     TAKEN.store(taken.min(STEP), Relaxed);
     if taken < STEP { Ok(()) } else { check(len) }
 }

@@ -13,10 +13,14 @@ use crate::limits::MAX_BATCH_LEN;
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+/// Since Linux 6.1. The `libc` crate has it for glibc only.
+const MADV_COLLAPSE: i32 = 25;
 
 pub(super) enum FileMode {
     Read,
     Write,
+    /// Read-only, and it shows what others write.
+    Watch,
 }
 
 /// Whole pages, unmapped on drop.
@@ -57,6 +61,13 @@ pub(super) fn whole_pages(len: usize) -> usize {
     len.max(1).next_multiple_of(rustix::param::page_size())
 }
 
+/// The room to take for `len` bytes. A last huge page is taken whole, unless the small pages in its
+/// place would be too few to slow the batch down.
+pub(super) fn room_for(len: usize) -> usize {
+    let is_rounded = len > HUGE_PAGE && len % HUGE_PAGE > len / 16;
+    if is_rounded { len.next_multiple_of(HUGE_PAGE) } else { len }
+}
+
 fn mapped(address: *mut c_void) -> io::Result<NonNull<u8>> {
     let address = NonNull::new(address).filter(|_| address != libc::MAP_FAILED);
     address.map(NonNull::cast).ok_or_else(io::Error::last_os_error)
@@ -75,6 +86,14 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// The same in small pages, of which few may be touched.
+    pub fn sparse(len: usize) -> io::Result<Self> {
+        let flags = ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let start = mapped(unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, flags, -1, 0) })?;
+        Ok(Self { start, len })
+    }
+
     /// Whether the process's limits allow `len` more bytes of memory.
     pub fn would_fit(len: usize) -> bool {
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
@@ -86,6 +105,7 @@ impl Mapping {
     pub fn file(file: BorrowedFd<'_>, range: Range<usize>, mode: FileMode) -> io::Result<Self> {
         let (protection, flags) = match mode {
             FileMode::Write => (READ_WRITE, libc::MAP_SHARED),
+            FileMode::Watch => (libc::PROT_READ, libc::MAP_SHARED),
             // Before Linux 6.7, a write-sealed file refuses even a read-only shared mapping.
             FileMode::Read => (libc::PROT_READ, libc::MAP_PRIVATE | libc::MAP_NORESERVE),
         };
@@ -160,7 +180,7 @@ impl Mapping {
     }
 
     /// Gives away all from `at`, a multiple of the page size.
-    pub fn split_off(&mut self, at: usize) -> Self {
+    fn split_off(&mut self, at: usize) -> Self {
         let len = self.len.checked_sub(at).expect("within the mapping");
         self.len = at;
         // SAFETY: `at` was just checked.
@@ -198,10 +218,42 @@ impl Mapping {
         unsafe { libc::madvise(self.start.add(offset).as_ptr().cast(), len, advice) };
     }
 
-    /// Breaks up the huge pages that reach beyond it. Until memory runs short, the kernel would
-    /// otherwise keep all of one of which any part is mapped.
-    pub fn split_huge_pages(&self) {
-        self.advise(0, self.len, libc::MADV_COLD);
+    /// Makes filling, mapping and freeing whole huge pages of a file several times cheaper.
+    ///
+    /// Most hosts give a memfd huge pages only through `MADV_COLLAPSE`. That copies the pages that
+    /// exist, so it comes before the fill, and it needs one to exist in each huge page.
+    pub fn back_with_huge_pages(&self, range: Range<usize>) {
+        self.advise(0, self.len, libc::MADV_HUGEPAGE);
+        for offset in range.clone().step_by(HUGE_PAGE) {
+            self.advise(offset, 1, libc::MADV_POPULATE_WRITE);
+        }
+        self.advise(range.start, range.len(), MADV_COLLAPSE);
+    }
+
+    /// Frees some pages of a [`FileMode::Write`] mapping's file. Unlike `fallocate`, this is seen by
+    /// libfabric's cache of registrations.
+    ///
+    /// # Safety
+    /// Nothing may refer to their contents.
+    pub unsafe fn punch(&self, offset: usize, len: usize) {
+        assert!(offset + len <= self.len);
+        // SAFETY: the range is within the mapping, and the caller has given up its contents.
+        unsafe { libc::madvise(self.start.add(offset).as_ptr().cast(), len, libc::MADV_REMOVE) };
+    }
+
+    /// Moves `other` to these addresses. Without that, they can no longer be used.
+    ///
+    /// # Safety
+    /// It must be as long, and have the same bytes wherever these are still to be used.
+    pub unsafe fn replace_with(&self, other: Option<Self>) {
+        let (to, len) = (self.address(), self.len);
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: both ranges are ours.
+        let moved = |it: &Self| unsafe { libc::mremap(it.address(), len, len, flags, to) == to };
+        if other.filter(moved).map(mem::forget).is_none() {
+            // SAFETY: the range is ours, and a fault is better than another process's bytes.
+            unsafe { libc::mmap(to, len, libc::PROT_NONE, ANONYMOUS | libc::MAP_FIXED, -1, 0) };
+        }
     }
 
     /// Returns the pages to the system, and leaves the range readable as zeros.

@@ -7,11 +7,11 @@ mod batch;
 mod batch_mut;
 mod capacity;
 mod claims;
+mod copy;
 mod deferred;
 mod destination;
 mod exposed;
 pub(crate) mod headroom;
-mod huge_pages;
 mod landing;
 mod mapping;
 mod packet;
@@ -21,17 +21,19 @@ mod quota;
 mod region;
 mod selection;
 mod shared;
+mod slabs;
 mod view;
 mod writer;
 
+pub(crate) use arena::{Arena, Block, Cells, SHORT_BELOW, Watcher};
 pub(crate) use batch::WeakBatch;
 pub use batch::{Batch, Meta};
 pub use batch_mut::BatchMut;
+pub(crate) use copy::{BLOCK, called_off};
 pub(crate) use deferred::{Deferred, Leftover, deferring, log, wake};
 pub(crate) use destination::Buffers;
 pub use destination::Destination;
 pub(crate) use exposed::Exposed;
-pub(crate) use huge_pages::HugePageAllocator;
 pub(crate) use landing::{Chunk, Landed, Landing, Unscattered};
 pub(crate) use packet::{PacketBuffer, StreamBuffer};
 pub(crate) use pieces::{Pieces, Stride};
@@ -43,3 +45,13 @@ pub use writer::BatchWriter;
 
 /// Results and allocations start at a multiple of this.
 pub(crate) const ALIGN: usize = 64;
+
+/// Has each fork part the parent's shared pages from the child's.
+fn watch_forks() {
+    let before = || {
+        shared::make_all_private();
+        arena::before_fork();
+    };
+    let (in_parent, in_child) = (arena::in_parent, arena::in_child);
+    crate::fork::around_each_fork(crate::fork::Work { before, in_parent, in_child });
+}

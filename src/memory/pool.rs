@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::allocations::Allocations;
-use super::arena::{Arena, Slot};
 use super::deferred::Deferred;
 use super::mapping::Mapping;
+use super::slabs::{Slabs, Slot};
 use super::{Regions, Registrars};
 use crate::error::Result;
 use crate::fork::Origin;
@@ -55,15 +55,15 @@ impl State {
 pub(crate) struct Pool {
     registrars: Registrars,
     state: Mutex<State>,
-    arena: Arena,
+    slabs: Slabs,
     pub(super) allocations: Allocations,
     origin: Origin,
 }
 
 impl Pool {
     pub fn new(registrars: Registrars) -> Arc<Self> {
-        let (state, arena, allocations) = Default::default();
-        Arc::new(Self { registrars, state, arena, allocations, origin: Origin::here() })
+        let (state, slabs, allocations) = Default::default();
+        Arc::new(Self { registrars, state, slabs, allocations, origin: Origin::here() })
     }
 
     pub fn registrars(&self) -> &Registrars {
@@ -98,15 +98,15 @@ impl Pool {
             let evicted = lock(&self.state).evict(|_, _| true);
             // Now, even under the engine's lock, or the second try has no more room.
             evicted.into_iter().for_each(|buffer| drop(buffer.into_inner()));
-            self.arena.shrink(None, Duration::ZERO);
+            self.slabs.shrink(None, Duration::ZERO);
             self.allocations.deregister();
             register()
         })
     }
 
-    /// See [`Arena::filled`].
+    /// See [`Slabs::filled`].
     pub(super) fn slot(&self, len: usize, fill: impl Fn(&mut [u8])) -> Result<Slot> {
-        self.making_room(|| self.arena.filled(&self.registrars, len, &fill))
+        self.making_room(|| self.slabs.filled(&self.registrars, len, &fill))
     }
 
     /// A used buffer if one fits, and otherwise a new one.
@@ -132,7 +132,7 @@ impl Pool {
 
     /// Moves the pool's clock to `age`, and frees the buffers unused for `limit`.
     pub fn shrink(&self, age: Duration, limit: Duration) {
-        self.arena.shrink(Some(age), limit);
+        self.slabs.shrink(Some(age), limit);
         let mut state = lock(&self.state);
         state.age = age;
         let evicted = state.evict(|_, since| age.saturating_sub(since) >= limit);
@@ -144,7 +144,7 @@ impl Pool {
 
     /// Frees every idle buffer now, and each buffer in use when it is dropped.
     pub fn clear(&self) {
-        self.arena.shrink(None, Duration::ZERO);
+        self.slabs.shrink(None, Duration::ZERO);
         self.allocations.deregister();
         let mut state = lock(&self.state);
         let _evicted = state.evict(|_, _| true);
@@ -154,7 +154,7 @@ impl Pool {
     }
 
     pub fn idle_bytes(&self) -> u64 {
-        (self.arena.idle_bytes() + lock(&self.state).idle_bytes) as u64
+        (self.slabs.idle_bytes() + lock(&self.state).idle_bytes) as u64
     }
 }
 

@@ -44,11 +44,6 @@ pub(crate) trait Registrar: Send + Sync {
         None
     }
 
-    /// Whether every read pins the batch's pages anew.
-    fn pins_each_read(&self) -> bool {
-        false
-    }
-
     /// Lets this NIC's reads land in `memory`, which is not empty.
     ///
     /// # Safety
@@ -113,10 +108,6 @@ impl Registrars {
 
     pub fn register_landings(&self) -> bool {
         self.rails.iter().flatten().any(|registrar| registrar.registers_landings())
-    }
-
-    pub fn pin_each_read(&self) -> bool {
-        self.rails.iter().flatten().any(|registrar| registrar.pins_each_read())
     }
 
     /// `None` unless some rail's registrations are costly.

@@ -9,14 +9,12 @@ use std::sync::Arc;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
-use super::mapping::{FileMode, HUGE_PAGE, Mapping};
+use super::mapping::{FileMode, HUGE_PAGE, Mapping, room_for};
 use super::quota::Quota;
-use crate::fork::{self, ForkSafe};
+use crate::fork::ForkSafe;
 
 pub(super) const SEALS: SealFlags =
     SealFlags::FUTURE_WRITE.union(SealFlags::SHRINK).union(SealFlags::GROW);
-/// Since Linux 6.1. The `libc` crate has it for glibc only.
-const MADV_COLLAPSE: i32 = 25;
 
 /// The descriptor and length of each [`UnsealedFile`] whose writes still reach the file, by the
 /// address of its mapping.
@@ -24,7 +22,7 @@ static WRITING: ForkSafe<BTreeMap<usize, (RawFd, usize)>> = ForkSafe::new(BTreeM
 
 /// Parent and child would go on sharing a writable mapping. So each becomes copy-on-write, as the
 /// rest of their memory does.
-fn make_all_private() {
+pub(super) fn make_all_private() {
     for (address, (file, len)) in std::mem::take(&mut *WRITING.lock()) {
         // SAFETY: an entry is removed before its mapping moves or goes and before its file closes,
         // and no other thread gets the lock until the fork is over.
@@ -54,8 +52,8 @@ pub(super) struct UnsealedFile {
 impl UnsealedFile {
     pub fn create(len: usize) -> io::Result<Self> {
         let unsealed = Self::unlisted(len)?;
-        fork::before_each_fork(make_all_private);
-        WRITING.lock().insert(unsealed.listed.0, (unsealed.file.as_raw_fd(), len));
+        super::watch_forks();
+        WRITING.lock().insert(unsealed.listed.0, (unsealed.file.as_raw_fd(), room_for(len)));
         Ok(unsealed)
     }
 
@@ -64,52 +62,40 @@ impl UnsealedFile {
         let quota = Quota::take(len)?;
         let file =
             fs::memfd_create("batch-transport", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        // A new descriptor takes the lowest free number, so batches never fill the upper half.
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        if file.as_raw_fd() as u64 >= limit / 2 {
-            let cause = format!("half of the {limit} descriptors are in use; raise `ulimit -n`");
-            return Err(io::Error::other(cause));
-        }
-        set_len(file.as_fd(), len)?;
-        let mapping = Mapping::file(file.as_fd(), 0..len, FileMode::Write)?;
+        check_descriptor(file.as_fd())?;
+        set_len(file.as_fd(), room_for(len))?;
+        let mapping = Mapping::file(file.as_fd(), 0..room_for(len), FileMode::Write)?;
         let listed = Listed(mapping.start().addr().get());
         let unsealed = Self { listed, file, len, mapping, quota };
         unsealed.back_with_huge_pages(0);
         Ok(unsealed)
     }
 
-    /// Makes filling, mapping and freeing the bytes past `from` several times cheaper.
-    ///
-    /// Most hosts give a memfd huge pages only through `MADV_COLLAPSE`. That copies the pages that
-    /// exist, so it comes before the fill, and it needs one to exist in each huge page.
     fn back_with_huge_pages(&self, from: usize) {
-        let [start, end] = [from, self.len].map(|offset| offset - offset % HUGE_PAGE);
+        let [start, end] = [from, room_for(self.len)].map(|offset| offset - offset % HUGE_PAGE);
         if start < end {
-            self.mapping.advise(0, self.mapping.len(), libc::MADV_HUGEPAGE);
-            for offset in (start..end).step_by(HUGE_PAGE) {
-                self.mapping.advise(offset, 1, libc::MADV_POPULATE_WRITE);
-            }
-            self.mapping.advise(start, end - start, MADV_COLLAPSE);
+            self.mapping.back_with_huge_pages(start..end);
         }
     }
 
     /// Changes the length with no copy, and says whether it could. If not, the bytes are unchanged.
+    /// What is cut off may stay in the file.
     pub fn resize(&mut self, len: usize) -> bool {
-        let mut writing = WRITING.lock();
-        if !writing.contains_key(&self.listed.0) || set_len(self.file.as_fd(), len).is_err() {
+        let (mut writing, room) = (WRITING.lock(), room_for(len));
+        if !writing.contains_key(&self.listed.0) || set_len(self.file.as_fd(), room).is_err() {
             return false;
         }
-        if self.mapping.resize(len).is_err() {
+        if self.mapping.resize(room).is_err() {
             // Only growth fails, and a file can always shrink back.
-            let _ = set_len(self.file.as_fd(), self.len);
+            let _ = set_len(self.file.as_fd(), room_for(self.len));
             return false;
         }
         writing.remove(&self.listed.0);
         self.listed.0 = self.mapping.start().addr().get();
-        writing.insert(self.listed.0, (self.file.as_raw_fd(), len));
+        writing.insert(self.listed.0, (self.file.as_raw_fd(), room));
         drop(writing);
         let before = std::mem::replace(&mut self.len, len);
-        self.back_with_huge_pages(before);
+        self.back_with_huge_pages(room_for(before));
         true
     }
 
@@ -132,7 +118,8 @@ impl UnsealedFile {
         writing.get(&self.listed.0)?;
         let mapping = Mapping::file(file.as_fd(), 0..self.len, FileMode::Write).ok()?;
         // SAFETY: this is our own mapping of that file, and the lock keeps a fork from moving it.
-        unsafe { Mapping::make_private(self.listed.0, self.len, file.as_fd()) }.then_some(())?;
+        unsafe { Mapping::make_private(self.listed.0, self.mapping.len(), file.as_fd()) }
+            .then_some(())?;
         writing.remove(&self.listed.0);
         drop(writing);
         Some(SealedFile::new(file, self.len, mapping, quota))
@@ -181,7 +168,17 @@ impl SealedFile {
     }
 }
 
-fn set_len(file: BorrowedFd<'_>, len: usize) -> io::Result<()> {
+/// A new descriptor takes the lowest free number, so with this ours never fill the upper half.
+pub(super) fn check_descriptor(file: BorrowedFd<'_>) -> io::Result<()> {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    if file.as_raw_fd() as u64 >= limit / 2 {
+        let cause = format!("half of the {limit} descriptors are in use; raise `ulimit -n`");
+        return Err(io::Error::other(cause));
+    }
+    Ok(())
+}
+
+pub(super) fn set_len(file: BorrowedFd<'_>, len: usize) -> io::Result<()> {
     // The kernel answers a length past this limit with a fatal signal.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
         return Err(io::Error::other("shared memory counts as a file; raise `ulimit -f`"));

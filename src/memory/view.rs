@@ -52,12 +52,12 @@ impl Views {
     ) -> io::Result<Batch> {
         let wrong_length = || io::Error::other("the pages have the wrong length");
         let whole = match attachment {
-            Attachment::Batch(whole) => whole,
+            Attachment::Batch(whole) => whole.shown(),
             Attachment::File(file) => {
                 if !rustix::fs::fcntl_get_seals(&file)?.contains(SEALS) {
                     return Err(io::Error::other("the file is not sealed"));
                 }
-                if rustix::fs::fstat(&file)?.st_size as usize != size {
+                if rustix::fs::fstat(&file)?.st_size as usize != super::mapping::room_for(size) {
                     return Err(wrong_length());
                 }
                 if let Ok(quota) = Quota::take(range.len()) {
@@ -107,7 +107,7 @@ mod tests {
 
     #[test]
     fn a_mapping_that_later_results_may_share_is_never_discarded() {
-        let mut batch = crate::memory::BatchMut::allocate(1 << 20, true).unwrap();
+        let mut batch = crate::memory::BatchMut::allocate(2 << 20, true).unwrap();
         batch.fill(7);
         let (batch, mut views) = (batch.freeze(), Views::default());
         let mut get =

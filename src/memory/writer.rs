@@ -2,11 +2,18 @@
 
 use std::io;
 
+use super::mapping::HUGE_PAGE;
 use super::{Batch, BatchMut};
 use crate::error::Result;
 
-/// Growth doubles up to this step, so that a long batch reserves little more than it needs.
-const MAX_STEP: usize = 32 << 20;
+/// The length to grow to for `needed` bytes. A short batch is copied as it grows, so it grows fast.
+/// A long one is not, and each page that it takes in vain has been zeroed.
+fn grown(needed: usize) -> usize {
+    match needed {
+        ..=HUGE_PAGE => needed.next_power_of_two(),
+        _ => (needed + (needed / 16).min(32 << 20)).next_multiple_of(HUGE_PAGE),
+    }
+}
 
 /// An [`io::Write`] that grows a batch in place.
 #[derive(Debug)]
@@ -32,7 +39,7 @@ impl io::Write for BatchWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let end = self.written + bytes.len();
         if end > self.batch.len() {
-            self.batch.resize(end.max(self.batch.len() + self.batch.len().min(MAX_STEP)))?;
+            self.batch.resize(grown(end))?;
         }
         self.batch[self.written..end].copy_from_slice(bytes);
         self.written = end;

@@ -160,10 +160,6 @@ impl<D: Domain> Registrar for Registry<D> {
         (self.provider.medium == Medium::Rdma).then_some(cost)
     }
 
-    fn pins_each_read(&self) -> bool {
-        self.provider.medium == Medium::SharedMemory
-    }
-
     unsafe fn landing(&self, memory: NonNull<[u8]>) -> Result<Region> {
         // SAFETY: passed on from the caller.
         unsafe { self.register(memory, Access::Read) }

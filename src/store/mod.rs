@@ -12,14 +12,12 @@ use twox_hash::XxHash3_64;
 
 use self::removals::{REMEMBERED, Removals};
 use crate::error::{Error, ErrorKind, Result};
+use crate::index::{Index, Listed, Listing, Role};
 use crate::key::Key;
 use crate::limits::MAX_BATCH_LEN;
-use crate::memory::{Batch, Deferred, Exposed, Meta, Pool, headroom};
+use crate::memory::{Arena, BLOCK, Batch, Deferred, Exposed, Meta, Pool, headroom};
 use crate::publication::Publication;
 use crate::{lock, table};
-
-/// How many bytes slow work handles before it asks whether it is still wanted.
-pub(crate) const BLOCK: usize = 4 << 20;
 
 /// The checksum of the wire protocol, or `None` if it stopped being wanted on the way.
 pub(crate) fn checksum(bytes: &[u8], is_wanted: impl Fn() -> bool) -> Option<u64> {
@@ -39,6 +37,8 @@ pub(crate) struct Generation {
     keep: u32,
     /// `None` if the batch fits in a reply on every rail.
     pub exposed: Option<Arc<Deferred<Exposed>>>,
+    /// `None` if ranks on this host must ask for it.
+    listing: Option<Listing>,
     whole_checksum: OnceLock<u64>,
     /// Held while that is computed, so that many readers cost one hash.
     hashing_whole: Mutex<()>,
@@ -47,6 +47,7 @@ pub(crate) struct Generation {
 /// Makes generations, which is slow, without the engine's lock.
 pub(crate) struct Publisher {
     pub pool: Weak<Pool>,
+    pub arena: Weak<Arena>,
     /// The longest batch that no rail needs registered.
     pub inline: usize,
 }
@@ -66,6 +67,8 @@ impl Publisher {
             return Err(Error::new(ErrorKind::Limit, message).with_key(key));
         }
         let closed = || Error::new(ErrorKind::Closing, "the transport has shut down");
+        let batch = batch.hidden();
+        let listing = self.arena.upgrade().and_then(|arena| Listing::new(&arena, &key, &batch));
         let exposed = (batch.len() > self.inline)
             .then(|| Exposed::new(batch.clone(), &*self.pool.upgrade().ok_or_else(closed)?))
             .transpose()
@@ -73,13 +76,17 @@ impl Publisher {
             .map(|exposed| Arc::new(Deferred::new(exposed)));
         let batch = batch.with_meta(Meta { size, version, generation: 0 });
         let (whole_checksum, hashing_whole) = Default::default();
-        Ok(Generation { key, batch, keep, exposed, whole_checksum, hashing_whole })
+        Ok(Generation { key, batch, keep, exposed, listing, whole_checksum, hashing_whole })
     }
 }
 
 impl Generation {
     pub fn meta(&self) -> Meta {
         self.batch.meta()
+    }
+
+    fn listed(&self) -> Listed<'_> {
+        self.listing.as_ref().map(|listing| (listing, self.meta()))
     }
 
     /// The checksum of `range`, if it takes no hashing.
@@ -106,6 +113,8 @@ impl Generation {
 pub(crate) type Removed = Vec<Arc<Generation>>;
 
 pub(crate) struct Store {
+    // Declared first, so that its entries go before their batches.
+    pub index: Option<Index>,
     newest: FxHashMap<Key, Arc<Generation>>,
     /// The versions that are kept besides the newest. Versions and generations both rise in each.
     earlier: FxHashMap<Key, VecDeque<Arc<Generation>>>,
@@ -117,9 +126,9 @@ pub(crate) struct Store {
 
 impl Store {
     /// Generations count up from `random`, so a restarted rank does not repeat their numbers.
-    pub fn new(random: u64) -> Self {
+    pub fn new(random: u64, index: Option<Index>) -> Self {
         let (newest, earlier, removals) = Default::default();
-        Self { newest, earlier, count: 0, bytes: 0, last_generation: random >> 1, removals }
+        Self { index, newest, earlier, count: 0, bytes: 0, last_generation: random >> 1, removals }
     }
 
     #[inline(always)]
@@ -165,7 +174,16 @@ impl Store {
         self.last_generation += 1;
         let meta = Meta { size: batch.len() as u64, version: self.last_generation, generation: 0 };
         let (batch, (whole_checksum, hashing_whole)) = (batch.with_meta(meta), Default::default());
-        Arc::new(Generation { key, batch, keep: 1, exposed: None, whole_checksum, hashing_whole })
+        let (exposed, listing) = (None, None);
+        Arc::new(Generation {
+            key,
+            batch,
+            keep: 1,
+            exposed,
+            listing,
+            whole_checksum,
+            hashing_whole,
+        })
     }
 
     /// Numbers and publishes `generation`, and returns those that it replaces.
@@ -176,17 +194,27 @@ impl Store {
         let meta = Meta { generation: self.last_generation, ..generation.meta() };
         generation.batch = generation.batch.with_meta(meta);
         (self.count, self.bytes) = (self.count + 1, self.bytes + meta.size);
-        let Some(last) = self.newest.insert(key.clone(), Arc::new(generation)) else {
+        let generation = Arc::new(generation);
+        let Some(last) = self.newest.insert(key.clone(), generation.clone()) else {
+            self.index.iter_mut().for_each(|index| index.add(generation.listed(), Role::Newest));
             return Ok(Vec::new());
         };
         if last.meta().version > meta.version {
             self.removals.add(&key, last.meta().version);
         }
         let mut earlier = self.earlier.remove(&key).unwrap_or_default();
-        earlier.push_back(last);
+        earlier.push_back(last.clone());
         let lower = earlier.partition_point(|it| it.meta().version < meta.version);
         let mut removed = Vec::from_iter(earlier.drain(lower..));
         removed.extend(earlier.drain(..lower.saturating_sub(keep - 1)));
+        if let Some(index) = &mut self.index {
+            // In this order, whoever sees the new one sees nothing that it has replaced.
+            removed.iter().for_each(|it| index.remove(it.listed(), Role::Earlier));
+            if earlier.back().is_some_and(|it| Arc::ptr_eq(it, &last)) {
+                index.add(last.listed(), Role::Earlier);
+            }
+            index.replace(last.listed(), generation.listed());
+        }
         if !earlier.is_empty() {
             self.earlier.insert(key, earlier);
         }
@@ -196,7 +224,12 @@ impl Store {
     pub fn remove(&mut self, key: &Key) -> Removed {
         let Some(newest) = self.newest.remove(key) else { return Vec::new() };
         self.removals.add(key, newest.meta().version);
-        let removed = self.earlier.remove(key).into_iter().flatten().chain([newest]).collect();
+        let mut removed = Vec::from(self.earlier.remove(key).unwrap_or_default());
+        if let Some(index) = &mut self.index {
+            removed.iter().for_each(|it| index.remove(it.listed(), Role::Earlier));
+            index.remove(newest.listed(), Role::Newest);
+        }
+        removed.push(newest);
         self.subtract(removed)
     }
 
@@ -208,6 +241,7 @@ impl Store {
 
     /// Returns all that it had, to be dropped.
     pub fn clear(&mut self) -> impl Sized + use<> {
+        self.index.iter_mut().for_each(Index::clear);
         (self.count, self.bytes) = (0, 0);
         match self.newest.len() > REMEMBERED {
             true => self.removals.add_too_many(),
@@ -221,6 +255,7 @@ impl Store {
     pub fn shrink(&mut self) {
         table::shrink(&mut self.newest);
         table::shrink(&mut self.earlier);
+        self.index.iter_mut().for_each(Index::shrink);
     }
 
     /// The number of batches, and their size.

@@ -71,12 +71,12 @@ fn an_answer_brings_its_batch_on_the_connection_that_asked() {
     settle([&mut owner]);
     assert!(owner.events.packets[0].0 == longest);
 
-    let (back, batch) = (owner.nic.insert(reader.nic.name()).unwrap(), pattern(MIB + 1));
+    let (back, batch) = (owner.nic.insert(reader.nic.name()).unwrap(), pattern(2 * MIB));
     owner.send(back, b"part", Some(batch.slice(1..))).unwrap();
     owner.send(back, b"whole", Some(batch.clone())).unwrap();
     settle([&mut reader]);
     let attachment = reader.events.packets[1].1.take().unwrap();
-    assert!(*Views::default().get(attachment, (0, 0), MIB + 1, 0..MIB + 1).unwrap() == *batch);
+    assert!(*Views::default().get(attachment, (0, 0), 2 * MIB, 0..2 * MIB).unwrap() == *batch);
     assert!(matches!(&reader.events.packets[0], (bytes, None) if bytes == b"part"));
     assert_eq!((reader.nic.connections(), owner.nic.connections()), (1, 1));
 

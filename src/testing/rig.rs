@@ -43,6 +43,7 @@ impl Rig {
         let engine = |rank| {
             let identity = Identity {
                 trace: None,
+                arena: None,
                 rank: Rank(rank),
                 ranks: Some(ranks),
                 secret: secret(rank),

@@ -33,11 +33,12 @@ fn futures_dropped_mid_read_leave_canaries_intact(path: Path) {
     owner.run(|owner| owner.publish(2, vec![CANARY; LEN]).unwrap());
     let most_held = reader.run(|reader| {
         let (mut own, mut pooled, mut most_held) = (VecDeque::new(), VecDeque::new(), 0);
+        let ask = || reader.for_the_owner(0, 1);
         for round in 0..100 {
             let reads = reader.stats().total.reads;
-            let into = || reader.fetch_into(Request::new(0, 1), vec![0; LEN]);
+            let into = || reader.fetch_into(ask(), vec![0; LEN]);
             let doomed = match round % 2 {
-                0 => (reader.request_many(0, [1; AT_ONCE]), Vec::new()),
+                0 => (reader.fetch_many(vec![ask(); AT_ONCE]), Vec::new()),
                 _ => (Vec::new(), (0..AT_ONCE).map(|_| into()).collect()),
             };
             assert!(eventually(|| reader.stats().total.reads > reads));

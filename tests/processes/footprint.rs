@@ -47,9 +47,9 @@ fn a_killed_readers_batch_is_freed_once_removed(path: Path) {
 fn an_idle_or_waiting_rank_takes_under_one_percent_of_a_core(path: Path) {
     const SPELL: Duration = Duration::from_secs(2);
     let [stopped, idle, waiting] = path.job("");
-    stopped.put(1, MIB, 10);
-    idle.expect(&stopped, 1, MIB, 10);
-    waiting.expect(&stopped, 1, MIB, 10);
+    stopped.put(1, LONG, 10);
+    idle.expect(&stopped, 1, LONG, 10);
+    waiting.expect(&stopped, 1, LONG, 10);
     stopped.stop();
     waiting.start_fetch(&stopped, 1);
     let measure = |rank: &mut Local, ()| {

@@ -55,7 +55,29 @@ fn host_parent_and_child_each_have_their_own_unpublished_batch() {
         });
         reader.expect(&owner, 1, len, 1);
     }
-    assert_eq!(reader.stats(|stats| stats.total.shared_bytes), 6 * MIB + 1);
+    assert_eq!(reader.stats(|stats| stats.total.shared_bytes), 5 * MIB + 1);
+}
+
+#[test]
+fn host_a_childs_short_batches_stay_whatever_its_parent_does_with_their_pages() {
+    let [owner] = Path::Host.job("");
+    owner.run(|owner| {
+        owner.put_allocated(1, MIB, 1);
+        let mut unpublished = owner.allocate(1000).unwrap();
+        pattern::fill(&mut unpublished, 1, 0);
+        let mut batches = vec![owner.request(0, 1).wait().unwrap(), unpublished.freeze()];
+        let in_parent = |batches: &mut Vec<_>| {
+            batches.clear();
+            (2..6).for_each(|seed| owner.put_allocated(1, MIB, seed));
+            owner.clear();
+        };
+        fork(&mut batches, in_parent, |batches| {
+            assert_eq!(batches.len(), 2);
+            batches
+                .drain(..)
+                .for_each(|it: batch_transport::Batch| pattern::verify(&it, 1, 0).unwrap());
+        });
+    });
 }
 
 #[test]
@@ -103,7 +125,7 @@ fn host_publishing_copies_once_however_often_another_thread_forks() {
 fn host_a_child_uses_what_it_inherited_whatever_the_other_threads_were_doing() {
     static IS_OVER: AtomicBool = AtomicBool::new(false);
     let [owner, reader] = Path::Host.job("");
-    owner.put_allocated(1, MIB, 1);
+    owner.put_allocated(1, LONG, 1);
     let _until_killed = reader.spawn((), |reader, ()| while reader.request(0, 1).wait().is_ok() {});
     owner.run(|owner| {
         let batch = owner.request(0, 1).wait().unwrap();
@@ -128,7 +150,7 @@ fn host_a_child_uses_what_it_inherited_whatever_the_other_threads_were_doing() {
                     let [first, second] = batch_transport::testing::open_ranks(&config()).unwrap();
                     first.publish(1, batch.clone()).unwrap();
                     pattern::verify(&second.request(0, 1).wait().unwrap()[..100], 1, 0).unwrap();
-                    assert_eq!(second.stats().total.shared_bytes, MIB);
+                    assert_eq!(second.stats().total.shared_bytes, LONG);
                 },
             );
         }

@@ -223,7 +223,8 @@ fn one_stuck_owner_starves_nobody(path: Path) {
     stuck.put(2, 100, 12);
     path.stall_mid_read(&stuck, &reader, 1);
     reader.run(|reader| {
-        let fetches: Vec<_> = (0..STUCK).map(|_| reader.request(0, 2)).collect();
+        let fetches: Vec<_> =
+            (0..STUCK).map(|_| reader.fetch(reader.for_the_owner(0, 2))).collect();
         reader.keep(fetches);
     });
     (0..3).for_each(|_| reader.expect(&healthy, 1, BIG, 11));

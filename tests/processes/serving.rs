@@ -33,7 +33,8 @@ fn sizes_around_the_owners_chunk_length_arrive_in_that_many_reads(path: Path) {
             owner.put(len, len, len + 1);
             let before = reader.stats(|stats| stats.total.reads);
             reader.expect(owner, len, len, len + 1);
-            let reads = if len <= 1 { 0 } else { len.div_ceil(chunk) };
+            let is_listed = path == Path::Host && len < LONG;
+            let reads = if len <= 1 || is_listed { 0 } else { len.div_ceil(chunk) };
             assert_eq!(reader.stats(|stats| stats.total.reads) - before, reads, "{len} bytes");
         }
     }
@@ -130,8 +131,8 @@ fn until_called(rank: &mut Local) {
 
 fn a_blocking_or_panicking_waker_does_not_hold_up_polling(path: Path) {
     let [owner, reader] = path.job("");
-    owner.put(1, MIB, 10);
-    reader.put(1, MIB, 11);
+    owner.put(1, LONG, 10);
+    reader.put(1, LONG, 11);
     for blocks in [false, true] {
         owner.stop();
         reader.start_fetch(&owner, 1);
@@ -142,9 +143,9 @@ fn a_blocking_or_panicking_waker_does_not_hold_up_polling(path: Path) {
         owner.resume();
         reader.run(until_called);
         // Only the reader's polling thread can answer this.
-        owner.expect(&reader, 1, MIB, 11);
-        reader.expect(&owner, 1, MIB, 10);
-        reader.finish_fetch(MIB, 10);
+        owner.expect(&reader, 1, LONG, 11);
+        reader.expect(&owner, 1, LONG, 10);
+        reader.finish_fetch(LONG, 10);
     }
 }
 
@@ -164,10 +165,10 @@ impl<F: Fn()> Drop for Buffer<F> {
 
 fn a_blocking_or_panicking_destructor_does_not_hold_up_polling(path: Path) {
     let [owner, reader] = path.job("");
-    owner.put(2, MIB, 10);
+    owner.put(2, LONG, 10);
     for blocks in [false, true] {
         owner.run_with(blocks, |owner, blocks| {
-            let bytes = batch_transport::testing::pattern::bytes(MIB as usize, 0);
+            let bytes = batch_transport::testing::pattern::bytes(LONG as usize, 0);
             let buffer = Buffer(bytes, misbehaviour(owner, blocks));
             owner.publish(1, Batch::from_owner(buffer)).unwrap();
         });
@@ -175,9 +176,9 @@ fn a_blocking_or_panicking_destructor_does_not_hold_up_polling(path: Path) {
         pause_after_reply(&owner, &reader, 1);
         assert!(owner.run(|owner| owner.remove(1)));
         reader.resume();
-        reader.finish_fetch(MIB, 0);
+        reader.finish_fetch(LONG, 0);
         owner.run(until_called);
-        reader.expect(&owner, 2, MIB, 10);
+        reader.expect(&owner, 2, LONG, 10);
         owner.until_clean();
     }
 }

@@ -130,7 +130,7 @@ fn replies_for_a_stopped_reader_are_bounded_and_counted(path: Path) {
     stop_waiting_reader(&owner, &reader, KEYS);
     let before = owner.memory("VmRSS");
     owner.run(|owner| {
-        let batch = batch_transport::Batch::from(vec![1; 2000]);
+        let batch = owner.concat(&[[1; 2000]]).unwrap().freeze();
         (0..KEYS).for_each(|key| owner.publish_version(key, 1, batch.clone()).unwrap());
     });
     let held = owner.stats(|stats| stats.total.held_bytes);
@@ -177,7 +177,7 @@ fn host_a_stopped_reader_keeps_one_long_batch_past_its_lease_and_that_is_counted
         }
         owner.run(|owner| owner.clear());
         owner.until(0, |stats, _| stats.total.pins == 0 && stats.total.held_bytes == LEN);
-        assert!(eventually(|| owner.memory("RssShmem") == 0), "the owner keeps pages");
+        assert!(eventually(|| owner.memory("RssShmem") < MIB), "the owner keeps pages");
         reader.resume();
         assert_eq!(batches_received(&reader), 1);
         owner.until_clean();

@@ -10,7 +10,7 @@ use batch_transport::{
     Result, Transport,
 };
 
-use super::{MIB, efa};
+use super::{LONG, efa};
 
 /// A child's transport, and what one call leaves for the next.
 #[derive(Default)]
@@ -40,8 +40,8 @@ impl Local {
         Ok(())
     }
 
-    /// Publishes the pattern of `seed`, with `seed` as its version. The memory is private, so the
-    /// host backend too moves it by reads under a pin.
+    /// Publishes the pattern of `seed`, with `seed` as its version. The memory is private, so if it
+    /// is long, the host backend too moves it by reads under a pin.
     pub fn put(&self, key: u64, len: u64, seed: u64) {
         self.fill_and_publish(key, BatchMut::zeroed(len as usize).unwrap(), seed);
     }
@@ -54,6 +54,13 @@ impl Local {
     fn fill_and_publish(&self, key: u64, mut batch: BatchMut, seed: u64) {
         pattern::fill(&mut batch, seed, 0);
         self.publish_version(key, seed, batch).unwrap();
+    }
+
+    /// A request that the owner's index cannot meet.
+    pub fn for_the_owner(&self, owner: u32, key: u64) -> Request {
+        let mut request = Request::new(owner, key);
+        request.options.checksum = self.info().backend == "host";
+        request
     }
 
     /// Fetches a batch, and [checks](Self::check) it.
@@ -89,7 +96,7 @@ impl Local {
     pub fn ring(&self) -> Result<()> {
         let Info { rank, ranks, .. } = *self.info();
         let next = (rank + 1) % ranks.unwrap();
-        self.put_allocated(0, MIB, u64::from(rank) + 1);
+        self.put_allocated(0, LONG, u64::from(rank) + 1);
         let batch = self.fetch(Request::new(next, 0_u64).min_version(1)).wait()?;
         pattern::verify(&batch, u64::from(next) + 1, 0).unwrap();
         Ok(())

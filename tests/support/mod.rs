@@ -21,6 +21,8 @@ pub use remote::LOGGED;
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
+/// The shortest batch that ranks on one host map.
+pub const LONG: u64 = 2 * MIB;
 
 /// More than a connection's socket buffers hold, so that a read of it can be left half done.
 pub const BIG: u64 = 24 * MIB;

@@ -551,7 +551,7 @@ enum bt_status bt_remove(const struct bt_transport *transport, struct bt_key key
 // Unpublishes every key, and returns pooled memory to the system.
 enum bt_status bt_clear(const struct bt_transport *transport);
 
-// Gives a buffer of `len` bytes. From 1 MiB, readers on this host can map it instead of copying.
+// Gives a buffer of `len` bytes. From 2 MiB, readers on this host can map it instead of copying.
 enum bt_status bt_buffer_new(const struct bt_transport *transport,
                              size_t len,
                              struct bt_buffer **out);
@@ -576,6 +576,12 @@ void bt_buffer_free(struct bt_buffer *buffer);
 
 // Gives an empty writer.
 enum bt_status bt_writer_new(const struct bt_transport *transport, struct bt_writer **out);
+
+// Gives an empty writer that is as fast as bt_buffer_new if it gets about `len` bytes. It takes any
+// number.
+enum bt_status bt_writer_with_capacity(const struct bt_transport *transport,
+                                       size_t len,
+                                       struct bt_writer **out);
 
 // Appends `len` bytes.
 enum bt_status bt_writer_write(struct bt_writer *writer, const void *data, size_t len);

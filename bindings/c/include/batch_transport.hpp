@@ -102,7 +102,10 @@ public:
         return Buffer(
             detail::call<bt_buffer *>(bt_buffer_concat, c_handle(), raw.data(), raw.size()));
     }
-    Writer writer() const { return Writer(detail::call<bt_writer *>(bt_writer_new, c_handle())); }
+    // It is fastest if it gets about `capacity` bytes.
+    Writer writer(std::size_t capacity = 0) const {
+        return Writer(detail::call<bt_writer *>(bt_writer_with_capacity, c_handle(), capacity));
+    }
 
     // No `publish` copies the bytes. bt_publication describes `version` and `keep`.
     void publish(const Key &key, Buffer &&buffer, std::uint64_t version = 0,

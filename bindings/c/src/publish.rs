@@ -227,7 +227,7 @@ pub extern "C" fn bt_clear(transport: Option<&bt_transport>) -> bt_status {
     guard(|| inner(transport).map(|transport| transport.clear()))
 }
 
-/// Gives a buffer of `len` bytes. From 1 MiB, readers on this host can map it instead of copying.
+/// Gives a buffer of `len` bytes. From 2 MiB, readers on this host can map it instead of copying.
 #[unsafe(no_mangle)]
 pub extern "C" fn bt_buffer_new(
     transport: Option<&bt_transport>,
@@ -280,6 +280,17 @@ pub extern "C" fn bt_writer_new(
     out: Option<&mut *mut bt_writer>,
 ) -> bt_status {
     give(out, || inner(transport)?.writer().map(bt_writer))
+}
+
+/// Gives an empty writer that is as fast as bt_buffer_new if it gets about `len` bytes. It takes any
+/// number.
+#[unsafe(no_mangle)]
+pub extern "C" fn bt_writer_with_capacity(
+    transport: Option<&bt_transport>,
+    len: usize,
+    out: Option<&mut *mut bt_writer>,
+) -> bt_status {
+    give(out, || inner(transport)?.writer_with_capacity(len).map(bt_writer))
 }
 
 /// Appends `len` bytes.

@@ -116,7 +116,7 @@ static void containers_are_kept_alive_only_while_they_are_lent() {
 
 static void iostreams_write_and_read_batches() {
     Job job;
-    Writer writer = job.writer();
+    Writer writer = job.writer(1000);
     std::ostream(&writer) << "step " << 12 << '\n' << "the rest";
     job.store(me, std::move(writer));
 

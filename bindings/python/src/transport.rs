@@ -180,8 +180,12 @@ impl Transport {
         })
     }
 
-    fn _writer(&self, py: Python<'_>) -> PyResult<Writer> {
-        self.0.get(py)?.writer().map(Writer::from).or_raise(py)
+    fn _writer(&self, capacity: &Any<'_>) -> PyResult<Writer> {
+        let (py, len) = (capacity.py(), whole("capacity", capacity)?);
+        let transport = self.0.get(py)?;
+        detach_if_long(py, len, || transport.writer_with_capacity(len))
+            .map(Writer::from)
+            .or_raise(py)
     }
 
     fn _info<'py>(&self, py: Python<'py>) -> PyResult<Dict<'py>> {

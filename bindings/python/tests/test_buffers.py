@@ -66,7 +66,7 @@ def test_an_array_of_any_type_is_published_written_compared_and_filled(transport
     dtype = np.dtype(dtype)
     source = layout(np.frombuffer(content(35 * dtype.itemsize), dtype).reshape(5, 7))
     transport.publish("data", source)
-    writer, batch = transport.writer(), transport.request(0, "data").wait()
+    writer, batch = transport.writer(capacity=1000), transport.request(0, "data").wait()
     writer.write(source)
     assert batch == source and bytes(batch) == bytes(writer.finish()) == source.tobytes()
 

@@ -15,10 +15,11 @@ use rustc_hash::FxHashMap;
 use self::client::Client;
 use self::entry::{Entry, Form, Offer, Pinned, State};
 use super::action::{RequestOf, Served, Service, TaskHandle};
-use super::outbox::QueueId;
+use super::outbox::{Enclosure, QueueId};
 use super::wire::{Answer, Ask, Denial, Earlier, PinId, RequestId, Token, Trigger};
 use super::{Action, Context};
 use crate::error::Result;
+use crate::index::Index;
 use crate::key::{Key, Rank};
 use crate::limits::{MAX_FETCHES, MAX_PEERS};
 use crate::memory::{Deferred, Exposed};
@@ -98,6 +99,14 @@ impl Owner {
             Ask::Bye { is_reading } => client.leave(cx, is_reading),
             Ask::Pack(pack) => client.pack(cx, token, &pack),
             Ask::ReleasePacks { id, pin, done } => client.release_packs(id, pin, done),
+            Ask::Index => {
+                let shares = cx.rails[client.rail()].traits.sharing == Sharing::Files;
+                if let Some(file) =
+                    self.store.index.as_ref().filter(|_| shares).and_then(Index::attachment)
+                {
+                    cx.outbox.enclose(client.queue(), &Answer::Index, Enclosure::Pages(file));
+                }
+            }
             Ask::Status(_) | Ask::Barrier(_) | Ask::Suspect(_) => {}
         }
     }

@@ -83,11 +83,7 @@ fn check(reply: &Reply<'_>, fetch: &FetchState) -> Result<Range<usize>> {
     if size > MAX_BATCH_LEN {
         return Err(nonsense(format_args!("a size of {size} bytes, past the limit of 4 TiB")));
     }
-    let is_wanted = match (options.generation, options.version) {
-        (Some(wanted), _) => generation == wanted,
-        (None, Some(wanted)) => version == wanted,
-        (None, None) => version >= options.min_version.unwrap_or(0),
-    };
+    let is_wanted = options.allows(version, generation);
     let is_in_packs = fetch.selection.pieces().is_some() && matches!(reply.body, Body::Read { .. });
     if !is_wanted || options.checksum != reply.checksum.is_some() && !is_in_packs {
         return Err(nonsense("another version or checksum than was asked for"));
@@ -138,7 +134,7 @@ impl Session {
             Answer::Probe => cx.outbox.send(self.links.all[link].queue, &Ask::Ping(cx.now.real)),
             Answer::Bye => self.lose(cx, "it has closed its transport"),
             Answer::Pong(stamp) if self.links.on_pong(link, stamp) => self.repeat_packs(cx, stamp),
-            Answer::Pong(_) | Answer::Status(_) | Answer::Barrier(_) => {}
+            Answer::Pong(_) | Answer::Status(_) | Answer::Barrier(_) | Answer::Index => {}
         }
         None
     }

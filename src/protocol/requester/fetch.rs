@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::key::Key;
-use crate::memory::{Pieces, Selection};
+use crate::key::{Key, Rank};
+use crate::memory::{Meta, Pieces, Selection};
 use crate::protocol::Now;
 use crate::protocol::wire::{Ask, Earlier, RequestId, Stamp, Trigger, Wait};
 use crate::request::{Options, Request};
@@ -43,6 +43,12 @@ impl FetchState {
             earlier: None,
             earlier_since: Stamp::ZERO,
         }
+    }
+
+    /// A request for the same bytes of just that generation.
+    pub fn narrowed_to(&self, owner: Rank, meta: Meta) -> Request {
+        let request = Request { options: self.options, ..Request::new(owner, &self.key) };
+        request.select(self.selection.clone()).version(meta.version).generation(meta.generation)
     }
 
     pub fn deadline(&self) -> Option<Duration> {

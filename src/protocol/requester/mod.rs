@@ -185,6 +185,18 @@ impl Requester {
         self.session(owner).and_then(|session| session.quiet_for(cx, fetch)).unwrap_or_default()
     }
 
+    /// A request for the very bytes that an attempt is about to read.
+    pub fn offered(&self, owner: Rank, id: RequestId) -> Option<Request> {
+        let session = self.session(owner)?;
+        let attempt = session.attempts.get(&id)?;
+        Some(session.fetches.get(&attempt.fetch)?.narrowed_to(owner, attempt.transfer()?.meta))
+    }
+
+    /// The engine has mapped an owner's index.
+    pub fn on_index(&mut self, token: Token) {
+        self.with(token, |session| session.wants_index_at = None);
+    }
+
     /// An attempt has its buffer. No read may reach across one of the `boundaries`.
     pub fn on_buffer(
         &mut self,

@@ -4,6 +4,7 @@
 //! over with a new one, and the old one lives on until its reads have ended.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -14,7 +15,7 @@ use super::route::Route;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::FetchId;
 use crate::key::Rank;
-use crate::nic::Refusal;
+use crate::nic::{Refusal, Sharing};
 use crate::protocol::wire::{Ask, RequestId, Token};
 use crate::protocol::{Action, Backoff, Context};
 use crate::request::Request;
@@ -23,6 +24,8 @@ use crate::{log_later, table};
 /// Attempts that are triggered or reading. Further fetches queue.
 const MAX_ACTIVE: usize = 256;
 const MAX_RESTARTS: u32 = 16;
+/// How seldom an owner is asked again for an index that did not come, or could not be mapped.
+const INDEX_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Session {
     pub links: Links,
@@ -44,12 +47,16 @@ pub(super) struct Session {
     pub has_work: bool,
     /// The requester has it in line for a pump.
     pub is_in_line: bool,
+    /// From this awake time, a fetch also asks for the owner's index.
+    pub wants_index_at: Option<Duration>,
 }
 
 impl Session {
     #[cold]
     pub fn new(cx: &mut Context, rank: Rank, token: Token, route: &Route) -> Box<Self> {
+        let shares = cx.rails[route.rails[0].rail].traits.sharing == Sharing::Files;
         Box::new(Self {
+            wants_index_at: shares.then_some(Duration::ZERO),
             links: Links::new(cx, rank, token, route),
             fetches: FxHashMap::default(),
             attempts: FxHashMap::default(),
@@ -93,6 +100,10 @@ impl Session {
             return Err(Error::new(ErrorKind::Limit, message));
         }
         table::reserve(&mut self.fetches)?;
+        if let Some(at) = self.wants_index_at.as_mut().filter(|at| **at <= cx.now.awake) {
+            *at = cx.now.awake + INDEX_INTERVAL;
+            self.links.send(cx, &Ask::Index);
+        }
         let mut state = FetchState::new(request, has_destination, cx.now);
         if self.queue.is_empty() && self.active < MAX_ACTIVE {
             Self::start(cx, &self.links, &mut self.attempts, fetch, &mut state)?;

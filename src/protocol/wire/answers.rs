@@ -136,6 +136,7 @@ impl<'a> Message<'a> for Answer<'a> {
             Self::Status(phase) => tagged(answer::STATUS, out.u8(*phase as u8)),
             Self::Bye => answer::BYE,
             Self::Probe => answer::PROBE,
+            Self::Index => answer::INDEX,
             Self::Packed(packed) => tagged(answer::PACKED, packed.encode(out)),
             Self::Barrier(status) => tagged(answer::BARRIER, status.encode(out)),
         }
@@ -159,6 +160,7 @@ impl<'a> Message<'a> for Answer<'a> {
             answer::STATUS => Self::Status(phase(r)?),
             answer::BYE => Self::Bye,
             answer::PROBE => Self::Probe,
+            answer::INDEX => Self::Index,
             answer::PACKED => Self::Packed(Packed::decode(r)?),
             answer::BARRIER => Self::Barrier(BarrierStatus::decode(r)?),
             _ => return None,

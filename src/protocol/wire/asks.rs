@@ -94,6 +94,7 @@ impl Message<'_> for Ask {
             }
             Self::Barrier(status) => tagged(ask::BARRIER, status.encode(out)),
             Self::Suspect(rank) => tagged(ask::SUSPECT, out.u32(rank.0)),
+            Self::Index => ask::INDEX,
         }
     }
 
@@ -111,6 +112,7 @@ impl Message<'_> for Ask {
             ask::RELEASE_PACKS => Self::ReleasePacks { id: id(r)?, pin: pin(r)?, done: r.u64()? },
             ask::BARRIER => Self::Barrier(BarrierStatus::decode(r)?),
             ask::SUSPECT => Self::Suspect(Rank(r.u32()?)),
+            ask::INDEX => Self::Index,
             _ => return None,
         })
     }

@@ -192,6 +192,8 @@ pub(crate) enum Ask {
     Barrier(BarrierStatus),
     /// This rank has been silent for the timeout, so a shutdown need not wait that long again.
     Suspect(Rank),
+    /// An owner that has no index gives no answer.
+    Index,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -260,6 +262,8 @@ pub(crate) enum Answer<'a> {
     Probe,
     Packed(Packed<'a>),
     Barrier(BarrierStatus),
+    /// The owner's arena is attached to the packet.
+    Index,
 }
 
 impl Answer<'_> {

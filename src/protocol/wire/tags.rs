@@ -20,6 +20,7 @@ pub(super) mod ask {
     pub const RELEASE_PACKS: u8 = 10;
     pub const BARRIER: u8 = 11;
     pub const SUSPECT: u8 = 12;
+    pub const INDEX: u8 = 13;
 }
 
 pub(super) mod answer {
@@ -34,6 +35,7 @@ pub(super) mod answer {
     pub const PROBE: u8 = 9;
     pub const PACKED: u8 = 10;
     pub const BARRIER: u8 = 11;
+    pub const INDEX: u8 = 12;
 }
 
 /// A trigger's flags. Each of the first seven adds a field, in this order.

@@ -143,6 +143,7 @@ impl Process {
         }
         let identity = Identity {
             trace: None,
+            arena: None,
             rank: Rank(rank),
             ranks: Some(setup.ranks),
             secret,

@@ -21,7 +21,7 @@ const KEYS: u64 = 3;
 const LONGEST: usize = 24;
 
 /// A batch in a memfd, with the pattern of seed 0. It is too slow to make one for each publish.
-static FILE: LazyLock<Batch> = LazyLock::new(|| filled(1 << 20, 0, true));
+static FILE: LazyLock<Batch> = LazyLock::new(|| filled(2 << 20, 0, true));
 
 fn filled(len: usize, content: u64, shareable: bool) -> Batch {
     let mut batch = BatchMut::allocate(len, shareable).expect("batches are small");

@@ -117,6 +117,7 @@ fn ask() -> impl Strategy<Value = Ask> {
         barrier().prop_map(Ask::Barrier),
         phase().prop_map(Ask::Status),
         any::<u32>().prop_map(|rank| Ask::Suspect(Rank(rank))),
+        select(vec![Ask::Index]),
         any::<bool>().prop_map(|is_reading| Ask::Bye { is_reading }),
     ]
 }
@@ -168,7 +169,7 @@ fn answer() -> impl Strategy<Value = Answer<'static>> {
         packed().prop_map(Answer::Packed),
         barrier().prop_map(Answer::Barrier),
         phase().prop_map(Answer::Status),
-        select(vec![Answer::Bye, Answer::Probe]),
+        select(vec![Answer::Bye, Answer::Probe, Answer::Index]),
     ]
 }
 

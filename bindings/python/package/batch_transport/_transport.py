@@ -80,9 +80,9 @@ class Transport(_native.Transport):
         """
         return Batches(self._prefetch(_spelled(requests, options), budget))
 
-    def writer(self) -> Writer:
-        """A file to serialize a batch into."""
-        return Writer(self._writer())
+    def writer(self, capacity: int = 0) -> Writer:
+        """A file to serialize a batch into. It is fastest if it gets about `capacity` bytes."""
+        return Writer(self._writer(capacity))
 
     def info(self) -> Info:
         """What the transport chose when it opened, and why."""

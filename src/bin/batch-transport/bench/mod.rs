@@ -58,6 +58,9 @@ pub struct Options {
     /// Include reading every byte in a sample, as the same-host path always does
     #[arg(long)]
     read: bool,
+    /// Publish a new batch before each sample of pair, as the other patterns always do
+    #[arg(long)]
+    replace: bool,
     /// Loop iterations in each step of exchange [default: as long as two transfers]
     #[arg(long, value_name = "N")]
     work: Option<u64>,
@@ -151,7 +154,7 @@ fn run_rank(options: &Options, config: Config, bootstrap: Bootstrap<'_>) -> Resu
             read: options.read || path.same_host,
             work: options.work,
         };
-        let report = measure(&mut team, &plan, &mut generations, path)?;
+        let report = measure(&mut team, &plan, &mut generations, options.replace || path.mapped)?;
         if !team.reports() {
             continue;
         }
@@ -203,14 +206,14 @@ fn measure(
     team: &mut Team,
     plan: &Plan,
     generations: &mut Generations,
-    path: Path,
+    replaces: bool,
 ) -> Result<Report> {
     let bar = match team.reports() {
         true => terminal::count_bar(HumanBytes(plan.size as u64), plan.iters() as u64),
         false => ProgressBar::hidden(),
     };
     process::reset_peak_memory();
-    let measured = if plan.pattern == Pattern::Pair && !path.mapped {
+    let measured = if plan.pattern == Pattern::Pair && !replaces {
         generations.advance();
         idle_owner::measure(team, plan, generations.content(0), &bar)?
     } else {

@@ -59,7 +59,9 @@ pub fn stats_count_fetches_bytes_errors_and_pins(job: &mut Job) {
         assert_eq!((after.fetches - before.fetches, after.errors - before.errors), (2, 1));
         assert_eq!(after.fetched_bytes() - before.fetched_bytes(), len);
     }
-    assert!(after.total.served_bytes - before.total.served_bytes >= len);
+    // A rank on the same host may take short batches without asking.
+    let served = after.total.served_bytes - before.total.served_bytes;
+    assert!(served >= len || after.total.copied_bytes > before.total.copied_bytes);
 
     let _hold = job.get(job.ask(1).hold()).unwrap();
     let pins = || (job.stats().total.pins, job.stats().total.pinned_bytes);
@@ -166,13 +168,14 @@ pub fn close_ends_fetches_and_a_shutdown_that_waits_for_other_ranks(job: &mut Jo
 }
 
 pub fn an_allocated_batch_is_shared_on_one_host(job: &mut Job) {
-    job.all_offer("batch", MIB);
+    const LEN: usize = 2 * MIB;
+    job.all_offer("batch", LEN);
     let before = job.stats().total;
-    job.check(&job.get(job.ask("batch")).unwrap(), 1, 0..MIB);
+    job.check(&job.get(job.ask("batch")).unwrap(), 1, 0..LEN);
     let after = job.stats().total;
-    assert_eq!(after.fetched_bytes() - before.fetched_bytes(), MIB as u64);
+    assert_eq!(after.fetched_bytes() - before.fetched_bytes(), LEN as u64);
     if job.path == Some(Path::SameHost) {
-        assert_eq!(after.shared_bytes - before.shared_bytes, MIB as u64);
+        assert_eq!(after.shared_bytes - before.shared_bytes, LEN as u64);
     }
 }
 

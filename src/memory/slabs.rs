@@ -39,7 +39,7 @@ struct Shelf {
     slab: Arc<Deferred<Slab>>,
     /// The offsets of the slots that nobody has.
     free: Vec<usize>,
-    /// The arena's age when a slot last came back.
+    /// The age when a slot last came back.
     freed_at: Duration,
 }
 
@@ -57,9 +57,9 @@ struct State {
 }
 
 #[derive(Default)]
-pub(super) struct Arena(Arc<Mutex<State>>);
+pub(super) struct Slabs(Arc<Mutex<State>>);
 
-impl Arena {
+impl Slabs {
     /// A slot of `len` bytes, all of which `fill` must write. Slow if it needs a new slab.
     pub fn filled(
         &self,

@@ -1,0 +1,333 @@
+//! One memfd for a transport's short batches, whose pages stay warm from one batch to the next.
+//!
+//! Ranks on this host map it read-only and copy from it, so no block is ever lent to them. The file
+//! is not sealed against writing, which would also forbid giving its pages back.
+
+mod block;
+mod forks;
+mod presence;
+mod space;
+mod watcher;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+
+pub(super) use self::block::Seen;
+pub(crate) use self::block::{Block, Cells};
+pub(super) use self::forks::{before_fork, in_child, in_parent};
+use self::space::{SEGMENTS, Space, extent, segment_of};
+pub(crate) use self::watcher::Watcher;
+use super::mapping::{FileMode, HUGE_PAGE, Mapping};
+use super::{ALIGN, Batch, Deferred, headroom, shared};
+use crate::fork::{ForkSafe, Origin, Unshared};
+
+/// Batches from this length have pages of their own.
+pub(crate) const SHORT_BELOW: usize = HUGE_PAGE;
+/// Past this many idle bytes, a huge page goes back to the system as soon as it is free.
+const MOST_IDLE: usize = 16 << 20;
+/// Shorter blocks do not bring in a whole huge page.
+const HUGE_FROM: usize = 16 << 10;
+
+/// A cache line of words that other processes read while they change.
+pub(crate) type Cell = [AtomicU64; 8];
+
+/// The start of the file.
+#[repr(C)]
+struct Head {
+    /// For the index.
+    root: Cell,
+    presence: presence::Presence,
+}
+
+/// The bytes of one huge page that were freed and not used again, and the arena's age at the last.
+#[derive(Default)]
+struct Idle {
+    bytes: usize,
+    since: Duration,
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` once the arena has closed.
+    file: Option<Unshared<OwnedFd>>,
+    /// The same file, read-only.
+    for_readers: Option<Arc<Unshared<OwnedFd>>>,
+    file_len: usize,
+    segments: Vec<Mapping>,
+    space: Space,
+    /// The pages that we have asked to be huge, by number.
+    huge: FxHashSet<usize>,
+    idle: BTreeMap<usize, Idle>,
+    idle_bytes: usize,
+    /// For each block that the program can see, by offset: its length, and how many [`Seen`] it has.
+    seen: FxHashMap<usize, (usize, usize)>,
+    age: Duration,
+}
+
+pub(crate) struct Arena {
+    state: ForkSafe<State>,
+    head: NonNull<Head>,
+    /// The bytes of the blocks that repeat other memory.
+    copied: AtomicUsize,
+    is_shared: bool,
+    origin: Origin,
+}
+
+// SAFETY: `head` points into the first segment, which is never unmapped, and is shared only as atomics.
+unsafe impl Send for Arena {}
+// SAFETY: as above.
+unsafe impl Sync for Arena {}
+
+fn page_extent(page: usize) -> Range<usize> {
+    page * HUGE_PAGE..(page + 1) * HUGE_PAGE
+}
+
+/// Each huge page that `range` touches, with its part of the range.
+fn pages(range: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE)).map(move |page| {
+        let whole = page_extent(page);
+        (page, range.start.max(whole.start)..range.end.min(whole.end))
+    })
+}
+
+impl State {
+    fn grow(&mut self) -> io::Result<()> {
+        let file = self.file.as_ref().filter(|_| self.segments.len() < SEGMENTS);
+        let file = file.ok_or(io::ErrorKind::StorageFull)?.as_fd();
+        let next = extent(self.segments.len());
+        if next.end > self.file_len {
+            shared::set_len(file, next.end)?;
+            self.file_len = next.end;
+        }
+        let mapping = Mapping::file(file, next.clone(), FileMode::Write)?;
+        headroom::take(next.len()).map_err(io::Error::other)?;
+        self.segments.push(mapping);
+        self.space.give(next);
+        Ok(())
+    }
+
+    /// The segment that has `offset`, and where in it that is.
+    fn locate(&self, offset: usize) -> (&Mapping, usize) {
+        let segment = segment_of(offset);
+        (&self.segments[segment], offset - extent(segment).start)
+    }
+
+    fn address(&self, offset: usize) -> NonNull<u8> {
+        let (segment, at) = self.locate(offset);
+        // SAFETY: the segment has that offset.
+        unsafe { segment.start().add(at) }
+    }
+
+    fn take(&mut self, len: usize) -> Option<usize> {
+        let offset = loop {
+            match self.space.take(len) {
+                Some(offset) => break offset,
+                None => self.grow().ok()?,
+            }
+        };
+        for (page, part) in pages(offset..offset + len) {
+            if let Some(idle) = self.idle.get_mut(&page) {
+                let reused = idle.bytes.min(part.len());
+                (idle.bytes, self.idle_bytes) = (idle.bytes - reused, self.idle_bytes - reused);
+            }
+            if len >= HUGE_FROM && self.huge.insert(page) {
+                let (segment, at) = self.locate(page * HUGE_PAGE);
+                segment.back_with_huge_pages(at..at + HUGE_PAGE);
+            }
+        }
+        Some(offset)
+    }
+
+    fn give(&mut self, range: Range<usize>) {
+        self.space.give(range.clone());
+        for (page, part) in pages(range) {
+            let idle = self.idle.entry(page).or_default();
+            *idle = Idle { bytes: idle.bytes + part.len(), since: self.age };
+            self.idle_bytes += part.len();
+            let is_surplus = self.idle_bytes > MOST_IDLE && self.space.is_free(page_extent(page));
+            if is_surplus || self.file.is_none() {
+                self.release(page);
+            }
+        }
+    }
+
+    /// Returns the free parts of a huge page to the system.
+    fn release(&mut self, page: usize) {
+        self.idle_bytes -= self.idle.remove(&page).map_or(0, |idle| idle.bytes);
+        self.huge.remove(&page);
+        let small = rustix::param::page_size();
+        for part in self.space.within(page_extent(page)) {
+            let whole = part.start.next_multiple_of(small)..part.end - part.end % small;
+            if !whole.is_empty() {
+                let (segment, at) = self.locate(whole.start);
+                // SAFETY: no block has these bytes.
+                unsafe { segment.punch(at, whole.len()) };
+            }
+        }
+    }
+
+    /// Gives back the addresses of the last segments, as far as they are empty.
+    fn unmap_unused(&mut self) {
+        while let last = extent(self.segments.len() - 1)
+            && self.space.is_free(last.clone())
+            && self.idle.range(last.start / HUGE_PAGE..).next().is_none()
+        {
+            self.space.remove(last.start);
+            self.segments.pop();
+        }
+    }
+}
+
+impl Arena {
+    /// If `is_shared`, ranks on this host may be given the file.
+    pub fn open(is_shared: bool) -> io::Result<Arc<Self>> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Unshared::open(|| fs::memfd_create("bt-arena", flags))?;
+        let reopen = || -> io::Result<_> {
+            // A reader's mapping then never lies past the end, and it cannot open the file to write.
+            fs::fcntl_add_seals(&*file, SealFlags::SHRINK | SealFlags::SEAL)?;
+            fs::fchmod(&*file, Mode::RUSR)?;
+            let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+            let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+            Ok(Arc::new(Unshared::open(|| fs::open(path, flags, Mode::empty()))?))
+        };
+        let log = |error: &_| log::info!("ranks on this host will ask for each batch: {error}");
+        let for_readers = is_shared.then(reopen).and_then(|it| it.inspect_err(log).ok());
+        let is_shared = for_readers.is_some();
+        let mut state = State { file: Some(file), for_readers, ..State::default() };
+        state.grow()?;
+        state.take(size_of::<Head>().next_multiple_of(ALIGN));
+        let (head, state) = (state.address(0).cast(), ForkSafe::new(state));
+        let (copied, origin) = (AtomicUsize::new(0), Origin::here());
+        let arena = Arc::new(Self { state, head, copied, is_shared, origin });
+        forks::watch(&arena);
+        Ok(arena)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    fn head(&self) -> &Head {
+        // SAFETY: the first block is the head's, and zeros are a valid one.
+        unsafe { self.head.as_ref() }
+    }
+
+    /// The one cell that readers find without being told where.
+    pub fn root(&self) -> &Cell {
+        &self.head().root
+    }
+
+    /// An empty batch whose file is this one, read-only.
+    pub fn attachment(&self) -> Option<Batch> {
+        self.state.lock().for_readers.clone().map(Batch::of_file)
+    }
+
+    /// At least `len` bytes, with whatever they held before. `None` if a limit is in the way.
+    fn take(self: &Arc<Self>, len: usize) -> Option<Block> {
+        let len = len.max(1).next_multiple_of(ALIGN);
+        let mut state = self.origin.is_here().then(|| self.state.lock())?;
+        state.file.as_ref()?;
+        let offset = state.take(len)?;
+        // A reader that sees the block's next contents must also see that its entry has changed.
+        fence(Ordering::Release);
+        Some(Block {
+            start: state.address(offset),
+            offset,
+            len,
+            is_copy: false,
+            arena: self.clone(),
+        })
+    }
+
+    /// Moves the clock to `age`, and frees what has been idle for `limit`. Under the engine's lock,
+    /// it leaves that to a helper.
+    pub fn shrink(self: &Arc<Self>, age: Duration, limit: Duration) {
+        struct Releasing(Arc<Arena>, Vec<usize>);
+        impl Drop for Releasing {
+            fn drop(&mut self) {
+                self.0.release(&self.1);
+            }
+        }
+        let Some(mut state) = self.state.try_lock() else { return };
+        state.age = age;
+        let stale = state.idle.iter_mut().filter(|(_, idle)| age - idle.since >= limit);
+        let stale = Vec::from_iter(stale.map(|(&page, idle)| {
+            idle.since = age;
+            page
+        }));
+        drop(state);
+        if !stale.is_empty() {
+            drop(Deferred::new(Releasing(self.clone(), stale)));
+        }
+    }
+
+    fn release(&self, pages: &[usize]) {
+        pages.iter().for_each(|&page| self.state.lock().release(page));
+        let mut state = self.state.lock();
+        state.unmap_unused();
+        crate::table::shrink(&mut state.seen);
+    }
+
+    /// Frees all that is idle.
+    pub fn clear(&self) {
+        let pages = Vec::from_iter(self.state.lock().idle.keys().copied());
+        self.release(&pages);
+    }
+
+    /// Gives out no more blocks, and keeps none warm.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        (state.file, state.for_readers) = (None, None);
+        drop(state);
+        self.clear();
+    }
+
+    /// Those of whole huge pages.
+    pub fn idle_bytes(&self) -> usize {
+        let state = self.state.lock();
+        state.idle.keys().filter(|&&page| state.space.is_free(page_extent(page))).count()
+            * HUGE_PAGE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn resident(arena: &Arena) -> usize {
+        fs::fstat(&**arena.state.lock().file.as_ref().unwrap()).unwrap().st_blocks as usize * 512
+    }
+
+    #[test]
+    fn pages_stay_warm_up_to_a_bound_and_come_back_from_between_live_blocks() {
+        let arena = Arena::open(false).unwrap();
+        let pair = |_| (arena.copy_of(&[7; 100]).unwrap(), arena.copy_of(&[1; MIB]).unwrap());
+        let (short, long): (Vec<_>, Vec<_>) = (0..100).map(pair).unzip();
+        let last = long[99].offset;
+        drop(long);
+        arena.shrink(Duration::from_secs(1), Duration::from_secs(2));
+        assert!(resident(&arena) > MOST_IDLE / 2 && last > 99 * MIB);
+        arena.shrink(Duration::from_secs(2), Duration::from_secs(2));
+        assert!(resident(&arena) < 8 * MIB, "{}", resident(&arena));
+        // SAFETY: each block has that many bytes, and nothing writes them.
+        assert!(short.iter().all(|it| unsafe { it.start.cast::<[u8; 100]>().read() } == [7; 100]));
+
+        drop(short);
+        drop(Vec::from_iter((0..100).map(|_| arena.copy_of(&[1; MIB]).unwrap())));
+        assert!(resident(&arena) <= MOST_IDLE + 8 * MIB, "{}", resident(&arena));
+        arena.clear();
+        assert!(resident(&arena) < MIB && arena.state.lock().segments.len() == 1);
+    }
+}
