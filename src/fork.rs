@@ -211,7 +211,9 @@ impl<T> ForkSafe<T> {
         Guard { guard: crate::lock(&self.0), _no_fork }
     }
 
+    /// It waits neither for a holder nor, as far as it can tell, for a fork.
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        (HELD.get() > 0 || HOLDERS.load(Relaxed) != FORKING).then_some(())?;
         let _no_fork = NoFork::begin();
         Some(Guard { guard: self.0.try_lock().ok()?, _no_fork })
     }

@@ -27,6 +27,8 @@ pub struct Options {
     pub exact_len: Option<u64>,
     /// See [`Request::deadline`].
     pub deadline: Option<Duration>,
+    /// It is one of many, so the call that starts it leaves all but a brief copy to a helper.
+    pub(crate) is_one_of_many: bool,
 }
 
 impl Options {

@@ -64,9 +64,20 @@ fn every_form_of_request_is_met_while_the_owner_is_stopped() {
         [5, 105].iter().zip(rows).for_each(|(&at, row)| pattern::verify(&row, 3, at).unwrap());
         assert!(reader.request_many(0, ["w", "empty"]).iter().all(|it| it.is_ready()));
         let total = reader.stats().total;
+        let many = reader.request_many(0, [1; 100]);
+        assert!(many[0].is_ready() && !many[99].is_ready(), "one call copied 200 MiB");
+        let mut ahead =
+            reader.prefetch([Request::new(0, 1).deadline(Duration::from_millis(50))], GIB);
+        assert!(ahead.next().unwrap().is_err(), "a prefetch copied on its caller's thread");
         assert_eq!((total.fetches, total.copied_bytes), (10, 1 + LONG - 1 + 950_013));
 
-        for asked in [w().version(1), w().min_version(4), w().checksum(), w().max_len(9)] {
+        for asked in [
+            w().version(1),
+            w().min_version(4),
+            w().checksum(),
+            w().max_len(9),
+            w().strided(0, 100_000, 1, 1000),
+        ] {
             assert_eq!(get(asked).unwrap_err().kind(), ErrorKind::Timeout);
         }
     });
@@ -138,6 +149,16 @@ fn readers_get_whole_generations_in_order_from_an_owner_that_never_rests() {
         let read = |transport: Arc<dyn batch_transport::Transport>| {
             let (mut last, mut seen) = (0, 0_u64);
             loop {
+                if let Ok(filled) =
+                    transport.fetch_into(Request::new(0, 1), vec![0; 300 << 10]).wait()
+                {
+                    let (bytes, rest) = filled.buffer.split_at(filled.len);
+                    pattern::verify(bytes, filled.meta.version, 0).unwrap();
+                    assert!(
+                        rest.iter().all(|&byte| byte == 0),
+                        "bytes past the result were written"
+                    );
+                }
                 match transport.request(0, 1).wait() {
                     Ok(batch) => {
                         let version = batch.meta().version;
@@ -163,6 +184,18 @@ fn readers_get_whole_generations_in_order_from_an_owner_that_never_rests() {
     }
     owner.kill();
     assert!(reading.finish() > 50);
+}
+
+#[test]
+fn a_named_batch_from_allocate_is_listed_however_many_copies_there_are() {
+    let [owner, reader] = pair("");
+    owner.run(|owner| {
+        (0..1100).for_each(|key| owner.publish(key, vec![1; 64 << 10]).unwrap());
+        (2000..4000).for_each(|key| owner.publish(key, vec![1; 64]).unwrap());
+        owner.publish("name", owner.allocate(100).unwrap()).unwrap();
+    });
+    owner.stop();
+    assert!(reader.run(|it| it.request(0, "name").is_ready() && !it.request(0, 1099).is_ready()));
 }
 
 #[test]

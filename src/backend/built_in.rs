@@ -30,6 +30,8 @@ use crate::{ofi, socket};
 
 /// Fetches submitted under one hold of the lock. The first leave while the rest are made.
 const BURST: usize = 128;
+/// So many fetches of one call may each copy a whole short batch before it returns.
+const FEW: usize = 8;
 
 pub(super) struct BuiltIn {
     runtime: Arc<Runtime>,
@@ -325,7 +327,10 @@ impl Transport for BuiltIn {
 
     fn fetch_many(&self, requests: Vec<Request>) -> Vec<Fetch> {
         let mut fetches = Vec::with_capacity(requests.len());
-        let mut requests = requests.into_iter().map(|request| self.begin(request));
+        let mut requests = requests.into_iter().enumerate().map(|(at, mut request)| {
+            request.options.is_one_of_many |= at >= FEW;
+            self.begin(request)
+        });
         while requests.len() > 0 {
             let mut burst: Vec<_> = requests.by_ref().take(BURST).collect();
             let submitted = self.runtime.command(|engine| {

@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use arc_swap::ArcSwap;
 use rustc_hash::FxHashMap;
 
+use super::task::QUICK_COPY;
 use crate::fetch::{Fetch, FetchId};
 use crate::index::Reader;
 use crate::key::Rank;
-use crate::memory::Pool;
+use crate::memory::{Pool, SHORT_BELOW};
 use crate::protocol::Ledger;
 use crate::request::Request;
 use crate::trace::Trace;
@@ -60,7 +61,8 @@ impl Neighbours {
             trace.and_then(|it| it.fetch(FetchId(self.traced.fetch_add(1, Relaxed)), request));
         request.limit_to_destination();
         let mut destination = request.destination.take();
-        let Some((batch, len)) = index.fetch(request, destination.as_mut(), pool) else {
+        let most = if request.options.is_one_of_many { QUICK_COPY } else { SHORT_BELOW };
+        let Some((batch, len)) = index.fetch(request, most, destination.as_mut(), pool) else {
             request.destination = destination;
             return None;
         };

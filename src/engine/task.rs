@@ -133,7 +133,7 @@ impl Task {
                 let mut destination = destination.take()?;
                 if let Some((neighbour, request)) = listed.as_deref()
                     && let Some((batch, len)) =
-                        neighbour.index.fetch(request, destination.as_mut(), &pool)
+                        neighbour.index.fetch(request, len, destination.as_mut(), &pool)
                 {
                     let delivered = Delivered { result: Ok(batch), path: Path::Copied, len };
                     return Some(Done::Copied(request.owner, fetch, delivered));

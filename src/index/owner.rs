@@ -35,7 +35,7 @@ impl Listing {
         let (stored_key, name_len, name) = match key {
             Key::Int(key) => (*key, None, None),
             Key::Name(name) => {
-                let copy = arena.copy_of(name)?;
+                let copy = arena.store(name)?;
                 (copy.offset(), Some(name.len().try_into().ok()?), Some(copy))
             }
         };
@@ -92,7 +92,10 @@ impl Index {
     }
 
     pub fn add(&mut self, listed: Listed<'_>, role: Role) {
-        let Some((listing, meta)) = listed.filter(|_| self.len < MOST_ENTRIES) else { return };
+        let Some((listing, meta)) = listed else { return };
+        if self.len >= MOST_ENTRIES {
+            return self.arena.refuse("its index is full").unwrap_or_default();
+        }
         let count = self.table().0.len();
         if 2 * self.len < count || self.resize(2 * count).is_some() {
             self.table().insert(listing.entry(meta, role));

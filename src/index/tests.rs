@@ -26,7 +26,8 @@ fn readers_find_exactly_what_the_store_has_as_it_grows_and_shrinks() {
         1 => format!("{number:0255}").into(),
         _ => number.to_le_bytes()[..(number % 9) as usize].into(),
     };
-    let fetch = |request: Request| reader.fetch(&request, None, &pool).map(|(batch, _)| batch);
+    let fetch =
+        |request: Request| reader.fetch(&request, usize::MAX, None, &pool).map(|(batch, _)| batch);
     let agree = |found: Option<Batch>, stored: Option<&Batch>| {
         assert_eq!(found.as_ref().map(Batch::meta), stored.map(Batch::meta));
         assert!(found.as_deref() == stored.map(|it| &**it));

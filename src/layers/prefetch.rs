@@ -212,6 +212,7 @@ impl Pipeline {
         let (fetch, probed) = match planned {
             Ok((_, probed)) => {
                 let mut request = item.request.clone().max_len(len);
+                request.options.is_one_of_many = true;
                 if item.is_held() {
                     request = request.generation(probed.meta().generation);
                 }

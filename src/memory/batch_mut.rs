@@ -55,7 +55,7 @@ impl BatchMut {
         check_len(len)?;
         let for_short = arena.upgrade().filter(|_| (1..SHORT_BELOW).contains(&len));
         let memory = match (len, for_short.and_then(|arena| arena.allocate(len))) {
-            (_, Some(block)) => headroom::take(0).map(|()| Memory::Block(block))?,
+            (_, Some(block)) => Memory::Block(block),
             (..MAPPED_FROM, _) => {
                 let mut heap = headroom::vector(len + ALIGN)?;
                 heap.resize(len + ALIGN, 0);
@@ -113,7 +113,7 @@ impl BatchMut {
                 mapping.resize(room_for(len))?;
                 Some(mapping.len())
             }
-            Memory::Block(Seen(block)) => {
+            Memory::Block(Seen(block)) if len < SHORT_BELOW => {
                 Some(block.len).filter(|&room| (room - room / 4..=room).contains(&len))
             }
             _ => None,

@@ -54,7 +54,8 @@ pub(super) fn check_len(len: usize) -> Result<()> {
 }
 
 pub(super) fn no_memory(len: usize, cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes: {cause}"))
+    let amount = if len == 0 { "memory" } else { &format!("{len} bytes") };
+    Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {amount}: {cause}"))
 }
 
 pub(super) fn whole_pages(len: usize) -> usize {
@@ -77,21 +78,17 @@ impl Mapping {
     /// Zeroed private memory, whose pages appear when first touched.
     pub fn anonymous(len: usize) -> Result<Self> {
         check_len(len)?;
-        let mapping = Self::reserve(len).map_err(|error| no_memory(len, error))?;
-        if !mapping.allow_writes() {
-            return Err(no_memory(len, io::Error::last_os_error()));
-        }
-        mapping.advise(0, mapping.len, libc::MADV_HUGEPAGE);
+        let mapping = Self::unchecked(len).map_err(|error| no_memory(len, error))?;
         super::headroom::take(len)?;
         Ok(mapping)
     }
 
-    /// The same in small pages, of which few may be touched.
-    pub fn sparse(len: usize) -> io::Result<Self> {
-        let flags = ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
-        let start = mapped(unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, flags, -1, 0) })?;
-        Ok(Self { start, len })
+    /// The same, even if it leaves the process little.
+    pub fn unchecked(len: usize) -> io::Result<Self> {
+        let mapping = Some(Self::reserve(len)?).filter(Self::allow_writes);
+        let mapping = mapping.ok_or(io::ErrorKind::OutOfMemory)?;
+        mapping.advise(0, mapping.len, libc::MADV_HUGEPAGE);
+        Ok(mapping)
     }
 
     /// Whether the process's limits allow `len` more bytes of memory.
@@ -241,19 +238,14 @@ impl Mapping {
         unsafe { libc::madvise(self.start.add(offset).as_ptr().cast(), len, libc::MADV_REMOVE) };
     }
 
-    /// Moves `other` to these addresses. Without that, they can no longer be used.
+    /// Puts private zeros in its place, which cannot be used before [`allow_writes`](Self::allow_writes).
     ///
     /// # Safety
-    /// It must be as long, and have the same bytes wherever these are still to be used.
-    pub unsafe fn replace_with(&self, other: Option<Self>) {
-        let (to, len) = (self.address(), self.len);
-        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-        // SAFETY: both ranges are ours.
-        let moved = |it: &Self| unsafe { libc::mremap(it.address(), len, len, flags, to) == to };
-        if other.filter(moved).map(mem::forget).is_none() {
-            // SAFETY: the range is ours, and a fault is better than another process's bytes.
-            unsafe { libc::mmap(to, len, libc::PROT_NONE, ANONYMOUS | libc::MAP_FIXED, -1, 0) };
-        }
+    /// Nothing may rely on the contents.
+    pub unsafe fn forbid(&self) {
+        let flags = ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
+        // SAFETY: the range is ours, and the caller has given up its contents.
+        unsafe { libc::mmap(self.address(), self.len, libc::PROT_NONE, flags, -1, 0) };
     }
 
     /// Returns the pages to the system, and leaves the range readable as zeros.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use batch_transport::{ErrorKind, Request};
+use batch_transport::ErrorKind;
 
 use crate::on_paths;
 use crate::support::*;

@@ -59,6 +59,22 @@ fn host_parent_and_child_each_have_their_own_unpublished_batch() {
 }
 
 #[test]
+fn host_a_readers_child_keeps_no_arena() {
+    let [owner, reader] = Path::Host.job("");
+    owner.put_allocated(1, MIB, 1);
+    (0..2).for_each(|_| reader.expect(&owner, 1, MIB, 1));
+    reader.run(|_| {
+        let has_arena = || {
+            let files = std::fs::read_dir("/proc/self/fd").unwrap();
+            let names = files.filter_map(|it| std::fs::read_link(it.unwrap().path()).ok());
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            format!("{maps}{:?}", Vec::from_iter(names)).contains("bt-arena")
+        };
+        fork(&mut (), |()| assert!(has_arena()), |()| assert!(!has_arena()));
+    });
+}
+
+#[test]
 fn host_a_childs_short_batches_stay_whatever_its_parent_does_with_their_pages() {
     let [owner] = Path::Host.job("");
     owner.run(|owner| {
@@ -67,10 +83,15 @@ fn host_a_childs_short_batches_stay_whatever_its_parent_does_with_their_pages() 
         pattern::fill(&mut unpublished, 1, 0);
         let mut batches = vec![owner.request(0, 1).wait().unwrap(), unpublished.freeze()];
         let in_parent = |batches: &mut Vec<_>| {
+            setrlimit(Resource::As, Rlimit { current: None, maximum: None }).unwrap();
             batches.clear();
             (2..6).for_each(|seed| owner.put_allocated(1, MIB, seed));
             owner.clear();
         };
+        let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
+        let tight = Some(pages * rustix::param::page_size() as u64 + 2 * MIB);
+        setrlimit(Resource::As, Rlimit { current: tight, maximum: None }).unwrap();
         fork(&mut batches, in_parent, |batches| {
             assert_eq!(batches.len(), 2);
             batches

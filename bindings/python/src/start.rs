@@ -46,7 +46,7 @@ pub fn one(
 ) -> PyResult<Fetch> {
     check_disjoint(py, parsed.into.iter())?;
     let prepared = Prepared::from(parsed);
-    // It never blocks, so it keeps the GIL unless there are very many runs to go through.
+    // It never blocks, and copies under 2 MiB, so it keeps the GIL unless there are very many runs to go through.
     let work = prepared.into.as_ref().map_or(0, |(runs, _)| size_of_val(&**runs));
     Ok(detach_if_long(py, work, || prepared.start(transport, count)).into())
 }

@@ -100,14 +100,22 @@ impl Arena {
         self.zeroed(count * size_of::<Cell>()).map(Cells)
     }
 
-    /// `None` also if the arena has too many copies.
-    pub fn copy_of(self: &Arc<Self>, bytes: &[u8]) -> Option<Block> {
-        let has_room = self.copied.load(Relaxed) + bytes.len() <= MOST_COPIED;
-        let mut block = has_room.then(|| self.take(bytes.len()))??;
-        self.copied.fetch_add(block.len, Relaxed);
-        block.is_copy = true;
+    /// A block that starts with `bytes`.
+    pub fn store(self: &Arc<Self>, bytes: &[u8]) -> Option<Block> {
+        let block = self.take(bytes.len())?;
         // SAFETY: the block is new, and at least that long.
         unsafe { block.start.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Some(block)
+    }
+
+    /// The same for a batch that also stays elsewhere. `None` also if the arena has too many such.
+    pub fn copy_of(self: &Arc<Self>, batch: &[u8]) -> Option<Block> {
+        if self.copied.load(Relaxed) + batch.len() > MOST_COPIED {
+            return self.refuse("it has 64 MiB of copies; fill batches from `allocate` instead");
+        }
+        let mut block = self.store(batch)?;
+        self.copied.fetch_add(block.len, Relaxed);
+        block.is_copy = true;
         Some(block)
     }
 }

@@ -3,19 +3,16 @@
 //! The parent goes on reusing the file's pages, so the child must not keep them. The copy is made
 //! before the fork, since the parent does not wait for the child afterwards.
 
+use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
-use super::Arena;
-use super::space::{extent, segment_of};
+use super::{Arena, State};
 use crate::fork::ForkSafe;
 use crate::memory::mapping::Mapping;
 
 static ARENAS: ForkSafe<Vec<Weak<Arena>>> = ForkSafe::new(Vec::new());
-/// During a fork, each arena with the private twins of its segments.
-static TWINS: ForkSafe<Vec<(Arc<Arena>, Twins)>> = ForkSafe::new(Vec::new());
-
-/// `None` for a segment of which the program sees nothing, or for which there was no memory.
-type Twins = Vec<Option<Mapping>>;
+/// During a fork, each arena with its seen blocks one after another, unless there was no memory.
+static SAVED: ForkSafe<Vec<(Arc<Arena>, Option<Mapping>)>> = ForkSafe::new(Vec::new());
 
 pub(super) fn watch(arena: &Arc<Arena>) {
     crate::memory::watch_forks();
@@ -24,37 +21,47 @@ pub(super) fn watch(arena: &Arc<Arena>) {
     arenas.push(Arc::downgrade(arena));
 }
 
-fn twins_of(arena: &Arena) -> Twins {
-    let state = arena.state.lock();
-    let mut twins = Vec::from_iter(state.segments.iter().map(|_| None));
+/// Calls `copy` with each seen block, its place in `saved`, and its length.
+fn pair_up(state: &State, saved: &Mapping, copy: impl Fn(NonNull<u8>, NonNull<u8>, usize)) {
+    let mut at = 0;
     for (&offset, &(len, _)) in &state.seen {
-        let (segment, at) = state.locate(offset);
-        let twin = twins[segment_of(offset)]
-            .get_or_insert_with(|| Mapping::sparse(extent(segment_of(offset)).len()).ok());
-        if let Some(twin) = twin {
-            // SAFETY: both mappings have the block's range. A thread that is still writing it will
-            // not exist in the child.
-            unsafe { twin.start().add(at).copy_from_nonoverlapping(segment.start().add(at), len) };
-        }
+        assert!(at + len <= saved.len());
+        // SAFETY: just checked.
+        copy(state.address(offset), unsafe { saved.start().add(at) }, len);
+        at += len;
     }
-    twins.into_iter().map(Option::flatten).collect()
+}
+
+fn save(state: &State) -> Option<Mapping> {
+    let saved = Mapping::unchecked(state.seen.values().map(|(len, _)| len).sum()).ok()?;
+    // SAFETY: both have that length. A thread that is still writing the block will not exist in the child.
+    pair_up(state, &saved, |block, place, len| unsafe { block.copy_to_nonoverlapping(place, len) });
+    Some(saved)
 }
 
 pub(in crate::memory) fn before_fork() {
     let arenas = Vec::from_iter(ARENAS.lock().iter().filter_map(Weak::upgrade));
     let own = arenas.into_iter().filter(|arena| arena.origin.is_here());
-    *TWINS.lock() = own.map(|arena| (arena.clone(), twins_of(&arena))).collect();
+    *SAVED.lock() = own.map(|arena| (arena.clone(), save(&arena.state.lock()))).collect();
 }
 
 pub(in crate::memory) fn in_parent() {
-    TWINS.lock().clear();
+    SAVED.lock().clear();
 }
 
 pub(in crate::memory) fn in_child() {
-    for (arena, twins) in std::mem::take(&mut *TWINS.lock()) {
-        for (segment, twin) in arena.state.lock().segments.iter().zip(twins) {
-            // SAFETY: the twin is as long, and has every byte that this process may still use.
-            unsafe { segment.replace_with(twin) };
+    for (arena, saved) in std::mem::take(&mut *SAVED.lock()) {
+        let state = arena.state.lock();
+        // SAFETY: this process uses only the seen blocks, and they are put back. If they cannot be, a
+        // fault is better than wrong bytes.
+        state.segments.iter().for_each(|segment| unsafe { segment.forbid() });
+        if let Some(saved) = saved.filter(|_| !state.seen.is_empty())
+            && state.segments.iter().all(Mapping::allow_writes)
+        {
+            // SAFETY: both have that length, and the child has no other thread.
+            pair_up(&state, &saved, |block, place, len| unsafe {
+                block.copy_from_nonoverlapping(place, len);
+            });
         }
     }
 }

@@ -15,11 +15,11 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 
 pub(super) use self::block::Seen;
 pub(crate) use self::block::{Block, Cells};
@@ -29,6 +29,7 @@ pub(crate) use self::watcher::Watcher;
 use super::mapping::{FileMode, HUGE_PAGE, Mapping};
 use super::{ALIGN, Batch, Deferred, headroom, shared};
 use crate::fork::{ForkSafe, Origin, Unshared};
+use crate::log_later;
 
 /// Batches from this length have pages of their own.
 pub(crate) const SHORT_BELOW: usize = HUGE_PAGE;
@@ -68,6 +69,9 @@ struct State {
     huge: FxHashSet<usize>,
     idle: BTreeMap<usize, Idle>,
     idle_bytes: usize,
+    /// The pages that were released, and when. A reader that was copying from one brings it back, so
+    /// each is released a second time.
+    released: BTreeMap<usize, Duration>,
     /// For each block that the program can see, by offset: its length, and how many [`Seen`] it has.
     seen: FxHashMap<usize, (usize, usize)>,
     age: Duration,
@@ -79,6 +83,7 @@ pub(crate) struct Arena {
     /// The bytes of the blocks that repeat other memory.
     copied: AtomicUsize,
     is_shared: bool,
+    has_refused: AtomicBool,
     origin: Origin,
 }
 
@@ -127,11 +132,11 @@ impl State {
         unsafe { segment.start().add(at) }
     }
 
-    fn take(&mut self, len: usize) -> Option<usize> {
+    fn take(&mut self, len: usize) -> io::Result<usize> {
         let offset = loop {
             match self.space.take(len) {
                 Some(offset) => break offset,
-                None => self.grow().ok()?,
+                None => self.grow()?,
             }
         };
         for (page, part) in pages(offset..offset + len) {
@@ -139,12 +144,13 @@ impl State {
                 let reused = idle.bytes.min(part.len());
                 (idle.bytes, self.idle_bytes) = (idle.bytes - reused, self.idle_bytes - reused);
             }
+            self.released.remove(&page);
             if len >= HUGE_FROM && self.huge.insert(page) {
                 let (segment, at) = self.locate(page * HUGE_PAGE);
                 segment.back_with_huge_pages(at..at + HUGE_PAGE);
             }
         }
-        Some(offset)
+        Ok(offset)
     }
 
     fn give(&mut self, range: Range<usize>) {
@@ -163,6 +169,22 @@ impl State {
     /// Returns the free parts of a huge page to the system.
     fn release(&mut self, page: usize) {
         self.idle_bytes -= self.idle.remove(&page).map_or(0, |idle| idle.bytes);
+        self.released.insert(page, self.age);
+        self.punch(page);
+    }
+
+    fn release_again(&mut self, page: usize) {
+        match &self.file {
+            _ if segment_of(page * HUGE_PAGE) < self.segments.len() => self.punch(page),
+            Some(file) => {
+                let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                let _ = fs::fallocate(&**file, flags, (page * HUGE_PAGE) as u64, HUGE_PAGE as u64);
+            }
+            None => {}
+        }
+    }
+
+    fn punch(&mut self, page: usize) {
         self.huge.remove(&page);
         let small = rustix::param::page_size();
         for part in self.space.within(page_extent(page)) {
@@ -193,7 +215,7 @@ impl Arena {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = Unshared::open(|| fs::memfd_create("bt-arena", flags))?;
         let reopen = || -> io::Result<_> {
-            // A reader's mapping then never lies past the end, and it cannot open the file to write.
+            // A reader's mapping then never lies past the end, and no slip opens the file to write.
             fs::fcntl_add_seals(&*file, SealFlags::SHRINK | SealFlags::SEAL)?;
             fs::fchmod(&*file, Mode::RUSR)?;
             let path = format!("/proc/self/fd/{}", file.as_raw_fd());
@@ -205,10 +227,11 @@ impl Arena {
         let is_shared = for_readers.is_some();
         let mut state = State { file: Some(file), for_readers, ..State::default() };
         state.grow()?;
-        state.take(size_of::<Head>().next_multiple_of(ALIGN));
+        state.take(size_of::<Head>().next_multiple_of(ALIGN))?;
         let (head, state) = (state.address(0).cast(), ForkSafe::new(state));
         let (copied, origin) = (AtomicUsize::new(0), Origin::here());
-        let arena = Arc::new(Self { state, head, copied, is_shared, origin });
+        let arena =
+            Arc::new(Self { state, head, copied, is_shared, has_refused: false.into(), origin });
         forks::watch(&arena);
         Ok(arena)
     }
@@ -237,7 +260,15 @@ impl Arena {
         let len = len.max(1).next_multiple_of(ALIGN);
         let mut state = self.origin.is_here().then(|| self.state.lock())?;
         state.file.as_ref()?;
-        let offset = state.take(len)?;
+        // Under strict overcommit, a first write to a page that does not fit is a fatal signal.
+        let taken = headroom::take(len).map_err(io::Error::other).and_then(|()| state.take(len));
+        let offset = match taken {
+            Ok(offset) => offset,
+            Err(error) => {
+                drop(state);
+                return self.refuse(error);
+            }
+        };
         // A reader that sees the block's next contents must also see that its entry has changed.
         fence(Ordering::Release);
         Some(Block {
@@ -249,13 +280,21 @@ impl Arena {
         })
     }
 
+    /// Logs the first reason for which a batch is left out.
+    pub fn refuse<T>(&self, cause: impl std::fmt::Display) -> Option<T> {
+        if !self.has_refused.swap(true, Ordering::Relaxed) {
+            log_later!(Info, "some short batches are not in the arena, and are asked for: {cause}");
+        }
+        None
+    }
+
     /// Moves the clock to `age`, and frees what has been idle for `limit`. Under the engine's lock,
     /// it leaves that to a helper.
     pub fn shrink(self: &Arc<Self>, age: Duration, limit: Duration) {
-        struct Releasing(Arc<Arena>, Vec<usize>);
+        struct Releasing(Arc<Arena>, Vec<usize>, Vec<usize>);
         impl Drop for Releasing {
             fn drop(&mut self) {
-                self.0.release(&self.1);
+                self.0.release(&self.1, &self.2);
             }
         }
         let Some(mut state) = self.state.try_lock() else { return };
@@ -265,13 +304,17 @@ impl Arena {
             idle.since = age;
             page
         }));
+        let again = state.released.iter().filter(|(_, at)| age - **at >= limit);
+        let again = Vec::from_iter(again.map(|(&page, _)| page));
+        again.iter().for_each(|page| _ = state.released.remove(page));
         drop(state);
-        if !stale.is_empty() {
-            drop(Deferred::new(Releasing(self.clone(), stale)));
+        if !stale.is_empty() || !again.is_empty() {
+            drop(Deferred::new(Releasing(self.clone(), stale, again)));
         }
     }
 
-    fn release(&self, pages: &[usize]) {
+    fn release(&self, pages: &[usize], again: &[usize]) {
+        again.iter().for_each(|&page| self.state.lock().release_again(page));
         pages.iter().for_each(|&page| self.state.lock().release(page));
         let mut state = self.state.lock();
         state.unmap_unused();
@@ -281,7 +324,8 @@ impl Arena {
     /// Frees all that is idle.
     pub fn clear(&self) {
         let pages = Vec::from_iter(self.state.lock().idle.keys().copied());
-        self.release(&pages);
+        let again = Vec::from_iter(self.state.lock().released.keys().copied());
+        self.release(&pages, &again);
     }
 
     /// Gives out no more blocks, and keeps none warm.
@@ -292,11 +336,9 @@ impl Arena {
         self.clear();
     }
 
-    /// Those of whole huge pages.
+    /// Rounded down to huge pages, since the index's own scraps come and go.
     pub fn idle_bytes(&self) -> usize {
-        let state = self.state.lock();
-        state.idle.keys().filter(|&&page| state.space.is_free(page_extent(page))).count()
-            * HUGE_PAGE
+        self.state.lock().idle_bytes / HUGE_PAGE * HUGE_PAGE
     }
 }
 
@@ -313,7 +355,7 @@ mod tests {
     #[test]
     fn pages_stay_warm_up_to_a_bound_and_come_back_from_between_live_blocks() {
         let arena = Arena::open(false).unwrap();
-        let pair = |_| (arena.copy_of(&[7; 100]).unwrap(), arena.copy_of(&[1; MIB]).unwrap());
+        let pair = |_| (arena.store(&[7; 100]).unwrap(), arena.store(&[1; MIB]).unwrap());
         let (short, long): (Vec<_>, Vec<_>) = (0..100).map(pair).unzip();
         let last = long[99].offset;
         drop(long);
@@ -325,9 +367,15 @@ mod tests {
         assert!(short.iter().all(|it| unsafe { it.start.cast::<[u8; 100]>().read() } == [7; 100]));
 
         drop(short);
-        drop(Vec::from_iter((0..100).map(|_| arena.copy_of(&[1; MIB]).unwrap())));
+        drop(Vec::from_iter((0..100).map(|_| arena.store(&[1; MIB]).unwrap())));
         assert!(resident(&arena) <= MOST_IDLE + 8 * MIB, "{}", resident(&arena));
         arena.clear();
         assert!(resident(&arena) < MIB && arena.state.lock().segments.len() == 1);
+
+        let late_reader = arena.state.lock().file.as_ref().unwrap().try_clone().unwrap();
+        let pages = (3 * MIB as u64, 50 * MIB as u64);
+        fs::fallocate(late_reader, FallocateFlags::empty(), pages.0, pages.1).unwrap();
+        arena.shrink(Duration::from_secs(4), Duration::from_secs(2));
+        assert!(resident(&arena) < MIB, "{}", resident(&arena));
     }
 }
