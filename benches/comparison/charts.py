@@ -9,7 +9,17 @@ from matplotlib.figure import Figure
 
 from .programs import Bench, Program, Under
 from .report import Results
-from .targets import BEST_MPI, MADNESS_MPI, MEDIUM, SIZES, SMALL, SOCKET, SOCKET_FLOORS, Metric, size_name
+from .targets import (
+    BEST_MPI,
+    MADNESS_MPI,
+    MEDIUM,
+    SIZES,
+    SMALL,
+    SOCKET,
+    SOCKET_FLOORS,
+    Metric,
+    size_name,
+)
 
 # Colour-blind safe, and told apart in grey by their dashes and markers. Of a line's programs, the
 # best at each size is drawn.
@@ -29,7 +39,9 @@ def draw(results: Results, field: str, sizes: list[int], label: str, path: Path)
     for name, programs, colour, style in LINES:
         points = {}
         for size in sizes:
-            values = [results.values(Metric(Under("cubic", program), size, field)) for program in programs]
+            values = [
+                results.values(Metric(Under("cubic", program), size, field)) for program in programs
+            ]
             if all(values):
                 points[size] = best(map(median, values))
         if points:

@@ -225,14 +225,20 @@ def neighbours(versions: list[str]) -> Targets:
     yield from races(f"{row}, against best MPI", ours, mpi, SMALL, 2)
     yield from races(f"{row}, against best MPI", ours, mpi, sizes, 1)
     yield from races(f"{row}, against best MPI", ours, mpi, [64 * MIB], 2.8)
-    yield from races(f"{row} just after a replace, against best MPI", replaced, mpi, SMALL + sizes, None)
+    yield from races(
+        f"{row} just after a replace, against best MPI", replaced, mpi, SMALL + sizes, None
+    )
     for size in SMALL:
         threads = Metric(Feature("threads", "auto", version), field=f"fetch_{size}_us")
         label = f"{row.format(size_name(size))} by two threads, against best MPI on one"
         yield Target(label, threads, (Metric(mpi, size),))
     for size in sizes[1:]:
-        label = f"Same host, {size_name(size)} published, obtained and read, against MPI's bare fetch"
-        yield Target(label, Metric(replaced, size, "publish_and_fetch_us"), (Metric(mpi, size),), 0.4)
+        label = (
+            f"Same host, {size_name(size)} published, obtained and read, against MPI's bare fetch"
+        )
+        yield Target(
+            label, Metric(replaced, size, "publish_and_fetch_us"), (Metric(mpi, size),), 0.4
+        )
     label = "Same host, 1 MiB asked for before it was published, against best MPI"
     yield Target(label, Metric(Feature("awaited", "auto", version)), (Metric(mpi, MIB),))
     many = Feature("many-batches", "auto", version)
@@ -256,7 +262,9 @@ def publishing(versions: list[str]) -> Targets:
 
 def rails(versions: list[str]) -> Targets:
     """one and two links of 4 Gbit/s, against iperf3 (needs root)"""
-    one, two = (Metric(BenchOver(Link(it), "tcp", versions[-1]), 128 * MIB, "gbps") for it in (1, 2))
+    one, two = (
+        Metric(BenchOver(Link(it), "tcp", versions[-1]), 128 * MIB, "gbps") for it in (1, 2)
+    )
     iperf = Metric(Iperf(Link(1), seconds=1), field="gbps")
     yield Target("One rail of 4 Gbit/s, against iperf3", one, (iperf,), 0.95)
     yield Target("Two rails of 4 Gbit/s, against one", two, (one,), 1.8)
@@ -390,6 +398,18 @@ def delay(versions: list[str]) -> Targets:
 
 
 Group = Callable[[list[str]], Targets]
-CORE: list[Group] = [socket, links, jobs, tcp, footprint, stream, rows, host, neighbours, publishing, rails]
+CORE: list[Group] = [
+    socket,
+    links,
+    jobs,
+    tcp,
+    footprint,
+    stream,
+    rows,
+    host,
+    neighbours,
+    publishing,
+    rails,
+]
 OTHERS: list[Group] = [tuned, reno, corners, tokio, shm, engine, scale, exchange, ucx, delay]
 GROUPS: dict[str, Group] = {group.__name__: group for group in CORE + OTHERS}

@@ -234,7 +234,15 @@ with bt.open(bt.Bootstrap.directory(folder), backend="socket") as transport:
 
 def test_torchrun_restarts_a_job_that_died_while_opening_and_then_while_open(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
-    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    alone = [
+        "unshare",
+        "--net",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     options = ["--standalone", "--local-addr=127.0.0.1", "--max-restarts=2"]
     command = [*alone, *torchrun, *options, tmp_path / "worker.py", tmp_path / "job"]

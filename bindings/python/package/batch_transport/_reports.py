@@ -29,7 +29,7 @@ class Counters:
     errors: int
     retries: int
     reads: int
-    #: Bytes fetched through libfabric, over sockets, and from this host with no copy and by copying.
+    #: Bytes fetched through libfabric, over sockets, and on this host with no copy and by copying.
     fabric_bytes: int
     socket_bytes: int
     shared_bytes: int

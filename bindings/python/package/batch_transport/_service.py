@@ -9,7 +9,6 @@ import logging
 import os
 import select
 import socket
-import sys
 import threading
 import time
 
