@@ -16,16 +16,16 @@ NO_LIBFABRIC = {"BATCH_TRANSPORT_LIBFABRIC": "/nowhere/libfabric.so.1"}
 RING = """
 with bt.open({arguments}) as transport:
     rank, ranks = transport.rank, transport.ranks
-    transport.publish("data", bytearray(content(MIB, rank)))
+    transport.publish("data", bytearray(content(2 * MIB, rank)))
     owner = (rank + 1) % ranks
-    assert transport.request(owner, "data", min_version=0).wait() == content(MIB, owner)
+    assert transport.request(owner, "data", min_version=0).wait() == content(2 * MIB, owner)
     total = transport.stats().total
 sys.stdout.write(f"{{rank}} of {{ranks}}: {{total.fabric_bytes}} {{total.shared_bytes}}\\n")
 """
 
 
 def on_fabric(ranks):
-    return [f"{rank} of {ranks}: {MIB} 0" for rank in range(ranks)]
+    return [f"{rank} of {ranks}: {2 * MIB} 0" for rank in range(ranks)]
 
 
 @pytest.mark.parametrize("bootstrap", ["None", "bt.Bootstrap.launcher()"])
@@ -45,7 +45,7 @@ def test_one_host_needs_no_libfabric(tmp_path):
     script += "with open('/proc/self/maps') as maps: assert 'libfabric' not in maps.read()"
     torchrun = {"TORCHELASTIC_RUN_ID": "job", "WORLD_SIZE": "2", **NO_LIBFABRIC}
     with Process(script, RANK="0", **torchrun) as a, Process(script, RANK="1", **torchrun) as b:
-        assert a.output() + b.output() == [f"{rank} of 2: 0 {MIB}" for rank in range(2)]
+        assert a.output() + b.output() == [f"{rank} of 2: 0 {2 * MIB}" for rank in range(2)]
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -84,7 +84,7 @@ def test_a_provider_without_libfabric_says_how_to_install_it():
 
 
 def test_without_a_launcher_the_default_is_a_job_of_one():
-    assert run(RING.format(arguments=""), **NO_LIBFABRIC) == [f"0 of 1: 0 {MIB}"]
+    assert run(RING.format(arguments=""), **NO_LIBFABRIC) == [f"0 of 1: 0 {2 * MIB}"]
     with pytest.raises(bt.BootstrapError, match="no launcher"):
         bt.open(bt.Bootstrap.launcher())
 
