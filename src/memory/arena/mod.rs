@@ -5,38 +5,32 @@
 
 mod block;
 mod forks;
+mod pages;
 mod presence;
 mod space;
 mod watcher;
 
-use std::collections::BTreeMap;
 use std::io;
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 
 pub(super) use self::block::Seen;
 pub(crate) use self::block::{Block, Cells};
 pub(super) use self::forks::{before_fork, in_child, in_parent};
-use self::space::{SEGMENTS, Space, extent, segment_of};
+use self::pages::State;
 pub(crate) use self::watcher::Watcher;
-use super::mapping::{FileMode, HUGE_PAGE, Mapping};
-use super::{ALIGN, Batch, Deferred, headroom, shared};
+use super::mapping::HUGE_PAGE;
+use super::{ALIGN, Batch, Deferred, headroom};
 use crate::fork::{ForkSafe, Origin, Unshared};
 use crate::log_later;
 
 /// Batches from this length have pages of their own.
 pub(crate) const SHORT_BELOW: usize = HUGE_PAGE;
-/// Past this many idle bytes, a huge page goes back to the system as soon as it is free.
-const MOST_IDLE: usize = 16 << 20;
-/// Shorter blocks do not bring in a whole huge page.
-const HUGE_FROM: usize = 16 << 10;
 
 /// A cache line of words that other processes read while they change.
 pub(crate) type Cell = [AtomicU64; 8];
@@ -47,34 +41,6 @@ struct Head {
     /// For the index.
     root: Cell,
     presence: presence::Presence,
-}
-
-/// The bytes of one huge page that were freed and not used again, and the arena's age at the last.
-#[derive(Default)]
-struct Idle {
-    bytes: usize,
-    since: Duration,
-}
-
-#[derive(Default)]
-struct State {
-    /// `None` once the arena has closed.
-    file: Option<Unshared<OwnedFd>>,
-    /// The same file, read-only.
-    for_readers: Option<Arc<Unshared<OwnedFd>>>,
-    file_len: usize,
-    segments: Vec<Mapping>,
-    space: Space,
-    /// The pages that we have asked to be huge, by number.
-    huge: FxHashSet<usize>,
-    idle: BTreeMap<usize, Idle>,
-    idle_bytes: usize,
-    /// The pages that were released, and when. A reader that was copying from one brings it back, so
-    /// each is released a second time.
-    released: BTreeMap<usize, Duration>,
-    /// For each block that the program can see, by offset: its length, and how many [`Seen`] it has.
-    seen: FxHashMap<usize, (usize, usize)>,
-    age: Duration,
 }
 
 pub(crate) struct Arena {
@@ -92,123 +58,6 @@ unsafe impl Send for Arena {}
 // SAFETY: as above.
 unsafe impl Sync for Arena {}
 
-fn page_extent(page: usize) -> Range<usize> {
-    page * HUGE_PAGE..(page + 1) * HUGE_PAGE
-}
-
-/// Each huge page that `range` touches, with its part of the range.
-fn pages(range: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
-    (range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE)).map(move |page| {
-        let whole = page_extent(page);
-        (page, range.start.max(whole.start)..range.end.min(whole.end))
-    })
-}
-
-impl State {
-    fn grow(&mut self) -> io::Result<()> {
-        let file = self.file.as_ref().filter(|_| self.segments.len() < SEGMENTS);
-        let file = file.ok_or(io::ErrorKind::StorageFull)?.as_fd();
-        let next = extent(self.segments.len());
-        if next.end > self.file_len {
-            shared::set_len(file, next.end)?;
-            self.file_len = next.end;
-        }
-        let mapping = Mapping::file(file, next.clone(), FileMode::Write)?;
-        headroom::take(next.len()).map_err(io::Error::other)?;
-        self.segments.push(mapping);
-        self.space.give(next);
-        Ok(())
-    }
-
-    /// The segment that has `offset`, and where in it that is.
-    fn locate(&self, offset: usize) -> (&Mapping, usize) {
-        let segment = segment_of(offset);
-        (&self.segments[segment], offset - extent(segment).start)
-    }
-
-    fn address(&self, offset: usize) -> NonNull<u8> {
-        let (segment, at) = self.locate(offset);
-        // SAFETY: the segment has that offset.
-        unsafe { segment.start().add(at) }
-    }
-
-    fn take(&mut self, len: usize) -> io::Result<usize> {
-        let offset = loop {
-            match self.space.take(len) {
-                Some(offset) => break offset,
-                None => self.grow()?,
-            }
-        };
-        for (page, part) in pages(offset..offset + len) {
-            if let Some(idle) = self.idle.get_mut(&page) {
-                let reused = idle.bytes.min(part.len());
-                (idle.bytes, self.idle_bytes) = (idle.bytes - reused, self.idle_bytes - reused);
-            }
-            self.released.remove(&page);
-            if len >= HUGE_FROM && self.huge.insert(page) {
-                let (segment, at) = self.locate(page * HUGE_PAGE);
-                segment.back_with_huge_pages(at..at + HUGE_PAGE);
-            }
-        }
-        Ok(offset)
-    }
-
-    fn give(&mut self, range: Range<usize>) {
-        self.space.give(range.clone());
-        for (page, part) in pages(range) {
-            let idle = self.idle.entry(page).or_default();
-            *idle = Idle { bytes: idle.bytes + part.len(), since: self.age };
-            self.idle_bytes += part.len();
-            let is_surplus = self.idle_bytes > MOST_IDLE && self.space.is_free(page_extent(page));
-            if is_surplus || self.file.is_none() {
-                self.release(page);
-            }
-        }
-    }
-
-    /// Returns the free parts of a huge page to the system.
-    fn release(&mut self, page: usize) {
-        self.idle_bytes -= self.idle.remove(&page).map_or(0, |idle| idle.bytes);
-        self.released.insert(page, self.age);
-        self.punch(page);
-    }
-
-    fn release_again(&mut self, page: usize) {
-        match &self.file {
-            _ if segment_of(page * HUGE_PAGE) < self.segments.len() => self.punch(page),
-            Some(file) => {
-                let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                let _ = fs::fallocate(&**file, flags, (page * HUGE_PAGE) as u64, HUGE_PAGE as u64);
-            }
-            None => {}
-        }
-    }
-
-    fn punch(&mut self, page: usize) {
-        self.huge.remove(&page);
-        let small = rustix::param::page_size();
-        for part in self.space.within(page_extent(page)) {
-            let whole = part.start.next_multiple_of(small)..part.end - part.end % small;
-            if !whole.is_empty() {
-                let (segment, at) = self.locate(whole.start);
-                // SAFETY: no block has these bytes.
-                unsafe { segment.punch(at, whole.len()) };
-            }
-        }
-    }
-
-    /// Gives back the addresses of the last segments, as far as they are empty.
-    fn unmap_unused(&mut self) {
-        while let last = extent(self.segments.len() - 1)
-            && self.space.is_free(last.clone())
-            && self.idle.range(last.start / HUGE_PAGE..).next().is_none()
-        {
-            self.space.remove(last.start);
-            self.segments.pop();
-        }
-    }
-}
-
 impl Arena {
     /// If `is_shared`, ranks on this host may be given the file.
     pub fn open(is_shared: bool) -> io::Result<Arc<Self>> {
@@ -225,7 +74,7 @@ impl Arena {
         let log = |error: &_| log::info!("ranks on this host will ask for each batch: {error}");
         let for_readers = is_shared.then(reopen).and_then(|it| it.inspect_err(log).ok());
         let is_shared = for_readers.is_some();
-        let mut state = State { file: Some(file), for_readers, ..State::default() };
+        let mut state = State::new(file, for_readers);
         state.grow()?;
         state.take(size_of::<Head>().next_multiple_of(ALIGN))?;
         let (head, state) = (state.address(0).cast(), ForkSafe::new(state));
@@ -344,6 +193,9 @@ impl Arena {
 
 #[cfg(test)]
 mod tests {
+    use rustix::fs::FallocateFlags;
+
+    use super::pages::MOST_IDLE;
     use super::*;
 
     const MIB: usize = 1 << 20;
