@@ -135,7 +135,9 @@ fn replies_for_a_stopped_reader_are_bounded_and_counted(path: Path) {
     });
     let held = owner.stats(|stats| stats.total.held_bytes);
     assert!((KIB..32 * MIB).contains(&held), "{held} bytes are counted");
-    assert!(owner.memory("VmRSS") < before + 48 * MIB);
+    // AddressSanitizer pads every allocation, and keeps those that were freed.
+    let allowed = if std::env::var_os("ASAN_OPTIONS").is_some() { 96 * MIB } else { 48 * MIB };
+    assert!(owner.memory("VmRSS") < before + allowed);
     reader.resume();
     reader
         .run(|reader| reader.fetches.drain(..).for_each(|it| assert_eq!(it.wait().unwrap()[7], 1)));
