@@ -233,6 +233,10 @@ impl Job {
             rank.until_clean();
             rank.run(|rank| rank.clear());
         }
+        if provider() == "socket" {
+            // Further lanes close after two seconds unused.
+            std::thread::sleep(Duration::from_secs(3));
+        }
         let survivors = self.ranks[..SURVIVORS as usize].iter();
         survivors.map(|rank| (rank.memory("VmRSS"), rank.descriptors())).collect()
     }
@@ -266,8 +270,7 @@ fn eight_ranks_under_faults_give_no_wrong_byte_never_hang_and_stay_flat() {
         assert!(verified - before > 20 * spell.as_secs(), "too few fetches succeeded");
         for (now, then) in levels.iter().zip(first.get_or_insert_with(|| levels.clone())) {
             assert!(now.0 < then.0 + allowed, "memory has grown");
-            // Two ranks that connect to each other at once may keep both connections, and an extra
-            // lane stays for a moment.
+            // Two ranks that connect to each other at once may keep both connections.
             assert!(now.1 <= then.1 + u64::from(RANKS), "descriptors have grown");
         }
     }
