@@ -202,6 +202,8 @@ fn a_destination_that_is_allocated_or_short_is_registered_once() {
             long = reader.fetch_into(Request::new(0, 1), long).wait().unwrap().buffer;
             short = reader.fetch_into(Request::new(0, 2), short).wait().unwrap().buffer;
             pattern::verify(&long[..4 << 20], 1, 0).and(pattern::verify(&short, 2, 0)).unwrap();
+            // A helper gives back the buffer that `short` was filled from.
+            assert!(eventually(|| reader.stats().pooled_bytes >= MIB));
             counts.push((count("registrations"), count("registered_bytes")));
         }
         assert_eq!(counts[0], counts[3]);
