@@ -214,6 +214,8 @@ fn ranks_with_no_descriptors_left_connect_and_copy() {
     for backend in BACKENDS {
         let (owner, reader) = pair(backend);
         owner.put_allocated(1, LONG, 1);
+        // Until it has closed the connection of the reader's probe, that may yet free a descriptor.
+        owner.until_asleep();
         owner.run_with(256, hoard);
         reader.run_with(256, hoard);
         owner.put_allocated(2, LONG, 2);
