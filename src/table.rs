@@ -35,3 +35,12 @@ pub(crate) fn reserve<K: Eq + Hash, V>(table: &mut FxHashMap<K, V>) -> Result<()
         Error::new(ErrorKind::OutOfMemory, message)
     })
 }
+
+/// Leaves the `most` items whose `key` is least, in order, without sorting the rest.
+pub(crate) fn keep_first<T, K: Ord>(items: &mut Vec<T>, most: usize, key: impl Fn(&T) -> K) {
+    if items.len() > most {
+        items.select_nth_unstable_by_key(most, &key);
+        items.truncate(most);
+    }
+    items.sort_unstable_by_key(key);
+}

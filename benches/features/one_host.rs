@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 use std::io::Write;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use batch_transport::Request;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -51,7 +51,7 @@ pub fn threads(team: &Team, sizes: &[usize]) -> Result<Value> {
 /// The reader asks for each version before it exists. The time runs from the owner's `publish`.
 pub fn awaited(team: &mut Team) -> Result<Value> {
     let now = || rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    let nanos = || now().tv_sec as u64 * 1_000_000_000 + now().tv_nsec as u64;
+    let nanos = || Duration::try_from(now()).unwrap_or_default().as_nanos() as u64;
     let mut times = Vec::new();
     for version in 1..=1000 {
         let request = || team.transport.fetch(Request::new(OWNER, 0).version(version));

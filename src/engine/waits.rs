@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::state::State;
 use crate::fetch::FetchId;
 use crate::key::Rank;
-use crate::log_later;
 use crate::pending::Pending;
 use crate::protocol::wire::{RequestId, Token};
+use crate::{log_later, table};
 
 /// The warnings of one look. The rest are counted.
 const MOST_WARNINGS: usize = 8;
@@ -58,11 +58,7 @@ impl State {
         mut items: Vec<Item>,
     ) -> (Vec<Pending>, usize) {
         let count = listed.len() + items.len();
-        if items.len() > most {
-            items.select_nth_unstable(most);
-            items.truncate(most);
-        }
-        items.sort_unstable();
+        table::keep_first(&mut items, most, |&it| it);
         listed.extend(items.into_iter().filter_map(|item| self.describe(item)));
         listed.truncate(most);
         (listed, count)

@@ -243,9 +243,8 @@ impl Mapping {
     /// # Safety
     /// Nothing may rely on the contents.
     pub unsafe fn forbid(&self) {
-        let flags = ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
-        // SAFETY: the range is ours, and the caller has given up its contents.
-        unsafe { libc::mmap(self.address(), self.len, libc::PROT_NONE, flags, -1, 0) };
+        // SAFETY: passed on from the caller.
+        unsafe { self.replace_with_zeros(libc::PROT_NONE) }
     }
 
     /// Returns the pages to the system, and leaves the range readable as zeros.
@@ -253,9 +252,16 @@ impl Mapping {
     /// # Safety
     /// No reference to the contents may exist or be made later.
     pub unsafe fn discard(&self) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.replace_with_zeros(libc::PROT_READ) }
+    }
+
+    /// # Safety
+    /// Nothing may rely on the contents.
+    unsafe fn replace_with_zeros(&self, protection: i32) {
         let flags = ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
         // SAFETY: the range is ours, and the caller has given up its contents.
-        unsafe { libc::mmap(self.address(), self.len, libc::PROT_READ, flags, -1, 0) };
+        unsafe { libc::mmap(self.address(), self.len, protection, flags, -1, 0) };
     }
 
     fn address(&self) -> *mut c_void {

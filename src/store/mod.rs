@@ -157,11 +157,7 @@ impl Store {
     /// The first `most` keys, each with its newest generation and its oldest version, and their number.
     pub fn listing(&self, most: usize) -> (Vec<(Key, Meta, u64)>, usize) {
         let mut all = Vec::from_iter(&self.newest);
-        if all.len() > most {
-            all.select_nth_unstable_by_key(most, |it| it.0);
-            all.truncate(most);
-        }
-        all.sort_unstable_by_key(|it| it.0);
+        table::keep_first(&mut all, most, |it| it.0);
         let all = all.into_iter().map(|(key, newest)| {
             let oldest = self.earlier.get(key).and_then(VecDeque::front).unwrap_or(newest);
             (key.clone(), newest.meta(), oldest.meta().version)

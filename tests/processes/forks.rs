@@ -31,6 +31,14 @@ fn fork<T>(shared: &mut T, meanwhile: impl FnOnce(&mut T), work: impl FnOnce(&mu
     assert_eq!(status.exit_status(), Some(0), "{status:?}");
 }
 
+/// Limits the process to the addresses that it has, and `spare` more.
+fn leave_addresses(spare: u64) {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+    let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
+    let current = Some(pages * rustix::param::page_size() as u64 + spare);
+    setrlimit(Resource::As, Rlimit { current, maximum: None }).unwrap();
+}
+
 #[test]
 fn host_parent_and_child_each_have_their_own_unpublished_batch() {
     let [owner, reader] = Path::Host.job("");
@@ -88,10 +96,7 @@ fn host_a_childs_short_batches_stay_whatever_its_parent_does_with_their_pages() 
             (2..6).for_each(|seed| owner.put_allocated(1, MIB, seed));
             owner.clear();
         };
-        let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
-        let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
-        let tight = Some(pages * rustix::param::page_size() as u64 + 2 * MIB);
-        setrlimit(Resource::As, Rlimit { current: tight, maximum: None }).unwrap();
+        leave_addresses(2 * MIB);
         fork(&mut batches, in_parent, |batches| {
             assert_eq!(batches.len(), 2);
             batches
@@ -107,10 +112,7 @@ fn host_a_child_has_its_own_batch_even_with_no_addresses_to_spare() {
     owner.run(|owner| {
         let mut batch = owner.allocate(64 * MIB as usize).unwrap();
         batch[0] = 1;
-        let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
-        let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
-        let current = Some(pages * rustix::param::page_size() as u64 + 32 * MIB);
-        setrlimit(Resource::As, Rlimit { current, maximum: None }).unwrap();
+        leave_addresses(32 * MIB);
         let in_child = |batch: &mut batch_transport::BatchMut| {
             assert_eq!(batch[0], 1);
             batch[1] = 9;

@@ -11,7 +11,8 @@ use crate::fork::ForkSafe;
 use crate::memory::mapping::Mapping;
 
 static ARENAS: ForkSafe<Vec<Weak<Arena>>> = ForkSafe::new(Vec::new());
-/// During a fork, each arena with its seen blocks one after another, unless there was no memory.
+/// During a fork, each arena with its seen blocks one after another, if it has any and there
+/// was memory.
 static SAVED: ForkSafe<Vec<(Arc<Arena>, Option<Mapping>)>> = ForkSafe::new(Vec::new());
 
 pub(super) fn watch(arena: &Arc<Arena>) {
@@ -33,6 +34,9 @@ fn pair_up(state: &State, saved: &Mapping, copy: impl Fn(NonNull<u8>, NonNull<u8
 }
 
 fn save(state: &State) -> Option<Mapping> {
+    if state.seen.is_empty() {
+        return None;
+    }
     let saved = Mapping::unchecked(state.seen.values().map(|(len, _)| len).sum()).ok()?;
     // SAFETY: both have that length. A thread that is still writing the block will not exist in the child.
     pair_up(state, &saved, |block, place, len| unsafe { block.copy_to_nonoverlapping(place, len) });
@@ -55,7 +59,7 @@ pub(in crate::memory) fn in_child() {
         // SAFETY: this process uses only the seen blocks, and they are put back. If they cannot be, a
         // fault is better than wrong bytes.
         state.segments.iter().for_each(|segment| unsafe { segment.forbid() });
-        if let Some(saved) = saved.filter(|_| !state.seen.is_empty())
+        if let Some(saved) = saved
             && state.segments.iter().all(Mapping::allow_writes)
         {
             // SAFETY: both have that length, and the child has no other thread.
