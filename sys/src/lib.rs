@@ -1,4 +1,4 @@
-//! Bindings to libfabric's 1.17 ABI, which later releases keep.
+//! Bindings to libfabric's 1.17 ABI, which later releases keep, and to the [`cuda`] driver.
 //!
 //! Nothing is linked. [`Library::load`] finds the few exported functions at run time, and the
 //! rest of the API, which the headers define inline, is calls through function tables.
@@ -12,6 +12,7 @@ mod bindings {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }
 
+pub mod cuda;
 mod environment;
 mod guest;
 mod inline;
