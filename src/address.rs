@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_RAILS;
 
 /// The version of addresses and packets. Peers must agree on it.
-pub(crate) const WIRE_VERSION: u8 = 3;
+pub(crate) const WIRE_VERSION: u8 = 4;
 const PREFIX: &str = "bt-";
 const MAX_LEN: usize = 16 << 10;
 /// The longest name of a NIC.
@@ -303,6 +303,16 @@ impl Contact {
     /// What packets carry to be let in. The secret cannot be worked out from it.
     pub fn pass(&self) -> Secret {
         keyed_hash(&self.secret, &[b"packets"])
+    }
+
+    /// What a connection must prove. Neither the secret nor the pass can be worked out from it.
+    pub fn door_key(&self) -> Secret {
+        keyed_hash(&self.secret, &[b"connections"])
+    }
+
+    /// The contact for guests, whose secret is the door key. So they get in with a pass of their own.
+    pub fn for_guests(&self) -> Self {
+        Self { secret: self.door_key(), ..self.clone() }
     }
 
     pub fn has_network(&self) -> bool {

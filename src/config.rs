@@ -12,11 +12,23 @@ use crate::limits::{MAX_CHUNK_LEN, MAX_RAILS};
 const PREFIX: &str = "BATCH_TRANSPORT_";
 const NAMES: &str = "backend, provider, interface, port, advertise, chunk, window, timeout, \
                      lease, bootstrap_timeout, pool_idle, max_held, cpus, report_after, trace, \
-                     address_dir";
+                     address_dir, relay";
 const MAX_ADVERTISED: usize = 8;
 const MAX_WINDOW: u32 = 256;
 const SHORTEST_TERM: Duration = Duration::from_millis(10);
 const LONGEST_TERM: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Whether readers of the same bytes pass them on to each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Relay {
+    /// If their owner is on another host.
+    #[default]
+    Auto,
+    /// On one host too, where the backend or the provider sends its bytes through the network.
+    On,
+    /// This rank neither relays nor reads from a relay, and all its readers read from it.
+    Off,
+}
 
 /// The settings of one transport. The defaults are meant for production.
 ///
@@ -67,6 +79,8 @@ pub struct Config {
     pub trace: Option<PathBuf>,
     /// A folder in which to keep this rank's address while it is open, for `batch-transport status`.
     pub address_dir: Option<PathBuf>,
+    /// Whether readers of the same bytes pass them on to each other.
+    pub relay: Relay,
 }
 
 impl Default for Config {
@@ -89,6 +103,7 @@ impl Default for Config {
             report_after: Duration::from_secs(60),
             trace: None,
             address_dir: None,
+            relay: Relay::Auto,
         }
     }
 }
@@ -165,6 +180,14 @@ impl Config {
             "report_after" => next.report_after = time()?,
             "trace" => next.trace = folder(),
             "address_dir" => next.address_dir = folder(),
+            "relay" => {
+                next.relay = match value.to_lowercase().as_str() {
+                    "auto" => Relay::Auto,
+                    "on" | "true" | "yes" | "1" => Relay::On,
+                    "off" | "false" | "no" | "0" => Relay::Off,
+                    _ => return Err(bad("auto, on or off")),
+                }
+            }
             "job" => {
                 let message = "job is no setting; give the name to the directory bootstrap";
                 return Err(Error::invalid(message));

@@ -79,7 +79,7 @@ pub mod testing;
 pub use address::Address;
 pub use backend::{open, register_backend};
 pub use bootstrap::{Bootstrap, ThreadBootstrap};
-pub use config::Config;
+pub use config::{Config, Relay};
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::{Barrier, Fetch, FetchInto, Filled, Loan, Resolver, Unfilled};
 pub use key::{Key, Rank};

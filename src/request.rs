@@ -29,6 +29,8 @@ pub struct Options {
     pub deadline: Option<Duration>,
     /// It is one of many, so the call that starts it leaves all but a brief copy to a helper.
     pub(crate) is_one_of_many: bool,
+    /// A relay has given it damaged bytes.
+    pub(crate) avoids_relays: bool,
 }
 
 impl Options {

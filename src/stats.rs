@@ -45,6 +45,8 @@ pub struct Counters {
     pub copied_bytes: u64,
     /// Bytes that this rank offered in its replies. Ranks on its host take short batches without one.
     pub served_bytes: u64,
+    /// The part of the fetched bytes that came from other readers, and not from their owner.
+    pub relayed_bytes: u64,
     /// Time that callers spent blocked on fetches. Only the built-in backends count it.
     pub blocked: Duration,
     /// Pins that readers have on this rank's batches now.
@@ -73,6 +75,7 @@ impl std::ops::AddAssign for Counters {
         self.shared_bytes += other.shared_bytes;
         self.copied_bytes += other.copied_bytes;
         self.served_bytes += other.served_bytes;
+        self.relayed_bytes += other.relayed_bytes;
         self.blocked += other.blocked;
         self.pins += other.pins;
         self.pinned_bytes += other.pinned_bytes;

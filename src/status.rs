@@ -31,6 +31,7 @@ fn counters(of: &Counters) -> String {
         ("shared_bytes", &of.shared_bytes),
         ("copied_bytes", &of.copied_bytes),
         ("served_bytes", &of.served_bytes),
+        ("relayed_bytes", &of.relayed_bytes),
         ("blocked", &of.blocked.as_secs_f64()),
         ("pins", &of.pins),
         ("pinned_bytes", &of.pinned_bytes),

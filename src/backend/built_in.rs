@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::address_file::AddressFile;
 use super::routing::route;
 use super::wiring::{Hello, Lessons, Wiring};
-use crate::address::{Address, Contact};
+use crate::address::{Address, Contact, HostId};
 use crate::bootstrap::Bootstrap;
-use crate::config::Config;
+use crate::config::{Config, Relay};
 use crate::cpus::{Affinity, Cpus};
 use crate::engine::{Engine, Identity, Neighbours, Runtime};
 use crate::error::{Error, ErrorKind, Result};
@@ -17,8 +17,8 @@ use crate::key::{Key, Rank};
 use crate::memory::{Arena, BatchMut};
 use crate::nic::{Nic, Sharing};
 use crate::pending::Pending;
-use crate::protocol::Route;
 use crate::protocol::wire::Token;
+use crate::protocol::{Relayer, Route};
 use crate::publication::Publication;
 use crate::request::Request;
 use crate::stats::{Info, Stats};
@@ -39,6 +39,8 @@ pub(super) struct BuiltIn {
     neighbours: Arc<Neighbours>,
     contact: Contact,
     socket_rails: Vec<socket::Rail>,
+    /// See [`Relayer::host`].
+    host: u64,
     info: Info,
     address_file: Option<AddressFile>,
     trace: Option<Arc<Trace>>,
@@ -65,6 +67,22 @@ fn affinity(config: &Config, devices: &[String]) -> Result<Affinity> {
         }
     };
     Ok(Affinity { polling: cpus.clone(), helping: cpus })
+}
+
+fn host_number(contact: &Contact) -> u64 {
+    let HostId { boot, name, network, .. } = contact.host_id;
+    let fields = [if boot == 0 { name } else { boot }, network].map(u64::to_le_bytes);
+    twox_hash::XxHash3_64::oneshot(fields.as_flattened())
+}
+
+fn relayer(contact: &Contact, socket_rails: &[socket::Rail], rank: Rank, host: u64) -> Relayer {
+    let (ours, rails, for_guests) = (contact.clone(), socket_rails.to_vec(), contact.for_guests());
+    let router = Box::new(move |relay, address: &[u8]| {
+        let theirs = Contact::decode(&Address::from_bytes(address)).ok()?;
+        route(&ours, &rails, (&theirs, theirs.secret), [rank, relay], true).ok()
+    });
+    let address = for_guests.encode().as_bytes().to_vec();
+    Relayer { address, pass: for_guests.pass(), host, router }
 }
 
 fn random_u64() -> Result<u64> {
@@ -157,10 +175,14 @@ impl BuiltIn {
             devices: rails.map(|traits| traits.device.clone()).collect(),
             reason,
         };
-        let to_self = Route::in_order(secret, 0, vec![nics[0].name().to_vec()]);
+        let to_self =
+            Route { is_near: true, ..Route::in_order(secret, 0, vec![nics[0].name().to_vec()]) };
         let log =
             |error: &_| log::info!("short batches take new pages, and are not shared: {error}");
+        let is_apart = config.relay == Relay::On && contact.host.is_none();
+        let host = if is_apart { random_u64()? } else { host_number(&contact) };
         let identity = Identity {
+            relayer: Some(relayer(&contact, &socket_rails, rank, host)),
             arena: Arena::open(may_have_neighbours).inspect_err(log).ok(),
             rank,
             ranks,
@@ -179,6 +201,7 @@ impl BuiltIn {
             neighbours,
             contact,
             socket_rails,
+            host,
             info,
             address_file: None,
             trace: None,
@@ -196,13 +219,14 @@ impl BuiltIn {
                 let message = "that is this rank's own number; give the peer another";
                 return (theirs == self.contact).then_some(()).ok_or(Error::invalid(message));
             }
-            let route = route(
+            let mut route = route(
                 &self.contact,
                 &self.socket_rails,
-                &theirs,
+                (&theirs, theirs.door_key()),
                 [Rank(self.info.rank), rank],
                 must_probe,
             )?;
+            route.is_near = self.host == host_number(&theirs);
             let token = Token(random_u64()?);
             self.runtime.command(|engine| engine.connect(rank, route, token))?
         };

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use crate::address::{Contact, FabricAddress, RailAddress, SocketAddress};
+use crate::address::{Contact, FabricAddress, RailAddress, Secret, SocketAddress};
 use crate::codec::Writer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::{self, Barred};
 use crate::key::Rank;
 use crate::local::LocalNic;
 use crate::protocol::{RailPair, Route};
-use crate::{ofi, socket};
+use crate::{log_later, ofi, socket};
 
 fn incompatible(message: String) -> Error {
     Error::new(ErrorKind::Incompatible, message)
@@ -62,7 +62,7 @@ fn same_host<'a>(
 pub(super) fn route(
     ours: &Contact,
     socket_rails: &[socket::Rail],
-    theirs: &Contact,
+    (theirs, door_key): (&Contact, Secret),
     ranks @ [_, rank]: [Rank; 2],
     must_probe: bool,
 ) -> Result<Route> {
@@ -73,21 +73,21 @@ pub(super) fn route(
         return by(0, name);
     }
     let obstacle = match same_host(ours, theirs, must_probe) {
-        Ok(id) => return by(1, &[id, &theirs.secret].concat()),
+        Ok(id) => return by(1, &[id, &door_key].concat()),
         Err(obstacle) => obstacle,
     };
     let first_rail = 1 + usize::from(ours.host.is_some());
     let (Some(our_fabric), Some(their_fabric)) = (&ours.fabric, &theirs.fabric) else {
         if let (Some(_), Some(address)) = (&ours.socket, &theirs.socket) {
             if let Some(obstacle) = obstacle {
-                log::info!("rank {rank} is reached over sockets: {obstacle}");
+                log_later!(Info, "rank {rank} is reached over sockets: {obstacle}");
             }
             let is_same_host = ours.host_id.shares_loopback(theirs.host_id);
             return by_sockets(
                 socket::pair(socket_rails, address, is_same_host),
                 first_rail,
                 address,
-                theirs,
+                (theirs, door_key),
             );
         }
         let fix = match ours.has_network() && theirs.has_network() {
@@ -114,7 +114,7 @@ pub(super) fn route(
         )));
     }
     if let Some(obstacle) = obstacle {
-        log::info!("rank {rank} is reached over {}: {obstacle}", our_fabric.provider);
+        log_later!(Info, "rank {rank} is reached over {}: {obstacle}", our_fabric.provider);
     }
     let pair = |(rail, place): (usize, usize)| RailPair {
         rail: first_rail + socket_rails.len() + rail,
@@ -123,14 +123,14 @@ pub(super) fn route(
     };
     let rails =
         pair_rails(&our_fabric.rails, &their_fabric.rails, ranks).into_iter().map(pair).collect();
-    Ok(Route { secret: theirs.pass(), rails })
+    Ok(Route { secret: theirs.pass(), rails, is_near: false })
 }
 
 fn by_sockets(
     pairs: Vec<(usize, Vec<SocketAddr>)>,
     first_rail: usize,
     address: &SocketAddress,
-    theirs: &Contact,
+    (theirs, door_key): (&Contact, Secret),
 ) -> Result<Route> {
     if pairs.is_empty() {
         return Err(incompatible(
@@ -141,12 +141,16 @@ fn by_sockets(
         ));
     }
     let pair = |(rail, addresses): (usize, Vec<SocketAddr>)| {
-        let mut name = [address.id, theirs.secret].concat();
+        let mut name = [address.id, door_key].concat();
         addresses.into_iter().for_each(|address| _ = name.socket_address(address));
         // The owner's first NIC serves every read.
         RailPair { rail: first_rail + rail, place: 0, name }
     };
-    Ok(Route { secret: theirs.pass(), rails: pairs.into_iter().map(pair).collect() })
+    Ok(Route {
+        secret: theirs.pass(),
+        rails: pairs.into_iter().map(pair).collect(),
+        is_near: false,
+    })
 }
 
 /// Pairs our rails with theirs, by index. The first pair carries the asks.

@@ -116,7 +116,7 @@ impl Wiring {
         contact.local = (kind == Kind::Local).then(|| local.name().to_vec());
         let (mut nics, mut no_host) = (vec![Box::new(local) as Box<dyn Nic>], None);
         if matches!(kind, Kind::Auto | Kind::Host) {
-            match host::open(contact.secret) {
+            match host::open(contact.door_key()) {
                 Ok(host) => {
                     contact.host = Some(host.name().to_vec());
                     nics.push(Box::new(host));
@@ -245,7 +245,7 @@ impl Wiring {
                            the `interface` setting (BATCH_TRANSPORT_INTERFACE)";
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        let sockets = socket::open(config, self.contact.secret, outward)?;
+        let sockets = socket::open(config, self.contact.door_key(), outward)?;
         self.nics.extend(sockets.nics);
         (self.socket_rails, self.contact.socket) = (sockets.rails, Some(sockets.address));
         Ok(())

@@ -19,7 +19,7 @@ use crate::key::Rank;
 use crate::limits::MAX_FETCHES;
 use crate::memory::{Batch, Chunk, Destination, Landed, Landing, Meta, Pool, headroom};
 use crate::pending::{Pending, PendingKind};
-use crate::protocol::action::{Checksums, Path, TaskHandle};
+use crate::protocol::action::{Path, TaskHandle};
 use crate::protocol::wire::RequestId;
 use crate::protocol::{Accepted, Context, Requester};
 use crate::request::Request;
@@ -53,7 +53,7 @@ pub(super) struct Fetches {
     pending: FxHashMap<FetchId, Unfinished>,
     deadlines: BTreeSet<(Duration, FetchId)>,
     /// By attempt. One stays until its reads have ended, even if its fetch has gone.
-    buffers: FxHashMap<RequestId, Landing>,
+    pub buffers: FxHashMap<RequestId, Landing>,
     pub pool: Arc<Pool>,
     pub neighbours: Arc<Neighbours>,
     /// For helper threads to run.
@@ -372,21 +372,32 @@ impl Fetches {
         }
     }
 
-    pub fn deliver_buffer(
-        &mut self,
-        cx: &mut Context,
-        (fetch, attempt): (FetchId, RequestId),
-        meta: Meta,
-        checksums: Checksums,
-        path: Path,
-    ) {
+    /// What the reads of an attempt have brought.
+    pub fn take_bytes(&mut self, attempt: RequestId) -> Bytes {
         let landing = self.buffers.remove(&attempt).expect("an attempt that has read has a buffer");
         let len = landing.len();
-        let bytes = match landing.finish().expect("a NIC drops each chunk before it reports it") {
+        match landing.finish().expect("a NIC drops each chunk before it reports it") {
             Landed::Batch(batch) => Bytes::Final(batch),
             Landed::Destination(destination, rest) => Bytes::InPlace { destination, len, rest },
+        }
+    }
+
+    /// Has the protocol take a fetch on again, since a relay's bytes were damaged.
+    pub fn start_over(
+        &mut self,
+        cx: &mut Context,
+        requester: &mut Requester,
+        fetch: FetchId,
+        mut request: Request,
+    ) {
+        let Some(pending) = self.pending.get_mut(&fetch) else { return };
+        pending.resolver.destination = request.destination.take();
+        cx.ledger.of(pending.owner).retries += 1;
+        let submitted = match pending.task.take() {
+            Some(Running::Failing(error)) => Err(error),
+            _ => requester.submit(cx, fetch, &request, pending.has_destination),
         };
-        self.deliver(cx, fetch, Arrived { bytes, meta, path, checksums });
+        submitted.unwrap_or_else(|error| self.fail(cx, fetch, error));
     }
 
     /// `batch` has the offer's range.
@@ -405,7 +416,7 @@ impl Fetches {
                 cx,
                 &mut self.deadlines,
                 fetch,
-                Delivered { result, path, len },
+                Delivered { result, path, len, again: None },
             );
         }
         let checksums = Vec::from_iter(checksum.map(|sum| (0..batch.len(), sum)));
@@ -413,7 +424,7 @@ impl Fetches {
             true => Bytes::Final(batch),
             false => Bytes::ToCopy { from: batch, pieces, to: pending.resolver.destination.take() },
         };
-        self.deliver(cx, fetch, Arrived { bytes, meta, path, checksums });
+        self.deliver(cx, fetch, Arrived { bytes, meta, path, checksums, again: None });
     }
 
     pub fn deliver_hold(&mut self, cx: &mut Context, fetch: FetchId, meta: Meta) {
@@ -422,12 +433,16 @@ impl Fetches {
             resolver.destination.iter_mut().for_each(|destination| destination.set_filled(0));
             let held = Batch::default().with_guard(CancelOnDrop(self.driver.clone(), owner, fetch));
             let result = Ok(held.with_meta(meta));
-            self.on_delivered(cx, fetch, Delivered { result, path: Path::Copied, len: 0 });
+            self.on_delivered(
+                cx,
+                fetch,
+                Delivered { result, path: Path::Copied, len: 0, again: None },
+            );
         }
     }
 
     /// Resolves the fetch now if that is quick, and otherwise through a task.
-    fn deliver(&mut self, cx: &mut Context, fetch: FetchId, arrived: Arrived) {
+    pub fn deliver(&mut self, cx: &mut Context, fetch: FetchId, arrived: Arrived) {
         if arrived.is_quick() {
             let delivered = arrived.deliver(&self.pool, || true);
             return self.on_delivered(cx, fetch, delivered);

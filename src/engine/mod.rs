@@ -9,6 +9,7 @@ mod fetches;
 mod handover;
 mod helpers;
 mod neighbours;
+mod relaying;
 mod runtime;
 mod spin;
 mod state;
@@ -44,7 +45,7 @@ use crate::nic::{Nic, Refusal, Sharing, Sleep};
 use crate::pending::Pending;
 use crate::protocol::wire::Token;
 use crate::protocol::{
-    Barriers, Context, Ledger, Owner, Posting, QueueId, Rail, Requester, Route, Shutdown,
+    Barriers, Context, Ledger, Owner, Posting, QueueId, Rail, Relayer, Requester, Route, Shutdown,
 };
 use crate::request::Request;
 use crate::stats::{RailStats, Stats};
@@ -70,6 +71,7 @@ pub(crate) struct Identity {
     pub affinity: Affinity,
     pub trace: Option<Arc<Trace>>,
     pub arena: Option<Arc<Arena>>,
+    pub relayer: Option<Relayer>,
 }
 
 pub(crate) struct Engine<N: Nic + ?Sized> {
@@ -122,6 +124,7 @@ impl<N: Nic + ?Sized> Engine<N> {
             process: identity.seed as u32,
             secret: identity.secret,
             config,
+            relayer: identity.relayer,
             rails: nics.iter().map(|nic| rail(nic)).collect(),
             outbox: Default::default(),
             ledger: Default::default(),

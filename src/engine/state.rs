@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Clock;
+use super::delivery::{Arrived, Bytes, Delivered};
 use super::fetches::{Fetches, closing};
 use super::task::{Done, Task, Work};
 use crate::address::is_same;
@@ -49,7 +50,7 @@ impl State {
     }
 
     pub fn tick_interval(&self) -> Duration {
-        (self.shortest_term() / 16).clamp(SHORTEST_TICK, LONGEST_TICK)
+        crate::protocol::moment(self.shortest_term())
     }
 
     pub fn read_clock(&mut self) {
@@ -107,13 +108,15 @@ impl State {
         match Header::decode(&mut reader)? {
             Header::Ask { token, secret, rank, process, name } => {
                 let Self { cx, owner, .. } = self;
-                if !is_same(cx.secret, secret)
-                    || !owner.admit(cx, rail, token, (rank, process), name)
+                let is_guest = !is_same(cx.secret, secret);
+                if is_guest && !cx.relayer.as_ref().is_some_and(|it| is_same(it.pass, secret))
+                    || !owner.admit(cx, rail, token, (rank, process, is_guest), name)
                 {
                     return None;
                 }
                 while !reader.0.is_empty() {
                     let answer = match Ask::decode(&mut reader)? {
+                        ask if is_guest && !ask.is_for_guests() => continue,
                         Ask::Status(phase) => {
                             self.shutdown.on_status(&self.cx, rank, phase);
                             Answer::Status(self.shutdown.phase)
@@ -156,6 +159,9 @@ impl State {
                             self.advance_barriers();
                         }
                         Answer::Index => _ = self.on_index(token, packet.shared.take()),
+                        Answer::Direction(ref it) => {
+                            self.requester.on_direction(&mut self.cx, token, (**it).clone());
+                        }
                         _ => {}
                     }
                     if let Some(received) =
@@ -205,6 +211,7 @@ impl State {
                         None => Batch::copy_from(bytes),
                     };
                 match batch {
+                    part if offer.fetch.is_part() => requester.on_part(cx, offer.fetch, part),
                     Ok(batch) => {
                         fetches.deliver_offer(cx, offer, batch, cx.rails[rail].copying_path())
                     }
@@ -225,8 +232,12 @@ impl State {
                     &offer,
                     view.as_ref().map(drop).map_err(String::as_str),
                 );
-                if let Ok(view) = view {
-                    fetches.deliver_offer(cx, offer, view, Path::Shared);
+                match view {
+                    Ok(view) if offer.fetch.is_part() => {
+                        requester.on_part(cx, offer.fetch, Ok(view))
+                    }
+                    Ok(view) => fetches.deliver_offer(cx, offer, view, Path::Shared),
+                    Err(_) => {}
                 }
             }
             Received::Pack { attempt, offset, bytes } => {
@@ -250,6 +261,16 @@ impl State {
     fn act(&mut self, action: Action) {
         let Self { cx, requester, fetches, .. } = self;
         match action {
+            Action::NeedBuffer { fetch, attempt, len, .. } if fetch.is_part() => {
+                self.provide_part_buffer(fetch, attempt, len)
+            }
+            Action::Deliver { fetch, attempt, .. } if fetch.is_part() => {
+                self.deliver_part(fetch, attempt)
+            }
+            Action::Fail { fetch, error } if fetch.is_part() => {
+                requester.on_part(cx, fetch, Err(error))
+            }
+            Action::Relaying(action) => self.relay(*action),
             Action::NeedBuffer { fetch, attempt, len, copied_below } => {
                 fetches.provide_buffer(cx, requester, (fetch, attempt), len, copied_below);
             }
@@ -258,8 +279,14 @@ impl State {
                 fetches.on_stopping(fetch);
                 self.stops.push((rail, peer, reads));
             }
-            Action::Deliver { fetch, attempt, meta, checksums, path } => {
-                fetches.deliver_buffer(cx, (fetch, attempt), meta, checksums, path);
+            Action::Deliver { fetch, attempt, meta, checksums, path, again } => {
+                let bytes = fetches.take_bytes(attempt);
+                if let Bytes::Final(batch) = &bytes
+                    && batch.with_file(|_| ()).is_some()
+                {
+                    requester.share(cx, attempt, batch);
+                }
+                fetches.deliver(cx, fetch, Arrived { bytes, meta, path, checksums, again });
             }
             Action::DeliverHold { fetch, meta } => fetches.deliver_hold(cx, fetch, meta),
             Action::Fail { fetch, error } => fetches.fail(cx, fetch, error),
@@ -281,12 +308,16 @@ impl State {
             Done::Prepared(fetch, attempt, landing) => {
                 fetches.on_prepared(cx, requester, (fetch, attempt), landing)
             }
+            Done::Delivered(fetch, Delivered { again: Some(request), .. }) => {
+                fetches.start_over(cx, requester, fetch, *request)
+            }
             Done::Delivered(fetch, delivered) => fetches.on_delivered(cx, fetch, delivered),
             Done::Copied(owner, fetch, delivered) => {
                 requester.cancel(cx, owner, fetch);
                 fetches.on_delivered(cx, fetch, delivered);
             }
             Done::Served(served) => owner.on_served(cx, served),
+            Done::Relayed(done) => self.finish_chore(done),
         }
     }
 

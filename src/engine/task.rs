@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::delivery::{Arrived, Delivered};
 use super::neighbours::Neighbour;
+use super::relaying::{Chore, ChoreDone};
 use crate::error::Result;
 use crate::fetch::FetchId;
 use crate::key::Rank;
@@ -38,9 +39,13 @@ pub(super) enum Work {
         listed: Option<Box<(Arc<Neighbour>, Request)>>,
     },
     /// Checks or copies bytes that have arrived.
-    Deliver { fetch: FetchId, arrived: TaskInput<Arrived> },
+    Deliver {
+        fetch: FetchId,
+        arrived: TaskInput<Arrived>,
+    },
     /// Serves a peer's fetch.
     Serve(Box<Service>),
+    Relay(Box<Chore>),
 }
 
 /// What a task gives back to the engine.
@@ -50,6 +55,7 @@ pub(crate) enum Done {
     /// The same, for a fetch that the protocol has yet to forget.
     Copied(Rank, FetchId, Delivered),
     Served(Served),
+    Relayed(ChoreDone),
 }
 
 /// Slow if a rail registers the buffer.
@@ -135,7 +141,8 @@ impl Task {
                     && let Some((batch, len)) =
                         neighbour.index.fetch(request, len, destination.as_mut(), &pool)
                 {
-                    let delivered = Delivered { result: Ok(batch), path: Path::Copied, len };
+                    let delivered =
+                        Delivered { result: Ok(batch), path: Path::Copied, len, again: None };
                     return Some(Done::Copied(request.owner, fetch, delivered));
                 }
                 Done::Prepared(fetch, attempt, prepare(&pool, destination, len, copied_below))
@@ -144,6 +151,7 @@ impl Task {
                 Done::Delivered(fetch, arrived.take()?.deliver(&pool, || arrived.is_wanted()))
             }
             Work::Serve(service) => Done::Served(serve(&pool, *service)?),
+            Work::Relay(chore) => Done::Relayed(chore.run(&pool, len)?),
         })
     }
 }

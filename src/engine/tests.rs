@@ -58,6 +58,7 @@ fn a_failure_of_the_polling_thread_fails_every_waiter() {
         let identity = Identity {
             trace: None,
             arena: None,
+            relayer: None,
             rank: Rank(0),
             ranks: None,
             secret: [1; 16],

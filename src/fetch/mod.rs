@@ -27,6 +27,18 @@ use crate::request::Request;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FetchId(pub u64);
 
+impl FetchId {
+    /// That of a fetch from a relay, for which no caller waits.
+    pub fn of_part(number: u64) -> Self {
+        Self(number | 1 << 63)
+    }
+
+    #[inline]
+    pub fn is_part(self) -> bool {
+        self.0 >> 63 == 1
+    }
+}
+
 /// The engine behind a fetch, which a caller who waits may drive itself.
 pub(crate) trait Driver: Send + Sync {
     /// Returns when `slot` is resolved or `until` has passed. A barrier has no `owner`.

@@ -60,6 +60,10 @@ impl Exposed {
         self.regions.remote(rail).or_else(|| self.slot.as_ref()?.remote(rail))
     }
 
+    pub fn batch(&self) -> &Batch {
+        &self.batch
+    }
+
     pub fn len(&self) -> usize {
         self.batch.len()
     }

@@ -9,8 +9,10 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use super::batch::Storage;
+use super::mapping::{check_len, no_memory};
 use super::pool::Pooled;
-use super::{Batch, BatchMut, Destination, Pool, Regions};
+use super::shared::UnsealedFile;
+use super::{Batch, BatchMut, Deferred, Destination, Pool, Regions, Tap};
 use crate::error::Result;
 use crate::lock;
 
@@ -32,24 +34,35 @@ impl Area {
     }
 }
 
-struct Memory {
-    areas: Vec<Area>,
+#[derive(Default)]
+struct Lent {
     /// The ranges of the chunks that are alive, in order.
-    lent: Mutex<VecDeque<Range<usize>>>,
+    written: VecDeque<Range<usize>>,
+    /// Those that are being copied out, which no chunk may overlap either.
+    read: Vec<Range<usize>>,
+}
+
+#[derive(Default)]
+pub(super) struct Memory {
+    areas: Vec<Area>,
+    len: usize,
+    lent: Mutex<Lent>,
     destination: Option<Destination>,
     /// The whole result or, with a destination, the bytes for its short buffers.
     pooled: Option<Pooled>,
+    /// The whole result, if it is to be shared on this host.
+    pages: Option<Deferred<(Regions, UnsealedFile)>>,
 }
 
 // SAFETY: the areas point into the destination or the pooled buffer, which are `Send + Sync`.
 unsafe impl Send for Memory {}
-// SAFETY: as above, and only chunks, which never overlap, reach the bytes.
+// SAFETY: as above, and `lent` keeps the bytes of each chunk from everything else.
 unsafe impl Sync for Memory {}
 
 /// The buffer of one attempt at a fetch, while reads fill it.
 pub(crate) struct Landing {
     memory: Arc<Memory>,
-    len: usize,
+    tap: Option<Tap>,
     /// The length of the pooled part.
     pooled_len: usize,
     /// A destination's buffers that are shorter than this are not read into.
@@ -83,9 +96,21 @@ impl Unscattered {
 impl Landing {
     fn in_pooled(pooled: Pooled, len: usize) -> Self {
         let areas = vec![Area::new(0, pooled.buffer().mapping.start(), &pooled.buffer().regions)];
+        let memory = Memory { areas, len, pooled: Some(pooled), ..Memory::default() };
+        Self { memory: Arc::new(memory), tap: None, pooled_len: len, copied_below: 0 }
+    }
+
+    /// A new buffer that processes on this host can map once it is finished. Always slow.
+    pub fn in_shared_pages(pool: &Pool, len: usize) -> Result<Self> {
+        check_len(len)?;
+        let file = UnsealedFile::unlisted(len).map_err(|error| no_memory(len, error))?;
+        let memory = NonNull::slice_from_raw_parts(file.mapping.start(), len);
+        // SAFETY: the mapping is writable, and the pair drops the regions first.
+        let regions = pool.making_room(|| unsafe { pool.registrars().landing(memory) })?;
+        let areas = vec![Area::new(0, file.mapping.start(), &regions)];
         let memory =
-            Memory { areas, lent: Mutex::default(), destination: None, pooled: Some(pooled) };
-        Self { memory: Arc::new(memory), len, pooled_len: len, copied_below: 0 }
+            Memory { areas, len, pages: Some(Deferred::new((regions, file))), ..Memory::default() };
+        Ok(Self { memory: Arc::new(memory), tap: None, pooled_len: 0, copied_below: 0 })
     }
 
     /// A warm buffer from the pool, if one fits. Never slow.
@@ -153,12 +178,12 @@ impl Landing {
         }
         registered.into_iter().for_each(|regions| destination.keep_regions(regions));
         let memory =
-            Memory { areas, lent: Mutex::default(), destination: Some(destination), pooled };
-        Ok(Self { memory: Arc::new(memory), len, pooled_len, copied_below })
+            Memory { areas, len, destination: Some(destination), pooled, ..Memory::default() };
+        Ok(Self { memory: Arc::new(memory), tap: None, pooled_len, copied_below })
     }
 
     pub fn len(&self) -> usize {
-        self.len
+        self.memory.len
     }
 
     /// The offsets that no chunk may reach across, in order.
@@ -171,28 +196,33 @@ impl Landing {
     /// # Panics
     /// If it is empty, reaches across a boundary, or overlaps a chunk that is alive.
     pub fn chunk(&self, range: Range<usize>, rail: usize) -> Chunk {
-        let Memory { areas, lent, .. } = &*self.memory;
-        let next = areas.partition_point(|area| area.offset <= range.start);
-        let (area, end) = (&areas[next - 1], areas.get(next).map_or(self.len, |next| next.offset));
-        assert!(range.start < range.end && range.end <= end);
-        let mut lent = lock(lent);
-        if lent.back().is_none_or(|last| last.end <= range.start) {
-            lent.push_back(range.clone());
-        } else {
-            let at = lent.partition_point(|other| other.end <= range.start);
-            assert!(range.end <= lent[at].start, "two reads would share bytes");
-            lent.insert(at, range.clone());
-        }
-        // SAFETY: the range is within the area.
-        let start = unsafe { area.start.add(range.start - area.offset) };
-        let descriptor = area.descriptors.get(rail).copied().unwrap_or(0);
-        Chunk { memory: self.memory.clone(), range, start, descriptor }
+        self.memory.chunk(range, rail)
+    }
+
+    pub fn tap(&mut self) -> Tap {
+        self.tap.get_or_insert_with(|| Tap::new(self.memory.clone())).clone()
+    }
+
+    /// Has its buffer go back to the system, and not to the pool, unless a read still refers to it.
+    pub fn unpooled(mut self) -> Self {
+        self.tap.take().inspect(Tap::close);
+        Arc::get_mut(&mut self.memory).and_then(|it| it.pooled.as_mut()).map(Pooled::never_return);
+        self
     }
 
     /// The filled buffer, or `None` if a read still refers to it.
     pub fn finish(self) -> Option<Landed> {
-        let Self { memory, len, pooled_len, copied_below } = self;
-        let Memory { destination, pooled, .. } = Arc::into_inner(memory)?;
+        let Self { memory, tap, pooled_len, copied_below } = self;
+        tap.inspect(Tap::close);
+        let Memory { destination, pooled, pages, len, .. } = Arc::into_inner(memory)?;
+        if let Some((regions, file)) = pages.map(Deferred::into_inner) {
+            let file = file.seal_unlisted();
+            // SAFETY: the mapping covers the file, and no chunk is left to write to it.
+            let batch = unsafe { Batch::new(file.mapping.start(), len, Storage::Shared(file)) };
+            drop(Deferred::new((regions, batch.clone())));
+            // Published again and then lapsed, a bare mapping would be discarded under its guests.
+            return Some(Landed::Batch(batch.with_guard(())));
+        }
         let bytes = pooled.map(|pooled| {
             let start = pooled.buffer().mapping.start();
             // SAFETY: mapped pages are initialised, and no chunk is left to write to them.
@@ -204,6 +234,60 @@ impl Landing {
                 Landed::Destination(it, bytes.map(|bytes| Unscattered { bytes, len, copied_below }))
             }
         })
+    }
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+impl Memory {
+    /// The area that has the byte at `offset`, and where it ends.
+    fn area_at(&self, offset: usize) -> (&Area, usize) {
+        let next = self.areas.partition_point(|area| area.offset <= offset);
+        (&self.areas[next - 1], self.areas.get(next).map_or(self.len, |next| next.offset))
+    }
+
+    pub fn contiguous_from(&self, offset: usize) -> usize {
+        self.area_at(offset).1 - offset
+    }
+
+    /// The area of `range`, which must lie in one, and its first byte.
+    fn locate(&self, range: &Range<usize>) -> (&Area, NonNull<u8>) {
+        let (area, end) = self.area_at(range.start);
+        assert!(range.start < range.end && range.end <= end);
+        // SAFETY: the range is within the area.
+        (area, unsafe { area.start.add(range.start - area.offset) })
+    }
+
+    pub fn chunk(self: &Arc<Self>, range: Range<usize>, rail: usize) -> Chunk {
+        let (area, start) = self.locate(&range);
+        let Lent { written, read } = &mut *lock(&self.lent);
+        assert!(!read.iter().any(|it| overlap(it, &range)), "a read would change relayed bytes");
+        if written.back().is_none_or(|last| last.end <= range.start) {
+            written.push_back(range.clone());
+        } else {
+            let at = written.partition_point(|other| other.end <= range.start);
+            assert!(range.end <= written[at].start, "two reads would share bytes");
+            written.insert(at, range.clone());
+        }
+        let descriptor = area.descriptors.get(rail).copied().unwrap_or(0);
+        Chunk { memory: self.clone(), range, start, descriptor }
+    }
+
+    /// # Panics
+    /// If the bytes reach across a boundary, or a chunk has any of them.
+    pub fn copy_to(&self, offset: usize, bytes: &mut [u8]) {
+        let range = offset..offset + bytes.len();
+        let (_, start) = self.locate(&range);
+        let mut lent = lock(&self.lent);
+        assert!(!lent.written.iter().any(|it| overlap(it, &range)), "they have not all arrived");
+        lent.read.push(range.clone());
+        drop(lent);
+        // SAFETY: the memory is initialised and alive, and no chunk can have these bytes meanwhile.
+        bytes.copy_from_slice(unsafe { std::slice::from_raw_parts(start.as_ptr(), bytes.len()) });
+        let read = &mut lock(&self.lent).read;
+        read.swap_remove(read.iter().position(|it| *it == range).expect("it was listed"));
     }
 }
 
@@ -262,7 +346,7 @@ impl Chunk {
 
 impl Drop for Chunk {
     fn drop(&mut self) {
-        let mut lent = lock(&self.memory.lent);
+        let lent = &mut lock(&self.memory.lent).written;
         // Reads mostly end in order.
         if lent.front() == Some(&self.range) {
             lent.pop_front();

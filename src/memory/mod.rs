@@ -22,6 +22,7 @@ mod region;
 mod selection;
 mod shared;
 mod slabs;
+mod tap;
 mod view;
 mod writer;
 
@@ -40,6 +41,7 @@ pub(crate) use pieces::{Pieces, Stride};
 pub(crate) use pool::Pool;
 pub(crate) use region::{Cost, Region, Regions, Registrar, Registrars, Remote};
 pub use selection::{Selection, Span};
+pub(crate) use tap::Tap;
 pub(crate) use view::{Attachment, Views};
 pub use writer::BatchWriter;
 

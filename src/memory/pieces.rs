@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use twox_hash::XxHash3_64;
+
 use super::mapping::no_memory;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{MAX_BATCH_LEN, MAX_PIECES};
@@ -18,6 +20,7 @@ pub(crate) struct Stride {
 
 /// A piece of a list: where it starts in the batch, and where it ends in the result.
 #[derive(Clone, Copy)]
+#[repr(C)]
 struct Listed {
     start: u64,
     result_end: u64,
@@ -35,6 +38,8 @@ pub(crate) struct Pieces {
     layout: Layout,
     /// How many bytes at the start of the layout are not selected.
     skipped: u64,
+    /// A hash of the layout, if it is a list.
+    digest: u64,
     pub len: u64,
     /// A range of the batch that has every piece.
     pub extent: Range<u64>,
@@ -66,6 +71,7 @@ impl Pieces {
         Ok(Self {
             layout: Layout::Stride(layout),
             skipped: 0,
+            digest: 0,
             len: len.ok_or_else(too_long)?,
             extent,
         })
@@ -107,7 +113,22 @@ impl Pieces {
             (lowest, last_end) = (lowest.min(start), Some(end));
         }
         let extent = lowest.min(highest)..highest;
-        Ok(Self { layout: Layout::List(Arc::new(list)), skipped: 0, len, extent })
+        // SAFETY: a `Listed` is two integers, with no padding.
+        let bytes =
+            unsafe { std::slice::from_raw_parts(list.as_ptr().cast(), size_of_val(&*list)) };
+        let digest = XxHash3_64::oneshot(bytes);
+        Ok(Self { layout: Layout::List(Arc::new(list)), skipped: 0, digest, len, extent })
+    }
+
+    /// Equal for selections that were made alike, in any process.
+    pub fn fingerprint(&self) -> u64 {
+        let layout = match self.layout {
+            Layout::Stride(Stride { start, length, stride, count }) => {
+                [start, length, stride, count]
+            }
+            Layout::List(_) => [self.digest, 0, 0, 0],
+        };
+        XxHash3_64::oneshot_with_seed(self.skipped, layout.map(u64::to_le_bytes).as_flattened())
     }
 
     pub(super) fn is_one_range(&self) -> bool {
@@ -129,6 +150,7 @@ impl Pieces {
         Self {
             layout: self.layout.clone(),
             skipped: self.skipped + offsets.start,
+            digest: self.digest,
             len: offsets.end - offsets.start,
             extent,
         }

@@ -167,6 +167,11 @@ pub(super) struct Pooled {
 }
 
 impl Pooled {
+    /// Has the buffer go back to the system instead.
+    pub fn never_return(&mut self) {
+        self.epoch = u64::MAX;
+    }
+
     pub fn buffer(&self) -> &Buffer {
         self.buffer.as_ref().expect("present until dropped")
     }

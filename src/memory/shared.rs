@@ -57,8 +57,8 @@ impl UnsealedFile {
         Ok(unsealed)
     }
 
-    /// One that a fork leaves shared, so no other thread may be able to reach it.
-    fn unlisted(len: usize) -> io::Result<Self> {
+    /// One that a fork leaves shared, so the program must not be able to reach it.
+    pub fn unlisted(len: usize) -> io::Result<Self> {
         let quota = Quota::take(len)?;
         let file =
             fs::memfd_create("batch-transport", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -110,6 +110,13 @@ impl UnsealedFile {
         }
     }
 
+    /// Seals one that is [`unlisted`](Self::unlisted).
+    pub fn seal_unlisted(self) -> SealedFile {
+        let Self { listed, file, len, mapping, quota } = self;
+        drop(listed);
+        SealedFile::new(file, len, mapping, quota)
+    }
+
     /// Seals the file under a new mapping, and makes this one copy-on-write. It changes nothing if
     /// it gives `None`.
     pub fn seal_apart(&mut self) -> Option<SealedFile> {
@@ -146,12 +153,12 @@ impl SealedFile {
 
     /// A fork during the copy does not undo it.
     pub fn copy_of(bytes: &[u8]) -> io::Result<Self> {
-        let UnsealedFile { listed, file, len, mapping, quota } =
-            UnsealedFile::unlisted(bytes.len())?;
-        drop(listed);
+        let file = UnsealedFile::unlisted(bytes.len())?;
         // SAFETY: the mapping is new, writable and at least this long.
-        unsafe { mapping.start().as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), len) };
-        Ok(Self::new(file, len, mapping, quota))
+        unsafe {
+            file.mapping.start().as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
+        Ok(file.seal_unlisted())
     }
 
     pub fn holds_exactly(&self, start: NonNull<u8>, len: usize) -> bool {

@@ -3,31 +3,96 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::wire::{PinId, RequestId, Token};
+use super::wire::{PartName, PinId, RequestId, Token};
 use crate::error::Error;
 use crate::fetch::FetchId;
 use crate::key::Rank;
 use crate::lock;
 use crate::memory::{Batch, Deferred, Exposed, Meta, Pieces};
 use crate::nic::{Handle, ReadId};
+use crate::request::Request;
 use crate::store::Generation;
 
 pub(crate) enum Action {
     /// An attempt needs `len` bytes to read into. The answer is `Requester::on_buffer`.
     /// The caller's buffers are read into only if they have at least `copied_below` bytes.
-    NeedBuffer { fetch: FetchId, attempt: RequestId, len: usize, copied_below: usize },
+    NeedBuffer {
+        fetch: FetchId,
+        attempt: RequestId,
+        len: usize,
+        copied_below: usize,
+    },
     /// An attempt has been given up, and has no read left.
-    FreeBuffer { fetch: FetchId, attempt: RequestId },
+    FreeBuffer {
+        fetch: FetchId,
+        attempt: RequestId,
+    },
     /// Reads of `fetch` are to end early. That is so soon that its failure can wait for them.
-    StopReads { fetch: FetchId, rail: usize, peer: Handle, reads: Vec<ReadId> },
+    StopReads {
+        fetch: FetchId,
+        rail: usize,
+        peer: Handle,
+        reads: Vec<ReadId>,
+    },
     /// An attempt's buffer has the fetch's result. The protocol has forgotten both.
-    Deliver { fetch: FetchId, attempt: RequestId, meta: Meta, checksums: Checksums, path: Path },
+    Deliver {
+        fetch: FetchId,
+        attempt: RequestId,
+        meta: Meta,
+        checksums: Checksums,
+        path: Path,
+        again: Again,
+    },
     /// The owner keeps the generation until the fetch is cancelled.
-    DeliverHold { fetch: FetchId, meta: Meta },
+    DeliverHold {
+        fetch: FetchId,
+        meta: Meta,
+    },
     /// The protocol has forgotten the fetch.
-    Fail { fetch: FetchId, error: Error },
+    Fail {
+        fetch: FetchId,
+        error: Error,
+    },
     /// Slow work on `len` bytes for a requester. The answer is `Owner::on_served`.
-    Serve { rank: Rank, len: usize, work: Box<Service> },
+    Serve {
+        rank: Rank,
+        len: usize,
+        work: Box<Service>,
+    },
+    Relaying(Box<Relaying>),
+}
+
+impl Action {
+    pub(super) fn relaying(action: Relaying) -> Self {
+        Self::Relaying(Box::new(action))
+    }
+}
+
+/// The request to make if bytes from a relay do not match their checksum.
+pub(crate) type Again = Option<Box<Request>>;
+
+/// What a fetch needs in order to take bytes from other readers, and to pass them on.
+pub(crate) enum Relaying {
+    /// For `Requester::join`.
+    Join { token: Token, attempt: RequestId, has_company: bool },
+    /// For `Requester::on_moved`.
+    Moved { attempt: RequestId, is_whole: bool },
+    /// Copies a part into an attempt's buffer. The answer is `Requester::on_placed`.
+    Place { owner: Rank, attempt: RequestId, offset: usize, bytes: Batch },
+    /// For `Requester::on_wanted`, which leads to one of the next three.
+    Wanted { request: RequestOf, name: PartName },
+    /// Copies a part out of an attempt's buffer, for a guest.
+    Cut { request: RequestOf, attempt: RequestId, name: PartName },
+    /// Lets a guest read these bytes.
+    Expose { request: RequestOf, bytes: Batch },
+    /// Gives a guest these pages, or refuses it.
+    Give { request: RequestOf, pages: Option<Batch> },
+    /// Allocates a buffer called `pages` that can be shared. The answer is `Requester::on_pages`.
+    NeedPages { owner: Rank, attempt: RequestId, pages: RequestId, len: usize },
+    /// Makes that the attempt's buffer, and places the first `prefix` bytes of the old one in it.
+    UsePages { owner: Rank, attempt: RequestId, pages: RequestId, prefix: usize },
+    /// A neighbour's pages are the fetch's result. The protocol has forgotten the fetch.
+    DeliverPages { fetch: FetchId, pages: Batch, meta: Meta, checksums: Checksums, again: Again },
 }
 
 /// Parts of some bytes, and the checksum that each must have.

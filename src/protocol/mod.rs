@@ -25,12 +25,12 @@ pub(crate) use barrier::Barriers;
 pub(crate) use ledger::Ledger;
 pub(crate) use outbox::{Outbox, Party, QueueId};
 pub(crate) use owner::Owner;
-pub(crate) use requester::{Accepted, Posting, RailPair, Received, Requester, Route};
+pub(crate) use requester::{Accepted, Posting, RailPair, Received, Relayer, Requester, Route};
 pub(crate) use shutdown::Shutdown;
 
 use self::action::Path;
 use crate::address::Secret;
-use crate::config::Config;
+use crate::config::{Config, Relay};
 use crate::key::Rank;
 use crate::nic::{Sharing, Traits};
 
@@ -41,6 +41,11 @@ pub(crate) struct Now {
     pub real: Duration,
     /// Leaves out most of any pause of this process, so that no peer is blamed for our silence.
     pub awake: Duration,
+}
+
+/// The time between two runs of the timers, under a lease or a timeout of `term`.
+pub(crate) fn moment(term: Duration) -> Duration {
+    (term / 16).clamp(Duration::from_millis(1), Duration::from_millis(100))
 }
 
 /// What the protocol knows of one NIC.
@@ -86,6 +91,7 @@ pub(crate) struct Context {
     pub process: u32,
     pub secret: Secret,
     pub config: Config,
+    pub relayer: Option<Relayer>,
     pub rails: Vec<Rail>,
     pub outbox: Outbox,
     pub ledger: Ledger,
@@ -105,6 +111,10 @@ impl Context {
     pub fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
+    }
+
+    pub fn relays(&self) -> bool {
+        self.config.relay != Relay::Off && self.relayer.is_some()
     }
 
     fn learn_lease(&mut self, term: Duration) {

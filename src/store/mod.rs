@@ -81,6 +81,12 @@ impl Publisher {
 }
 
 impl Generation {
+    /// One that is in no store.
+    fn apart(key: Key, batch: Batch, exposed: Option<Arc<Deferred<Exposed>>>) -> Arc<Self> {
+        let (listing, whole_checksum, hashing_whole) = Default::default();
+        Arc::new(Self { key, batch, keep: 1, exposed, listing, whole_checksum, hashing_whole })
+    }
+
     pub fn meta(&self) -> Meta {
         self.batch.meta()
     }
@@ -121,6 +127,7 @@ pub(crate) struct Store {
     count: u64,
     bytes: u64,
     last_generation: u64,
+    last_part: u64,
     pub removals: Removals,
 }
 
@@ -128,7 +135,16 @@ impl Store {
     /// Generations count up from `random`, so a restarted rank does not repeat their numbers.
     pub fn new(random: u64, index: Option<Index>) -> Self {
         let (newest, earlier, removals) = Default::default();
-        Self { index, newest, earlier, count: 0, bytes: 0, last_generation: random >> 1, removals }
+        Self {
+            index,
+            newest,
+            earlier,
+            count: 0,
+            bytes: 0,
+            last_generation: random >> 1,
+            last_part: 0,
+            removals,
+        }
     }
 
     #[inline(always)]
@@ -169,17 +185,19 @@ impl Store {
     pub fn unlisted(&mut self, key: Key, batch: Batch) -> Arc<Generation> {
         self.last_generation += 1;
         let meta = Meta { size: batch.len() as u64, version: self.last_generation, generation: 0 };
-        let (batch, (whole_checksum, hashing_whole)) = (batch.with_meta(meta), Default::default());
-        let (exposed, listing) = (None, None);
-        Arc::new(Generation {
-            key,
-            batch,
-            keep: 1,
-            exposed,
-            listing,
-            whole_checksum,
-            hashing_whole,
-        })
+        Generation::apart(key, batch.with_meta(meta), None)
+    }
+
+    /// What a relay gives a guest, with a number of its own.
+    pub fn for_guest(
+        &mut self,
+        key: Key,
+        batch: Batch,
+        exposed: Option<Arc<Deferred<Exposed>>>,
+    ) -> Arc<Generation> {
+        self.last_part += 1;
+        let meta = Meta { size: batch.len() as u64, version: 0, generation: self.last_part };
+        Generation::apart(key, batch.with_meta(meta), exposed)
     }
 
     /// Numbers and publishes `generation`, and returns those that it replaces.

@@ -44,6 +44,7 @@ impl Rig {
             let identity = Identity {
                 trace: None,
                 arena: None,
+                relayer: None,
                 rank: Rank(rank),
                 ranks: Some(ranks),
                 secret: secret(rank),

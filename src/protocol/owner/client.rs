@@ -15,7 +15,7 @@ use crate::memory::{Deferred, Exposed, headroom};
 use crate::nic::{AfterLapse, Handle, Sharing};
 use crate::protocol::action::{PackMemory, PackName, Service};
 use crate::protocol::outbox::QueueId;
-use crate::protocol::wire::{Answer, Header, PackAsk, PinId, RequestId, Token, Wait};
+use crate::protocol::wire::{Answer, Company, Header, PackAsk, PinId, RequestId, Token, Wait};
 use crate::protocol::{Action, Context, Now};
 use crate::stats::Counters;
 use crate::store::{Generation, Store};
@@ -42,6 +42,7 @@ struct ReturnPath {
 pub(super) struct Client {
     pub rank: Rank,
     process: u32,
+    pub is_guest: bool,
     entries: FxHashMap<RequestId, Entry>,
     /// The generations of the entries, by number, and how many have each.
     generations: FxHashMap<u64, (Arc<Generation>, usize)>,
@@ -62,10 +63,11 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(rank: Rank, process: u32) -> Self {
+    pub fn new(rank: Rank, process: u32, is_guest: bool) -> Self {
         Self {
             rank,
             process,
+            is_guest,
             entries: FxHashMap::default(),
             generations: FxHashMap::default(),
             status: None,
@@ -202,7 +204,8 @@ impl Client {
             }
             pinned.load = Some(load);
         }
-        offer.send(cx, to, trigger, form, Some(pinned.pin));
+        let company = pinned.seat.as_ref().map_or(Company::Never, |seat| seat.1);
+        offer.send(cx, to, trigger, form, Some(pinned.pin), company);
         if form == Form::Read && !trigger.hold {
             let is_polled = cx.rails[rail].traits.reads_need_polling;
             pinned.readable =

@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::lines::Seat;
 use super::packs::{Packs, ReplyTo};
 use super::unconfirmed::Load;
 use crate::memory::{Deferred, Exposed};
 use crate::nic::{Sharing, Traits};
 use crate::protocol::action::TaskHandle;
 use crate::protocol::outbox::{Enclosure, Ticket};
-use crate::protocol::wire::{Answer, Body, PinId, Reply, Trigger};
+use crate::protocol::wire::{Answer, Body, Company, PinId, Reply, Trigger};
 use crate::protocol::{Context, ReadablePins};
 use crate::store::Generation;
 
@@ -54,6 +55,7 @@ impl Offer {
         trigger: &Trigger,
         form: Form,
         pin: Option<PinId>,
+        company: Company,
     ) {
         let (batch, rail) = (&self.generation.batch, &cx.rails[rail]);
         let (body, enclosure) = match form {
@@ -68,7 +70,7 @@ impl Offer {
                 let exposed = self.generation.exposed.as_ref().filter(|_| !trigger.hold);
                 let remotes = rail.group.clone().map_while(|rail| exposed?.remote(rail)).collect();
                 let chunk = cx.config.chunk.unwrap_or(0);
-                (Body::Read { lease: cx.config.lease, chunk, remotes }, Enclosure::None)
+                (Body::Read { lease: cx.config.lease, chunk, remotes, company }, Enclosure::None)
             }
         };
         let Trigger { id, stamp, .. } = *trigger;
@@ -89,6 +91,8 @@ pub(super) struct Pinned {
     /// Its last reply, if that carried bytes.
     pub ticket: Option<Ticket>,
     pub packs: Packs,
+    /// Set if its requester may join a line.
+    pub seat: Option<(Seat, Company)>,
 }
 
 impl Pinned {

@@ -2,6 +2,9 @@
 
 mod client;
 mod entry;
+mod guests;
+mod line;
+mod lines;
 mod packs;
 mod report;
 mod unconfirmed;
@@ -14,9 +17,10 @@ use rustc_hash::FxHashMap;
 
 use self::client::Client;
 use self::entry::{Entry, Form, Offer, Pinned, State};
+use self::lines::Lines;
 use super::action::{RequestOf, Served, Service, TaskHandle};
 use super::outbox::{Enclosure, QueueId};
-use super::wire::{Answer, Ask, Denial, Earlier, PinId, RequestId, Token, Trigger};
+use super::wire::{Answer, Ask, Company, Denial, Earlier, PinId, RequestId, Token, Trigger};
 use super::{Action, Context};
 use crate::error::Result;
 use crate::index::Index;
@@ -47,30 +51,40 @@ pub(crate) struct Owner {
     /// Some may have stopped waiting since the last tick.
     waiters: BTreeSet<Waiter>,
     wanting_status: FxHashMap<Token, Trigger>,
+    lines: Lines,
     last_pin: u64,
     admission: Admission,
 }
 
 impl Owner {
     pub fn new(store: Store) -> Self {
-        let (clients, waiters, wanting_status) = Default::default();
-        Self { store, clients, waiters, wanting_status, last_pin: 0, admission: Admission::Open }
+        let (clients, waiters, wanting_status, lines) = Default::default();
+        Self {
+            store,
+            clients,
+            waiters,
+            wanting_status,
+            lines,
+            last_pin: 0,
+            admission: Admission::Open,
+        }
     }
 
-    /// Notes a packet that had our pass, and says whether its asks may be handled.
+    /// Notes a packet that had our pass, or that for guests, and says whether its asks may be handled.
     pub fn admit(
         &mut self,
         cx: &mut Context,
         rail: usize,
         token: Token,
-        (rank, process): (Rank, u32),
+        (rank, process, is_guest): (Rank, u32, bool),
         name: &[u8],
     ) -> bool {
         if self.clients.len() >= MAX_PEERS as usize && !self.clients.contains_key(&token) {
             return false;
         }
-        let client = self.clients.entry(token).or_insert_with(|| Client::new(rank, process));
-        client.heard(cx, rail, name, token)
+        let client =
+            self.clients.entry(token).or_insert_with(|| Client::new(rank, process, is_guest));
+        client.is_guest == is_guest && client.heard(cx, rail, name, token)
     }
 
     /// Answers a requester that [`admit`](Self::admit) let in, on the rail that it used.
@@ -99,6 +113,7 @@ impl Owner {
             Ask::Bye { is_reading } => client.leave(cx, is_reading),
             Ask::Pack(pack) => client.pack(cx, token, &pack),
             Ask::ReleasePacks { id, pin, done } => client.release_packs(id, pin, done),
+            Ask::Progress(progress) => self.on_progress(cx, token, *progress),
             Ask::Index => {
                 let shares = cx.rails[client.rail()].traits.sharing == Sharing::Files;
                 if let Some(file) =
@@ -136,6 +151,8 @@ impl Owner {
             self.deny(cx, token, id, Denial::Overloaded);
         } else if self.admission == Admission::Draining && trigger.generation.is_none() {
             self.deny(cx, token, id, Denial::Closing);
+        } else if client.is_guest {
+            self.on_guest(cx, token, trigger);
         } else {
             self.look_up(cx, token, trigger, None);
         }
@@ -292,11 +309,14 @@ impl Owner {
         let form = offer.form(&trigger, traits);
         let is_settled = form == Form::Inline || traits.sharing == Sharing::All && !trigger.hold;
         if is_settled && renewed_at.is_none() {
-            return offer.send(cx, client.reply_to(), &trigger, form, None);
+            return offer.send(cx, client.reply_to(), &trigger, form, None, Company::Never);
         }
         self.last_pin += 1;
         let pin = PinId(self.last_pin);
+        let is_long = form == Form::Read && !client.is_guest;
+        let seat = is_long.then(|| self.lines.seat(cx, (token, client.rail()), &offer, &trigger));
         let pinned = Pinned {
+            seat: seat.flatten(),
             pin,
             offer,
             readable: None,
@@ -360,6 +380,7 @@ impl Owner {
             self.drop_replaced(cx);
         }
         self.clients.retain(|_, client| client.tick(cx));
+        self.review_lines(cx);
         self.shrink();
         let waiting = |client: &Client| {
             client.entries().values().filter(|entry| entry.offer().is_none()).count()
@@ -442,8 +463,9 @@ fn has_missed(store: &Store, trigger: &Trigger) -> bool {
 
 #[cfg(feature = "testing")]
 impl Owner {
-    pub fn census(&self) -> [(&'static str, usize); 3] {
+    pub fn census(&self) -> [(&'static str, usize); 4] {
         [
+            ("lines", self.lines.len()),
             ("clients", self.clients.len()),
             ("entries", self.clients.values().map(|client| client.entries().len()).sum()),
             ("waiters", self.waiters.len()),

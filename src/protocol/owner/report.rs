@@ -17,7 +17,7 @@ pub(super) type Status = (RequestId, Arc<Generation>);
 impl Owner {
     /// Its peers' requests, in no order.
     pub fn requests(&self) -> impl Iterator<Item = (Rank, RequestId, Token)> {
-        let clients = self.clients.iter();
+        let clients = self.clients.iter().filter(|(_, it)| !it.is_guest);
         clients.flat_map(|(&token, it)| it.entries().keys().map(move |&id| (it.rank, id, token)))
     }
 

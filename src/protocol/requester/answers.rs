@@ -13,7 +13,10 @@ use crate::fetch::FetchId;
 use crate::limits::{MAX_BATCH_LEN, MAX_CHUNK_LEN};
 use crate::log_later;
 use crate::memory::{Meta, Pieces, Remote};
-use crate::protocol::wire::{Answer, Ask, Body, Denial, Earlier, PinId, Reply, RequestId, Stamp};
+use crate::protocol::action::Relaying;
+use crate::protocol::wire::{
+    Answer, Ask, Body, Company, Denial, Earlier, PinId, Reply, RequestId, Stamp, Token,
+};
 use crate::protocol::{Action, Context};
 
 /// Bytes that came with an answer. They must be used before any action is carried out.
@@ -98,6 +101,7 @@ impl Session {
     pub fn on_answer<'a>(
         &mut self,
         cx: &mut Context,
+        token: Token,
         rail: usize,
         answer: Answer<'a>,
     ) -> Option<Received<'a>> {
@@ -106,7 +110,7 @@ impl Session {
         let link = self.links.on(rail).filter(|_| is_sane && self.links.gone.is_none())?;
         self.has_work |= self.links.heard(cx, link, &answer);
         match answer {
-            Answer::Reply(reply) => return self.on_reply(cx, reply),
+            Answer::Reply(reply) => return self.on_reply(cx, token, reply),
             Answer::Packed(packed) => return self.on_packed(cx, packed),
             Answer::Denied { id, denial } => {
                 let fetch = self.awaiting_reply(id)?;
@@ -135,6 +139,7 @@ impl Session {
             Answer::Bye => self.lose(cx, "it has closed its transport"),
             Answer::Pong(stamp) if self.links.on_pong(link, stamp) => self.repeat_packs(cx, stamp),
             Answer::Pong(_) | Answer::Status(_) | Answer::Barrier(_) | Answer::Index => {}
+            Answer::Direction(_) => {}
         }
         None
     }
@@ -145,7 +150,12 @@ impl Session {
     }
 
     #[inline]
-    fn on_reply<'a>(&mut self, cx: &mut Context, reply: Reply<'a>) -> Option<Received<'a>> {
+    fn on_reply<'a>(
+        &mut self,
+        cx: &mut Context,
+        token: Token,
+        reply: Reply<'a>,
+    ) -> Option<Received<'a>> {
         let Reply { id, meta, checksum, pin, .. } = reply;
         let Some(fetch) = self.awaiting_reply(id) else {
             self.release_if_unused(cx, id, pin?);
@@ -159,9 +169,9 @@ impl Session {
                 let (pieces, is_hold) = (state.selection.pieces().cloned(), state.options.hold);
                 let offer = Accepted { fetch, meta, range, checksum, pieces, id, pin };
                 match reply.body {
-                    Body::Read { lease, chunk, remotes } => {
-                        let pinned =
-                            self.on_pinned(cx, offer, (lease, reply.stamp), chunk, remotes);
+                    Body::Read { lease, chunk, remotes, company } => {
+                        let (lease, line) = ((lease, reply.stamp), (token, company));
+                        let pinned = self.on_pinned(cx, offer, lease, chunk, remotes, line);
                         pinned.err()?
                     }
                     _ if is_hold => nonsense("no pin"),
@@ -219,6 +229,7 @@ impl Session {
         (term, confirmed): (Duration, Stamp),
         chunk: u64,
         remotes: Vec<Remote>,
+        (token, company): (Token, Company),
     ) -> Result<()> {
         let Accepted { fetch, id, meta, .. } = offer;
         let pin = offer.pin.filter(|_| term >= Duration::from_millis(1));
@@ -236,7 +247,24 @@ impl Session {
                 // Other fetches will fill the other links.
                 transfer.spread_over(self.links.equals().div_ceil(self.active.max(1)));
             }
-            cx.actions.push_back(Action::NeedBuffer { fetch, attempt: id, len, copied_below });
+            // The checksums of packs are the owner's, and a relay has none for them.
+            let is_summed_in_packs = options.checksum && transfer.pieces.is_some();
+            transfer.is_member = self.may_relay
+                && company != Company::Never
+                && !is_summed_in_packs
+                && !options.avoids_relays;
+            let has_company = transfer.is_member && company == Company::Others;
+            if transfer.is_member {
+                cx.actions.push_back(Action::relaying(Relaying::Join {
+                    token,
+                    attempt: id,
+                    has_company,
+                }));
+            }
+            // Otherwise it may get a neighbour's pages, and need no buffer.
+            if !has_company || self.fetches[&fetch].has_destination {
+                cx.actions.push_back(Action::NeedBuffer { fetch, attempt: id, len, copied_below });
+            }
             Stage::Reading(lease, transfer)
         };
         let attempt = self.attempts.get_mut(&id).expect("it awaited this reply");
@@ -270,6 +298,7 @@ impl Session {
         let traits = &cx.rails[links[0].rail].traits;
         let limits = links.iter().map(|link| cx.rails[link.rail].traits.max_read);
         let whole = checksum.filter(|_| pieces.is_none()).map(|sum| (0..range.len(), sum));
+        let len = pieces.as_ref().map_or(range.len(), |pieces| pieces.len as usize);
         Ok(Box::new(Transfer {
             meta,
             checksums: wants_checksum.then(|| Vec::from_iter(whole)),
@@ -278,7 +307,8 @@ impl Session {
                 .fold(if chunk == 0 { traits.chunk } else { chunk.min(MAX_CHUNK_LEN) }, u64::min)
                 as usize,
             may_shorten: traits.may_be_slow && chunk == 0,
-            len: pieces.as_ref().map_or(range.len(), |pieces| pieces.len as usize),
+            len,
+            limit: len,
             pieces,
             // The owner hashes only what it packs.
             longest_packed: match wants_checksum {

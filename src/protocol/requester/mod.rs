@@ -8,6 +8,7 @@
 //! | `answers` | Checks and acts on what the owner says |
 //! | `transfer`, `reads`, `packs` | Divide the bytes into reads and packs, and keep them flowing |
 //! | `attempt`, `links` | Whether a lease holds, and whether a rail works |
+//! | `relay` | Takes bytes from other readers, and passes them on |
 //! | `timers` | Resends, renews and gives up |
 //! | `waits` | Says what a fetch is waiting for |
 
@@ -17,6 +18,7 @@ mod fetch;
 mod links;
 mod packs;
 mod reads;
+mod relay;
 mod route;
 mod session;
 mod timers;
@@ -26,10 +28,12 @@ mod waits;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::answers::{Accepted, Received};
 pub(crate) use self::reads::Posting;
+pub(crate) use self::relay::Relayer;
+use self::relay::Relays;
 pub(crate) use self::route::{RailPair, Route};
 use self::session::Session;
 use super::Context;
@@ -53,6 +57,7 @@ pub(crate) struct Requester {
     reads: FxHashMap<ReadId, (Token, RequestId)>,
     /// The sessions that may have room for a read, or for a queued fetch.
     ready: VecDeque<Token>,
+    relays: Relays,
 }
 
 impl Requester {
@@ -217,7 +222,7 @@ impl Requester {
         rail: usize,
         answer: Answer<'a>,
     ) -> Option<Received<'a>> {
-        self.with(token, |session| session.on_answer(cx, rail, answer))?
+        self.with(token, |session| session.on_answer(cx, token, rail, answer))?
     }
 
     /// The engine has mapped the pages of a [`Received::Pages`], or says why it cannot.
@@ -304,13 +309,15 @@ impl Requester {
 
     pub fn tick(&mut self, cx: &mut Context) {
         self.with_each(|session| session.tick(cx));
+        self.tick_relays(cx);
+        let relays = FxHashSet::from_iter(self.relays.tokens());
         self.sessions.retain(|token, session| {
             let known = self.routes.get(&session.links.rank);
             // Its last releases may still be waiting for a connection.
             let has_sent =
                 || session.links.all.iter().all(|it| cx.outbox.queued_bytes(it.queue) == 0);
-            let is_over =
-                known.is_none_or(|(_, known)| known != token) && session.is_idle() && has_sent();
+            let is_known = known.is_some_and(|(_, it)| it == token) || relays.contains(token);
+            let is_over = !is_known && session.is_idle() && has_sent();
             if is_over {
                 session.say_goodbye(cx);
                 session.links.all.iter().for_each(|link| cx.outbox.close(link.queue));
@@ -347,10 +354,11 @@ impl Requester {
 
 #[cfg(feature = "testing")]
 impl Requester {
-    pub fn census(&self) -> [(&'static str, usize); 9] {
+    pub fn census(&self) -> [(&'static str, usize); 10] {
         let sum = |count: fn(&Session) -> usize| self.sessions.values().map(|it| count(it)).sum();
         let windows = sum(|it| it.links.all.iter().map(|link| link.reads as usize).sum());
         [
+            ("relays", self.relays.len()),
             ("sessions", self.sessions.len()),
             ("fetches", sum(|it| it.fetches.len())),
             ("attempts", sum(|it| it.attempts.len() + it.active)),

@@ -49,13 +49,22 @@ pub(super) struct Session {
     pub is_in_line: bool,
     /// From this awake time, a fetch also asks for the owner's index.
     pub wants_index_at: Option<Duration>,
+    /// It fetches parts from a relay.
+    pub is_guest: bool,
+    /// Its long fetches may join their owner's lines.
+    pub may_relay: bool,
 }
 
 impl Session {
     #[cold]
     pub fn new(cx: &mut Context, rank: Rank, token: Token, route: &Route) -> Box<Self> {
-        let shares = cx.rails[route.rails[0].rail].traits.sharing == Sharing::Files;
+        let traits = &cx.rails[route.rails[0].rail].traits;
+        let shares = traits.sharing == Sharing::Files;
+        // Our address must fit in a packet.
+        let fits = cx.relayer.as_ref().is_some_and(|it| it.address.len() <= traits.inline);
         Box::new(Self {
+            is_guest: false,
+            may_relay: cx.relays() && fits && !route.is_near,
             wants_index_at: shares.then_some(Duration::ZERO),
             links: Links::new(cx, rank, token, route),
             fetches: FxHashMap::default(),
@@ -69,6 +78,11 @@ impl Session {
             has_work: false,
             is_in_line: false,
         })
+    }
+
+    pub fn as_guest(cx: &mut Context, rank: Rank, token: Token, route: &Route) -> Box<Self> {
+        let session = Self::new(cx, rank, token, route);
+        Box::new(Self { is_guest: true, may_relay: false, wants_index_at: None, ..*session })
     }
 
     /// Whether the requester must now put it in line for a pump.
@@ -215,6 +229,7 @@ impl Session {
             Stage::Reading(_, transfer) => {
                 self.packs -= std::mem::take(&mut transfer.packs).len();
                 transfer.stop_reads(cx, &self.links, attempt.fetch, None);
+                transfer.tell_member(cx, id, false);
             }
             Stage::Holding(_) => {}
             Stage::Triggered | Stage::Waiting { .. } => {

@@ -112,6 +112,7 @@ impl Session {
         let waiting_for = match &attempt.stage {
             Stage::Triggered => Some("a reply"),
             Stage::Waiting { .. } => Some("a sign of life"),
+            Stage::Reading(_, transfer) if !transfer.placing.is_empty() => None,
             Stage::Reading(_, transfer) => transfer.boundaries.as_ref().map(|_| "the bytes"),
             Stage::Holding(_) => None,
         };

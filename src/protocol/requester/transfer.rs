@@ -13,8 +13,8 @@ use super::links::Links;
 use crate::fetch::FetchId;
 use crate::memory::{Meta, Pieces, Remote};
 use crate::nic::ReadId;
-use crate::protocol::action::Checksums;
-use crate::protocol::wire::Stamp;
+use crate::protocol::action::{Checksums, Relaying};
+use crate::protocol::wire::{RequestId, Stamp};
 use crate::protocol::{Action, Context};
 
 const MAX_STRIKES: u32 = 16;
@@ -72,6 +72,16 @@ pub(super) struct Transfer {
     pub boundaries: Option<Vec<usize>>,
     /// Everything before this has been posted, or is in a pack.
     pub planned: usize,
+    /// How far its own reads may go. A relay brings the rest.
+    pub limit: usize,
+    /// It is in its owner's line. Only then are the next three kept.
+    pub is_member: bool,
+    /// Everything before this is in the buffer, and came under a lease.
+    pub verified: usize,
+    /// Bytes from elsewhere that are being copied into the buffer.
+    pub placing: Vec<Range<usize>>,
+    /// How many bytes have come from relays.
+    pub relayed: usize,
     /// Parts to read before any new one: packs that are ready, and parts whose reads failed.
     pub unposted: VecDeque<Part>,
     pub reads: VecDeque<Read>,
@@ -100,16 +110,34 @@ impl Transfer {
 
     /// About how many it has yet to post.
     pub fn reads_left(&self) -> usize {
-        (self.len - self.planned).div_ceil(self.chunk) + self.unposted.len()
+        self.limit.saturating_sub(self.planned).div_ceil(self.chunk) + self.unposted.len()
+    }
+
+    /// What has been planned and has not arrived.
+    fn missing(&self) -> impl Iterator<Item = &Range<usize>> {
+        let parts = self.unposted.iter().chain(self.reads.iter().map(|read| &read.part));
+        let parts = parts.filter(|part| part.in_extent.is_some()).map(|part| &part.range);
+        let packs = self.packs.iter().filter(|pack| !matches!(pack.state, PackState::Landed));
+        parts.chain(packs.map(|pack| &pack.range))
     }
 
     /// How many of its bytes have arrived.
     pub fn landed_len(&self) -> usize {
-        let parts = self.unposted.iter().chain(self.reads.iter().map(|read| &read.part));
-        let parts = parts.filter(|part| part.in_extent.is_some()).map(|part| &part.range);
-        let packs = self.packs.iter().filter(|pack| !matches!(pack.state, PackState::Landed));
-        let missing: usize = parts.chain(packs.map(|pack| &pack.range)).map(Range::len).sum();
-        self.planned.saturating_sub(missing)
+        self.planned.saturating_sub(self.missing().map(Range::len).sum())
+    }
+
+    /// The lease has covered every read that has ended.
+    pub fn verify(&mut self) {
+        self.verified =
+            self.missing().chain(&self.placing).fold(self.planned, |it, gap| it.min(gap.start));
+    }
+
+    /// Has its member take the next step, if it has one.
+    #[inline]
+    pub fn tell_member(&self, cx: &mut Context, attempt: RequestId, is_whole: bool) {
+        if self.is_member {
+            cx.actions.push_back(Action::relaying(Relaying::Moved { attempt, is_whole }));
+        }
     }
 
     /// The furthest that the next new part or pack may reach.
@@ -117,7 +145,7 @@ impl Transfer {
     pub fn next_end(&self) -> usize {
         let boundaries = self.boundaries.as_deref().unwrap_or_default();
         let next = boundaries.get(boundaries.partition_point(|&it| it <= self.planned));
-        next.map_or(self.len, |&next| next).min(self.planned + self.chunk)
+        next.map_or(self.len, |&next| next).min(self.limit).min(self.planned + self.chunk)
     }
 
     /// What it can do now. Without `has_pack_room`, it may still have one pack.
@@ -127,7 +155,7 @@ impl Transfer {
             return None;
         }
         let mut fresh = None;
-        if self.planned < self.len {
+        if self.planned < self.limit {
             let (start, mut end, mut lies_at) =
                 (self.planned, self.next_end(), self.planned as u64);
             if let Some(pieces) = &self.pieces {

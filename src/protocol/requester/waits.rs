@@ -24,6 +24,11 @@ impl Session {
         };
         let wait = match &attempt.stage {
             Stage::Triggered => return Some(format!("the owner{place} {has} not answered")),
+            Stage::Reading(_, transfer) if transfer.limit < transfer.len => {
+                return Some(format!(
+                    "the bytes {are} still coming from another reader of the batch"
+                ));
+            }
             Stage::Reading(_, transfer) if transfer.boundaries.is_none() => {
                 return Some(format!("this rank {is} still registering its buffer"));
             }

@@ -4,7 +4,9 @@ use super::encoding::{
     Message, ending, id, nanos, optional, phase, pin, put_remotes, remotes, tagged, time,
 };
 use super::tags::{answer, body, denial, extra, wait};
-use super::{Answer, BarrierStatus, Body, Denial, PackBody, Packed, PinId, Reply, Wait};
+use super::{
+    Answer, BarrierStatus, Body, Company, Denial, Direction, PackBody, Packed, PinId, Reply, Wait,
+};
 use crate::codec::{Reader, Writer};
 use crate::memory::Meta;
 
@@ -48,8 +50,9 @@ impl<'a> Reply<'a> {
         match &self.body {
             Body::Inline(bytes) => out.u8(body::INLINE).u32(bytes.len() as u32),
             Body::Shared => out.u8(body::SHARED),
-            Body::Read { lease, chunk, remotes } => {
+            Body::Read { lease, chunk, remotes, company } => {
                 put_remotes(out.u8(body::READ).u64(nanos(*lease)).u64(*chunk), remotes)
+                    .u8(*company as u8)
             }
         }
     }
@@ -65,7 +68,12 @@ impl<'a> Reply<'a> {
         let body = match r.u8()? {
             body::INLINE => Body::Inline(ending(r)?),
             body::SHARED => Body::Shared,
-            body::READ => Body::Read { lease: time(r)?, chunk: r.u64()?, remotes: remotes(r)? },
+            body::READ => Body::Read {
+                lease: time(r)?,
+                chunk: r.u64()?,
+                remotes: remotes(r)?,
+                company: Company::decode(r)?,
+            },
             _ => return None,
         };
         Some(Self { id, stamp, meta, checksum, pin, body })
@@ -137,6 +145,7 @@ impl<'a> Message<'a> for Answer<'a> {
             Self::Bye => answer::BYE,
             Self::Probe => answer::PROBE,
             Self::Index => answer::INDEX,
+            Self::Direction(direction) => tagged(answer::DIRECTION, direction.encode(out)),
             Self::Packed(packed) => tagged(answer::PACKED, packed.encode(out)),
             Self::Barrier(status) => tagged(answer::BARRIER, status.encode(out)),
         }
@@ -161,6 +170,7 @@ impl<'a> Message<'a> for Answer<'a> {
             answer::BYE => Self::Bye,
             answer::PROBE => Self::Probe,
             answer::INDEX => Self::Index,
+            answer::DIRECTION => Self::Direction(Box::new(Direction::decode(r)?)),
             answer::PACKED => Self::Packed(Packed::decode(r)?),
             answer::BARRIER => Self::Barrier(BarrierStatus::decode(r)?),
             _ => return None,
@@ -177,6 +187,7 @@ impl<'a> Message<'a> for Answer<'a> {
         match self {
             Self::Reply(Reply { body: Body::Inline(bytes), .. })
             | Self::Packed(Packed { body: PackBody::Inline(bytes), .. }) => bytes,
+            Self::Direction(it) => it.relay.as_ref().map_or(&[], |card| &card.address),
             _ => &[],
         }
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::encoding::{Message, ending, id, nanos, optional, phase, pin, tagged, time};
 use super::tags::{ask, option};
-use super::{Ask, BarrierStatus, Earlier, PackAsk, PackPieces, Trigger};
+use super::{Ask, BarrierStatus, Earlier, PackAsk, PackPieces, Progress, Trigger};
 use crate::codec::{Reader, Writer};
 use crate::key::{Key, Rank};
 use crate::memory::{Pieces, Span, Stride};
@@ -95,6 +95,7 @@ impl Message<'_> for Ask {
             Self::Barrier(status) => tagged(ask::BARRIER, status.encode(out)),
             Self::Suspect(rank) => tagged(ask::SUSPECT, out.u32(rank.0)),
             Self::Index => ask::INDEX,
+            Self::Progress(progress) => tagged(ask::PROGRESS, progress.encode(out)),
         }
     }
 
@@ -113,6 +114,7 @@ impl Message<'_> for Ask {
             ask::BARRIER => Self::Barrier(BarrierStatus::decode(r)?),
             ask::SUSPECT => Self::Suspect(Rank(r.u32()?)),
             ask::INDEX => Self::Index,
+            ask::PROGRESS => Self::Progress(Box::new(Progress::decode(r)?)),
             _ => return None,
         })
     }
@@ -126,6 +128,7 @@ impl Message<'_> for Ask {
     fn inline(&self) -> &[u8] {
         match self {
             Self::Pack(PackAsk { pieces: PackPieces::List(list), .. }) => list,
+            Self::Progress(it) => it.join.as_ref().map_or(&[], |join| &join.card.address),
             _ => &[],
         }
     }

@@ -3,11 +3,13 @@
 mod answers;
 mod asks;
 mod encoding;
+mod relays;
 mod tags;
 
 use std::time::Duration;
 
 pub(crate) use self::encoding::{MAX_MESSAGE, Message};
+pub(crate) use self::relays::{Card, Company, Direction, Join, PartName, Progress, Standing};
 use crate::address::Secret;
 use crate::key::{Key, Rank};
 use crate::memory::{Meta, Remote, Span, Stride};
@@ -194,6 +196,15 @@ pub(crate) enum Ask {
     Suspect(Rank),
     /// An owner that has no index gives no answer.
     Index,
+    Progress(Box<Progress>),
+}
+
+impl Ask {
+    /// Whether a rank takes it from a reader to whom it only relays.
+    pub fn is_for_guests(&self) -> bool {
+        use Ask::*;
+        matches!(self, Trigger(_) | Renew { .. } | Release { .. } | Ping(_) | Bye { .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -215,7 +226,7 @@ pub(crate) enum Body<'a> {
     Shared,
     /// `remotes` has the batch's first byte for each rail, or nothing for a hold. A `chunk` of 0
     /// leaves the length of a read to the requester.
-    Read { lease: Duration, chunk: u64, remotes: Vec<Remote> },
+    Read { lease: Duration, chunk: u64, remotes: Vec<Remote>, company: Company },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -264,6 +275,7 @@ pub(crate) enum Answer<'a> {
     Barrier(BarrierStatus),
     /// The owner's arena is attached to the packet.
     Index,
+    Direction(Box<Direction>),
 }
 
 impl Answer<'_> {

@@ -21,6 +21,7 @@ pub(super) mod ask {
     pub const BARRIER: u8 = 11;
     pub const SUSPECT: u8 = 12;
     pub const INDEX: u8 = 13;
+    pub const PROGRESS: u8 = 14;
 }
 
 pub(super) mod answer {
@@ -36,6 +37,7 @@ pub(super) mod answer {
     pub const PACKED: u8 = 10;
     pub const BARRIER: u8 = 11;
     pub const INDEX: u8 = 12;
+    pub const DIRECTION: u8 = 13;
 }
 
 /// A trigger's flags. Each of the first seven adds a field, in this order.

@@ -21,6 +21,7 @@ mod process;
 mod transport;
 
 mod barriers;
+mod broadcasts;
 mod story;
 mod workload;
 
@@ -55,6 +56,8 @@ pub struct Report {
     pub selections: u64,
     /// Those of a version that was no longer the newest.
     pub kept_versions: u64,
+    /// Bytes that came from relays.
+    pub relayed_bytes: u64,
     /// Barriers that a rank passed.
     pub barriers: u64,
     /// Errors, each of which had a cause.

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::faults::{Fault, Kind};
 use super::process::{MAX_DRIFT, Pid, Process};
@@ -14,7 +14,7 @@ use crate::codec::Reader;
 use crate::error::{Error, ErrorKind};
 use crate::key::Key;
 use crate::memory::{Meta, Selection, WeakBatch};
-use crate::protocol::wire::{Answer, Header, Message};
+use crate::protocol::wire::{Answer, Header, Message, RequestId};
 use crate::request::{Options, Request};
 use crate::testing::pattern;
 
@@ -45,6 +45,10 @@ pub(super) struct Oracle {
     pub delivered: Vec<Range<usize>>,
     /// When a process last got a reply or a chunk from a rank.
     progress: FxHashMap<(Pid, u32), Duration>,
+    /// Each process, an owner, and a relay to which that has sent it.
+    relays: FxHashSet<(Pid, u32, u32)>,
+    /// How far an attempt has been told that its neighbour has got.
+    ahead: FxHashMap<(Pid, RequestId), u64>,
 }
 
 impl Oracle {
@@ -80,19 +84,22 @@ impl Oracle {
 
     pub fn on_packet(&mut self, world: &World, to: Pid, from: u32, bytes: &[u8]) {
         let mut reader = Reader(bytes);
-        let is_progress = |answer| {
-            matches!(
-                answer,
+        let Some(Header::Answer { .. }) = Header::decode(&mut reader) else { return };
+        for answer in std::iter::from_fn(|| Answer::decode(&mut reader)) {
+            match answer {
                 Answer::Reply(_)
-                    | Answer::Denied { .. }
-                    | Answer::Waiting { .. }
-                    | Answer::Packed(_)
-            )
-        };
-        if let Some(Header::Answer { .. }) = Header::decode(&mut reader)
-            && std::iter::from_fn(|| Answer::decode(&mut reader)).any(is_progress)
-        {
-            self.on_progress(world, to, from);
+                | Answer::Denied { .. }
+                | Answer::Waiting { .. }
+                | Answer::Packed(_) => self.on_progress(world, to, from),
+                Answer::Direction(it) => {
+                    self.relays.extend(it.relay.map(|card| (to, from, card.rank.0)));
+                    if it.is_neighbour && self.ahead.insert((to, it.id), it.ahead) < Some(it.ahead)
+                    {
+                        self.on_progress(world, to, from);
+                    }
+                }
+                _ => {}
+            }
         }
     }
 }
@@ -164,7 +171,9 @@ impl Watch {
                 let free_since = began.max(process.delayed_at.get());
                 let oracle = world.oracle.borrow();
                 let is_relevant = |&(&(to, from), _): &(&(Pid, u32), _)| {
-                    to == process.id && (self.is_layered || from == self.request.owner.0)
+                    let owner = self.request.owner.0;
+                    let is_source = from == owner || oracle.relays.contains(&(to, owner, from));
+                    to == process.id && (self.is_layered || is_source)
                 };
                 let progress = oracle.progress.iter().filter(is_relevant).map(|(_, &at)| at);
                 let stalled = world.now() - progress.fold(free_since, Duration::max);

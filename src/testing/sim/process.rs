@@ -19,8 +19,8 @@ use crate::local::LocalNic;
 use crate::memory::{Leftover, deferring};
 use crate::nic::Nic;
 use crate::ofi::FabricNic;
-use crate::protocol::Route;
 use crate::protocol::wire::Token;
+use crate::protocol::{Relayer, Route};
 use crate::transport::Transport;
 
 /// How far a clock's rate is from the true one, in thousandths.
@@ -144,6 +144,7 @@ impl Process {
         let identity = Identity {
             trace: None,
             arena: None,
+            relayer: Some(process.relayer()),
             rank: Rank(rank),
             ranks: Some(setup.ranks),
             secret,
@@ -154,7 +155,8 @@ impl Process {
         let engine = Engine::new(config, identity, nics, clock, transport.driver());
         process.engine.replace(Some(engine));
         if let Some(name) = own_name {
-            process.add_route(rank, Route::in_order(secret, 0, vec![name]));
+            process
+                .add_route(rank, Route { is_near: true, ..Route::in_order(secret, 0, vec![name]) });
         }
         process.wake();
         process
@@ -166,9 +168,24 @@ impl Process {
     }
 
     pub fn connect(&self, peer: &Self) {
-        let names = peer.names.iter().map(|name| name.to_le_bytes().into()).collect();
-        let first_rail = world().setup.reaches_itself.into();
-        self.add_route(peer.rank, Route::in_order(peer.secret, first_rail, names));
+        self.add_route(peer.rank, peer.route(peer.secret));
+    }
+
+    /// How others reach it with `pass`.
+    fn route(&self, pass: Secret) -> Route {
+        let names = self.names.iter().map(|name| name.to_le_bytes().into()).collect();
+        Route::in_order(pass, world().setup.reaches_itself.into(), names)
+    }
+
+    /// Its address for guests is just its id.
+    fn relayer(&self) -> Relayer {
+        let pass = |process: &Self| process.secret.map(|byte| !byte);
+        let router = Box::new(move |_, address: &[u8]| {
+            let relay = world().process(Pid::from_le_bytes(address.try_into().ok()?));
+            Some(relay.route(pass(&relay)))
+        });
+        let host = (self.rank % world().setup.hosts).into();
+        Relayer { address: self.id.to_le_bytes().into(), pass: pass(self), host, router }
     }
 
     fn add_route(&self, rank: u32, route: Route) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::world::{one_in, pick, up_to};
-use crate::config::Config;
+use crate::config::{Config, Relay};
 use crate::nic::{AfterLapse, PACKET_OVERHEAD};
 use crate::ofi::calls::{Attributes, MrMode};
 use crate::ofi::providers::{Medium, Naming, Provider, Teardown};
@@ -33,6 +33,8 @@ pub(super) struct Setup {
     pub reaches_itself: bool,
     /// Whether the rails can attach a batch to a packet, as the same-host NIC does.
     pub shares: bool,
+    /// Ranks whose numbers are equal modulo this are on one host.
+    pub hosts: u32,
     pub slow: Option<Slow>,
     /// The longest that a helper thread takes to get to a task.
     pub task_delay: Duration,
@@ -91,6 +93,7 @@ impl Setup {
             corrupts: false,
             reaches_itself: false,
             shares: false,
+            hosts: u32::MAX,
             slow: None,
             task_delay: Duration::from_micros(100),
             keeps_pins: true,
@@ -111,12 +114,16 @@ impl Setup {
             "shm",
         ]);
         let mut setup = Self::plain(alias);
-        setup.ranks = if one_in(16) { 7 } else { pick(&[2, 2, 3, 3, 4]) };
+        setup.ranks = if one_in(16) { 7 } else { pick(&[2, 2, 3, 3, 4, 5]) };
         setup.rails = if alias == "shm" { 1 } else { pick(&[1, 1, 1, 2, 2, 3]) };
         setup.unit = if one_in(32) { LARGE_UNIT } else { pick(&[24, 100]) };
 
         let Self { provider, attributes, config, unit, .. } = &mut setup;
         (provider.inline, provider.chunk) = (*unit * pick(&[1, 2]), *unit as u64 * pick(&[1, 4]));
+        if *unit < LARGE_UNIT && one_in(3) {
+            // Only then are the parts that a relay gives too long for a reply.
+            provider.chunk = 24 * *unit as u64;
+        }
         if !one_in(8) {
             // What these leak would add up over many seeds.
             provider.teardown = Teardown::Close;
@@ -139,6 +146,7 @@ impl Setup {
         setup.corrupts = one_in(8);
         setup.reaches_itself = one_in(2);
         setup.shares = setup.unit == LARGE_UNIT && setup.rails == 1;
+        setup.hosts = if setup.shares || one_in(4) { pick(&[1, 2]) } else { u32::MAX };
         setup.slow = one_in(2).then(|| Slow {
             rank: fastrand::u32(..setup.ranks),
             rail: one_in(2).then(|| fastrand::usize(..setup.rails)),
@@ -164,6 +172,7 @@ impl Setup {
         config.lease *= pick(&[1, 1, 2]);
         config.chunk = one_in(4).then(|| (self.unit * fastrand::usize(1..=4) - 1) as u64);
         config.window = one_in(4).then(|| fastrand::u32(1..=4));
+        config.relay = if one_in(16) && self.ranks < 8 { Relay::Off } else { Relay::Auto };
         config
     }
 }

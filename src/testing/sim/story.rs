@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::faults::{self, Fault, Kind};
 use super::process::Process;
 use super::world::{Joined, any_scale_up_to, one_in, pick, sleep, trace, up_to, within, world};
-use super::{barriers, workload};
+use super::{barriers, broadcasts, workload};
 use crate::request::Request;
 
 /// A span in which every timer of the protocol runs out once.
@@ -45,6 +45,9 @@ pub(super) async fn tell() {
                 faults::any(any_rank()).await;
             }));
         }
+        if world().setup.ranks > 2 && one_in(3) {
+            tasks.push(world().spawn(None, broadcasts::any(any_rank())));
+        }
         // Later work meets what the faults have left, and replaces what paused readers read.
         tasks.extend((0..fastrand::u32(..8)).map(|_| work_within(round())));
         sleep(up_to(round())).await;
@@ -76,6 +79,8 @@ async fn recover() {
     world.faults.finish().await;
     trace!("the faults are over");
     let (all, key) = (survivors(), workload::key(0));
+    let relayed = all.iter().map(|it| it.transport.stats().total.relayed_bytes).sum();
+    world.report.borrow_mut().relayed_bytes = relayed;
     all.iter().for_each(|it| workload::publish(it, key.clone(), world.setup.unit * 5));
     let mut tasks = Vec::new();
     for (requester, owner) in all.iter().flat_map(|a| all.iter().map(move |b| (a, b))) {

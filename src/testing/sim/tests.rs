@@ -61,7 +61,12 @@ fn trigger(id: u64) -> Ask {
 
 fn pinned(chunk: u64, keys: usize, address: u64) -> Body<'static> {
     let remotes = vec![Remote { address, key: 1 }; keys];
-    Body::Read { lease: Duration::from_secs(1), chunk, remotes }
+    Body::Read {
+        lease: Duration::from_secs(1),
+        chunk,
+        remotes,
+        company: crate::protocol::wire::Company::Never,
+    }
 }
 
 /// Answers a first fetch in place of its owner. `complaint` is what its error must say.

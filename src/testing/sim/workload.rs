@@ -112,7 +112,7 @@ fn any_pieces() -> Selection {
 }
 
 /// How long a caller waits before it drops a fetch.
-fn any_patience() -> Duration {
+pub(super) fn any_patience() -> Duration {
     if one_in(5) { any_scale_up_to(world().setup.config.timeout) } else { Duration::MAX }
 }
 
@@ -130,7 +130,7 @@ pub(super) async fn any(process: Rc<Process>) {
         7 if one_in(2) => process.transport.clear(),
         8 => fetch(&process, request.deadline(any_scale_up_to(timeout)), any_patience()).await,
         9 => fetch(&process, request.max_len(any_len() as u64), any_patience()).await,
-        10..13 => fetch_into(&process, request).await,
+        10..13 => fetch_into(&process, request, world().setup.unit * LONGEST).await,
         13 => fetch_many(&process).await,
         24 | 25 => fetch_into_many(&process, request).await,
         14 | 15 | 26 | 27 => await_version(&process, request).await,
@@ -182,9 +182,9 @@ impl Drop for Canary {
     }
 }
 
-async fn fetch_into(process: &Rc<Process>, mut request: Request) {
+pub(super) async fn fetch_into(process: &Rc<Process>, mut request: Request, room: usize) {
     let world = world();
-    let room = if one_in(8) { any_len() } else { world.setup.unit * LONGEST };
+    let room = if one_in(8) { any_len() } else { room };
     if one_in(4) {
         request = request.deadline(any_scale_up_to(process.config.timeout));
     }

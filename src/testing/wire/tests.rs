@@ -102,6 +102,35 @@ fn packed() -> impl Strategy<Value = Packed<'static>> {
     })
 }
 
+prop_compose! {
+    fn card()(rank in any::<u32>(), grant in number(), address in name()) -> Card {
+        Card { rank: Rank(rank), grant, address }
+    }
+}
+
+prop_compose! {
+    fn progress()(
+        (id, pin) in (id(), pin()),
+        [turn, owners] in any::<[u32; 2]>(),
+        [have, rate, fingerprint, host] in [(); 4].map(|()| number()),
+        standing in select(&[Standing::Fetching, Standing::AwaitsPages, Standing::Stranded, Standing::Ended, Standing::Holds][..]),
+        card in option::of(card()),
+    ) -> Progress {
+        let join = card.map(|card| Join { fingerprint, host, owners, card });
+        Progress { id, pin, turn, have, rate, standing, join }
+    }
+}
+
+prop_compose! {
+    fn direction()(
+        (id, turn, is_neighbour) in (id(), any::<u32>(), any::<bool>()),
+        [trial, ahead] in [(); 2].map(|()| number()),
+        relay in option::of(card()),
+    ) -> Direction {
+        Direction { id, turn, trial, ahead, is_neighbour, relay }
+    }
+}
+
 fn ask() -> impl Strategy<Value = Ask> {
     prop_oneof![
         trigger().prop_map(Ask::Trigger),
@@ -118,6 +147,7 @@ fn ask() -> impl Strategy<Value = Ask> {
         phase().prop_map(Ask::Status),
         any::<u32>().prop_map(|rank| Ask::Suspect(Rank(rank))),
         select(vec![Ask::Index]),
+        progress().prop_map(|it| Ask::Progress(Box::new(it))),
         any::<bool>().prop_map(|is_reading| Ask::Bye { is_reading }),
     ]
 }
@@ -126,11 +156,18 @@ fn body() -> impl Strategy<Value = Body<'static>> {
     prop_oneof![
         (0..BYTES.len()).prop_map(|len| Body::Inline(&BYTES[..len])),
         Just(Body::Shared),
-        (time(), number(), remotes()).prop_map(|(lease, chunk, remotes)| Body::Read {
-            lease,
-            chunk,
-            remotes
-        }),
+        (
+            time(),
+            number(),
+            remotes(),
+            select(&[Company::Never, Company::NotYet, Company::Others][..])
+        )
+            .prop_map(|(lease, chunk, remotes, company)| Body::Read {
+                lease,
+                chunk,
+                remotes,
+                company
+            }),
     ]
 }
 
@@ -167,6 +204,7 @@ fn answer() -> impl Strategy<Value = Answer<'static>> {
         (id(), pin()).prop_map(|(id, pin)| Answer::Lapsed { id, pin }),
         time().prop_map(Answer::Pong),
         packed().prop_map(Answer::Packed),
+        direction().prop_map(|it| Answer::Direction(Box::new(it))),
         barrier().prop_map(Answer::Barrier),
         phase().prop_map(Answer::Status),
         select(vec![Answer::Bye, Answer::Probe, Answer::Index]),
