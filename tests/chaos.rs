@@ -1,4 +1,4 @@
-//! Eight processes publish, replace, remove, fetch and drop, while they are stopped, killed and
+//! Eight processes publish, replace, remove, fetch and drop, and relay to each other, while they are stopped, killed and
 //! restarted. `ci/chaos` runs it.
 //!
 //! `BT_TEST_SECONDS` is the duration, `BT_TEST_SEED` fixes the choices, and `BT_TEST_PROVIDER`
@@ -8,7 +8,7 @@ mod support;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use batch_transport::testing::pattern;
 use batch_transport::{BatchMut, ErrorKind, Meta, Request, Result, Transport};
@@ -21,9 +21,13 @@ const SURVIVORS: u32 = 2;
 const KEYS: u64 = 6;
 const LARGEST: u64 = 8 * MIB;
 const WORKERS: u64 = 3;
-const TERMS: &str = "timeout=1500ms lease=600ms pool_idle=500ms chunk=256KiB";
+const TERMS: &str = "timeout=1500ms lease=600ms pool_idle=500ms chunk=256KiB relay=on";
 /// Each worker rests this long on average, which keeps the whole job well under one core.
 const PACE_MS: u64 = 40;
+
+/// This often, one worker of each rank fetches the same batch, so that they relay it.
+const BROADCAST_MS: u64 = 400;
+const BROADCAST_KEY: u64 = KEYS + 1;
 
 static VERIFIED: AtomicU64 = AtomicU64::new(0);
 static FAILED: AtomicU64 = AtomicU64::new(0);
@@ -35,7 +39,8 @@ type Workers = Vec<std::thread::JoinHandle<()>>;
 /// A batch's version is the seed of its content. It says whose batch it is, and its length.
 fn version(owner: u32, key: u64, rng: &mut Rng) -> u64 {
     let most = [100, 100 * KIB, MIB, MIB, LARGEST][rng.usize(..5)];
-    u64::from(owner) << 60 | key << 56 | rng.u64(..1 << 32) << 24 | rng.u64(..=most)
+    let len = if key == BROADCAST_KEY { rng.u64(LARGEST / 2..=LARGEST) } else { rng.u64(..=most) };
+    u64::from(owner) << 60 | key << 56 | rng.u64(..1 << 32) << 24 | len
 }
 
 fn len_of(version: u64) -> u64 {
@@ -69,16 +74,28 @@ impl Worker {
                 let dropped = self.transport.fetch(request);
                 _ = dropped.wait_timeout(Duration::from_micros(self.rng.u64(..2000)));
             }
-            _ => match self.fetch(request) {
-                Ok(()) => _ = VERIFIED.fetch_add(1, Relaxed),
-                Err(error) => match error.kind() {
-                    ErrorKind::NotFound | ErrorKind::OutOfRange => {}
-                    ErrorKind::Timeout | ErrorKind::PeerLost | ErrorKind::Changed => {
-                        FAILED.fetch_add(1, Relaxed);
-                    }
-                    _ => panic!("{error:?}"),
-                },
-            },
+            _ => self.count(request),
+        }
+    }
+
+    /// Waits for the next broadcast by the clock that the ranks share, and takes its part in it.
+    fn broadcast(&mut self) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+        std::thread::sleep(Duration::from_millis(BROADCAST_MS - now % BROADCAST_MS));
+        match (now / BROADCAST_MS % u64::from(RANKS)) as u32 {
+            owner if owner == self.transport.rank().0 => self.publish(BROADCAST_KEY),
+            owner => self.count(Request::new(owner, BROADCAST_KEY)),
+        }
+    }
+
+    fn count(&mut self, request: Request) {
+        match self.fetch(request).map_err(|error| (error.kind(), error)) {
+            Ok(()) => _ = VERIFIED.fetch_add(1, Relaxed),
+            Err((ErrorKind::NotFound | ErrorKind::OutOfRange, _)) => {}
+            Err((ErrorKind::Timeout | ErrorKind::PeerLost | ErrorKind::Changed, _)) => {
+                FAILED.fetch_add(1, Relaxed);
+            }
+            Err((_, error)) => panic!("{error:?}"),
         }
     }
 
@@ -133,15 +150,22 @@ fn start_workers(rank: &mut Local, seed: u64) {
     IS_OVER.store(0, Relaxed);
     let start = |number| {
         let mut worker = Worker { transport: Arc::clone(rank), rng: Rng::with_seed(seed ^ number) };
-        (number..KEYS).step_by(WORKERS as usize).for_each(|key| worker.publish(key));
+        match number {
+            WORKERS => worker.publish(BROADCAST_KEY),
+            _ => (number..KEYS).step_by(WORKERS as usize).for_each(|key| worker.publish(key)),
+        }
         std::thread::spawn(move || {
             while IS_OVER.load(Relaxed) == 0 {
-                worker.act();
+                if number == WORKERS {
+                    worker.broadcast()
+                } else {
+                    worker.act()
+                }
                 std::thread::sleep(Duration::from_millis(worker.rng.u64(..2 * PACE_MS)));
             }
         })
     };
-    let workers: Workers = (0..WORKERS).map(start).collect();
+    let workers: Workers = (0..=WORKERS).map(start).collect();
     rank.keep(workers);
 }
 
@@ -275,5 +299,8 @@ fn eight_ranks_under_faults_give_no_wrong_byte_never_hang_and_stay_flat() {
         }
     }
     assert!(job.verified > 4 * job.failed, "too many fetches failed");
+    let relayed: u64 = job.ranks.iter().map(|it| it.stats(|it| it.total.relayed_bytes)).sum();
+    println!("the living ranks had {} MiB from relays", relayed / MIB);
+    assert!(relayed > 0 || provider() == "auto", "nothing was relayed");
     shut_down(&job.ranks);
 }

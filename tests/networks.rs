@@ -13,6 +13,9 @@ on_paths!(
     readers_that_share_a_slow_link_all_finish,
     two_ranks_swap_over_a_slow_link_without_starting_over,
     short_batches_on_a_slow_link_are_sent_once,
+    many_readers_cost_their_owner_little_more_than_one,
+    readers_outlive_a_relay_that_is_killed_or_stopped,
+    readers_that_cannot_reach_each_other_read_from_the_owner,
 );
 on_paths!(
     [socket Socket]
@@ -108,6 +111,85 @@ fn connections(host: &Process) -> Vec<[String; 2]> {
 fn on_eth0<const N: usize>(mut hosts: [Process; N], path: Path, settings: &str) -> [Process; N] {
     Process::open_job(&mut hosts, &path.settings(&format!("interface=eth0 {settings}")));
     hosts
+}
+
+const RELAYED_LEN: u64 = 24 * MIB;
+
+/// An owner of one batch and its readers, who each send 100 Mbit/s. They know only the owner.
+fn crowd<const N: usize>(path: Path) -> (Process, [Process; N]) {
+    let (switch, hosts) = lan::<N>();
+    hosts.iter().for_each(|host| limit(host, "100mbit"));
+    let (settings, mut ranks) = (path.settings("interface=eth0"), 0..);
+    let hosts = hosts.map(|host| host.opened(ranks.next().unwrap(), None, &settings));
+    hosts[0].put(1, RELAYED_LEN, 10);
+    for reader in &hosts[1..] {
+        reader.connect(&hosts[0]);
+        reader.meet(&hosts[0]);
+    }
+    (switch, hosts)
+}
+
+fn relayed(reader: &Process) -> u64 {
+    reader.stats(|stats| stats.total.relayed_bytes)
+}
+
+fn many_readers_cost_their_owner_little_more_than_one(path: Path) {
+    let (_switch, [owner, readers @ ..]) = crowd::<6>(path);
+    readers.iter().for_each(|reader| reader.start_fetch(&owner, 1));
+    readers.iter().for_each(|reader| reader.finish_fetch(RELAYED_LEN, 10));
+    assert!(sent(&owner) < 3 * RELAYED_LEN, "the owner sent {} bytes", sent(&owner));
+    assert!(readers.iter().map(relayed).sum::<u64>() > 2 * RELAYED_LEN);
+    readers.iter().chain([&owner]).for_each(Process::until_clean);
+}
+
+fn readers_outlive_a_relay_that_is_killed_or_stopped(path: Path) {
+    let (_switch, [owner, killed, stopped, readers @ ..]) = crowd::<5>(path);
+    killed.start_fetch(&owner, 1);
+    stopped.start_fetch(&owner, 1);
+    // Their own buffers could never come back from under a read that a stopped relay leaves open.
+    let fetches = readers.each_ref().map(|reader| {
+        reader.spawn((), |reader, ()| {
+            let buffer = vec![0; RELAYED_LEN as usize];
+            let filled = reader.fetch_into(Request::new(0, 1), buffer).wait().unwrap();
+            pattern::verify(&filled.buffer, 10, 0).unwrap();
+            reader.check_path(RELAYED_LEN);
+        })
+    });
+    assert!(eventually(|| sent(&stopped) > 2 * MIB), "it relays nothing");
+    stopped.stop();
+    killed.kill();
+    fetches.into_iter().for_each(Running::finish);
+    stopped.resume();
+    stopped.finish_fetch(RELAYED_LEN, 10);
+}
+
+fn readers_that_cannot_reach_each_other_read_from_the_owner(path: Path) {
+    let (_switch, [owner, readers @ ..]) = crowd::<3>(path);
+    readers.iter().for_each(|reader| filter(reader, "ip saddr != 10.77.0.1 drop"));
+    readers.iter().for_each(|reader| reader.start_fetch(&owner, 1));
+    readers.iter().for_each(|reader| reader.finish_fetch(RELAYED_LEN, 10));
+    assert_eq!(readers.each_ref().map(relayed), [0, 0]);
+}
+
+#[test]
+fn readers_on_one_host_bring_the_bytes_once_and_share_their_pages() {
+    let (_switch, [owner, first]) = lan::<2>();
+    limit(&owner, "50mbit");
+    let beside = || Launch::under(&format!("nsenter --target {} --net", first.id())).start();
+    let (late, others) = (beside(), [beside(), beside()]);
+    let [one, two] = others;
+    let mut ranks = [owner, first, one, two, late];
+    Process::open_job(&mut ranks, "interface=eth0");
+    let [owner, readers @ .., late] = &ranks;
+    owner.put(1, RELAYED_LEN, 10);
+    let fetch = |reader: &mut Local, ()| reader.fetch_and_keep((1, 10));
+    let fetches = readers.each_ref().map(|reader| reader.spawn((), fetch));
+    let mut paths = Vec::from(fetches.map(Running::finish));
+    paths.push(late.run_with((), fetch));
+    paths.sort();
+    let expected = ["shared", "shared", "shared", "socket"].map(|it| format!("{it} {RELAYED_LEN}"));
+    assert_eq!(paths, expected);
+    assert!(sent(owner) < RELAYED_LEN * 3 / 2, "the owner sent {} bytes", sent(owner));
 }
 
 fn readers_that_share_a_slow_link_all_finish(path: Path) {

@@ -79,6 +79,41 @@ def shaped_rails(count: int, congestion: str) -> Iterator[Hosts]:
         yield hosts
 
 
+@dataclass(frozen=True)
+class Lan:
+    """Hosts whose `eth0` are on one switch."""
+
+    switch: Namespace
+    hosts: list[Namespace]
+
+    def limit(self, host: int, mbit: int) -> None:
+        """Limits what a host sends, and what the switch sends to it."""
+        for space, name in [(self.hosts[host], "eth0"), (self.switch, f"port{host}")]:
+            space.run(f"tc qdisc replace dev {name} root tbf rate {mbit}mbit burst 128kb latency 20ms")
+
+    def sent(self, host: int) -> int:
+        table = Path(f"/proc/{self.hosts[host].holder}/net/dev").read_text()
+        return int(table.split("eth0:")[1].split()[8])
+
+
+@contextlib.contextmanager
+def switched(count: int, mbit: int, congestion: str) -> Iterator[Lan]:
+    tools.install("nft")
+    with contextlib.ExitStack() as stack:
+        switch, *hosts = (stack.enter_context(namespace(congestion)) for _ in range(count + 1))
+        lan = Lan(switch, hosts)
+        switch.run("ip link add br0 up type bridge")
+        switch.run("ip address add 10.77.0.254/24 dev br0")
+        for at, host in enumerate(hosts):
+            switch.run(f"ip link add port{at} type veth peer name eth0 netns {host.holder}")
+            switch.run(f"ip link set port{at} master br0 up")
+            host.run(f"ip address add 10.77.0.{at + 1}/24 dev eth0")
+            host.run("ip link set eth0 up")
+            host.route("10.77.0.0/24 dev eth0")
+            lan.limit(at, mbit)
+        yield lan
+
+
 @contextlib.contextmanager
 def link_limited_per_flow(congestion: str) -> Iterator[Hosts]:
     """A link on which the owner sends 1 Gbit/s to each of the reader's ports, as a cloud would.

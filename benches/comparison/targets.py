@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from .fan_out import AllToAll, Case, FanOut, GlooBroadcast, MpiBcast
 from .programs import (
     Bench,
     BenchOver,
@@ -146,6 +147,52 @@ def jobs(versions: list[str]) -> Targets:
     yield limit("socket, an idle rank: share of a core", idle, 0.01)
     peak = Metric(Feature("one-fetch", "socket"), field="excess_bytes")
     yield limit("socket, 1 GiB: peak memory beyond the batch", peak, 64 * MIB)
+
+
+# The processor must keep up with every link at once, so more readers get slower ones.
+FAN_OUT_LEN = 128 * MIB
+CROWDS = [FanOut(readers, 500) for readers in (1, 2, 4, 8)] + [FanOut(16, 250), FanOut(32, 125)]
+STARS = [FanOut(readers, 500, relay="off") for readers in (1, 2, 4, 8)]
+
+
+def relays(versions: list[str]) -> Targets:
+    """many readers on limited links, against one, MPI_Bcast and gloo (needs root)"""
+
+    def of(program: Program, field: str = "units") -> Metric:
+        return Metric(program, FAN_OUT_LEN, field)
+
+    for program in CROWDS + STARS:
+        label = f"{program.readers} at once, {program.mbit} Mbit/s, relay={program.relay}"
+        bound = {8: 1.25, 32: 1.5}.get(program.readers) if program in CROWDS else None
+        yield Target(f"{label}, in units of one", of(program), (), bound, "share")
+    cases: list[tuple[Case, str, float]] = [
+        ("into", "into the callers' memory", 1.25),
+        ("late", "that come at any time", 1.5),
+        ("killed", "of which the first is killed midway", 2),
+        ("stopped", "of which the first is stopped midway", 2),
+        ("slow", "of which the first has a tenth of the rate", 2),
+        ("unreachable", "of which the first takes no connections", 2),
+        ("one host", "on one host", 1.25),
+    ]
+    for provider, version in [("socket", ""), ("tcp", versions[-1])]:
+        for case, words, bound in [("at once", "at once", 1.25)] * bool(version) + cases:
+            if case != "one host" or not version:
+                program = FanOut(8, 500, case, provider, version)
+                yield limit(f"{provider}, 8 {words}, in units of one", of(program), bound, None)
+    neighbours, eight = FanOut(8, 500, "one host"), FanOut(8, 500)
+    yield limit("8 on one host: copies sent", of(neighbours, "copies_sent"), 1.1, None)
+    yield limit("8 on one host: copies held", of(neighbours, "copies_held"), 1.5, None)
+    yield limit("8 at once: copies that the owner sent", of(eight, "copies_sent"), 2, None)
+    settings = [(3, 32 * KIB), (3, 128 * KIB), (9, 0)]
+    mpi = tuple(of(MpiBcast(8, 500, *it), "median_us") for it in settings)
+    yield Target("8 at once, against best MPI_Bcast", of(eight, "median_us"), mpi, 1)
+    gloo = of(GlooBroadcast(8, 500), "median_us")
+    yield Target("8 at once, against gloo's broadcast", of(eight, "median_us"), (gloo,), 1)
+    one, off = (of(programs[0], "median_us") for programs in (CROWDS, STARS))
+    yield Target("One reader, against relay=off", one, (off,), 0.98)
+    for size in (64 * KIB, 16 * MIB):
+        on, off = (Metric(AllToAll(8, 500, relay), size) for relay in ("auto", "off"))
+        yield Target(f"all-to-all, 8 ranks, {size_name(size)}, against relay=off", on, (off,), 0.98)
 
 
 def tcp(versions: list[str]) -> Targets:
@@ -402,6 +449,7 @@ CORE: list[Group] = [
     socket,
     links,
     jobs,
+    relays,
     tcp,
     footprint,
     stream,

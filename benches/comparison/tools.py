@@ -21,6 +21,7 @@ DEBIAN_PACKAGES = {
     "mpirun.openmpi": "openmpi-bin",
     "/usr/include/rdma/fabric.h": "libfabric-dev",
     "ip": "iproute2",
+    "nft": "nftables",
     "iperf3": "iperf3",
     "valgrind": "valgrind",
     "ucx_perftest": "ucx-utils",
@@ -85,6 +86,11 @@ def libfabric(version: str) -> Path:
         return Path(prepare([ROOT / "ci/libfabric-2.6"]).strip())
     install("cc", "/usr/include/rdma/fabric.h")
     return Path(os.path.normpath(run(["cc", "-print-file-name=libfabric.so.1"]).strip()))
+
+
+@cache
+def python_with_torch() -> Path:
+    return Path(prepare([ROOT / "ci/torch-python"]).strip())
 
 
 def python_with_matplotlib() -> Path:

@@ -11,6 +11,7 @@ mod footprint;
 mod one_host;
 mod rails;
 mod rows;
+mod scripted;
 mod speed;
 
 // The ranks start, keep in step and check their bytes as those of `bench` do.
@@ -83,15 +84,19 @@ enum Scenario {
 #[derive(Parser)]
 struct Options {
     scenario: Option<Scenario>,
+    /// Be this rank, and do as standard input says
+    #[arg(long, value_name = "RANK", conflicts_with = "scenario")]
+    scripted: Option<u32>,
     /// `cargo bench` passes this.
     #[arg(long, hide = true)]
     bench: bool,
 }
 
 fn main() -> ExitCode {
-    terminal::exit_code(match Options::parse().scenario {
-        Some(scenario) => run(scenario),
-        None => terminal::print("Name a scenario (see --help), or run benches/compare."),
+    terminal::exit_code(match Options::parse() {
+        Options { scenario: Some(scenario), .. } => run(scenario),
+        Options { scripted: Some(rank), .. } => scripted::run(rank),
+        _ => terminal::print("Name a scenario (see --help), or run benches/compare."),
     })
 }
 

@@ -3,7 +3,7 @@ OUT ?= ../../target/compare
 CFLAGS ?= -O3 -Wall -Wextra
 MPICC ?= mpicc.openmpi
 
-all: $(addprefix $(OUT)/,floor socket_floor mpi_pair mpi_patterns mpi_rows mpi_window)
+all: $(addprefix $(OUT)/,floor socket_floor mpi_bcast mpi_pair mpi_patterns mpi_rows mpi_window)
 
 $(OUT)/floor: floor.c common.c common.h | $(OUT)
 	$(CC) $(CFLAGS) -pthread $< common.c -o $@ -lfabric

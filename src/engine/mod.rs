@@ -382,9 +382,17 @@ impl<N: Nic + ?Sized> Engine<N> {
             let mut in_process = self.send_packets();
             if self.state.requester.has_work() {
                 let State { cx, requester, fetches, .. } = &mut self.state;
-                requester.pump(cx, |Posting { read, attempt, range, rail, peer, source }| {
-                    self.nics[rail].read(peer, source, fetches.chunk(attempt, range, rail), read)
-                });
+                requester.pump(
+                    cx,
+                    |Posting { read, attempt, range, rail, peer, source, is_in_order }| {
+                        let (nic, chunk) =
+                            (&mut self.nics[rail], fetches.chunk(attempt, range, rail));
+                        match is_in_order {
+                            true => nic.read_in_order(peer, source, chunk, read),
+                            false => nic.read(peer, source, chunk, read),
+                        }
+                    },
+                );
                 self.state.carry_out();
                 in_process = self.send_packets().or(in_process);
             }

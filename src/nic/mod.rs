@@ -204,6 +204,17 @@ pub(crate) trait Nic: Send {
         id: ReadId,
     ) -> Result<(), Refusal>;
 
+    /// The same, for a read that should end in its turn, even if that takes a little longer.
+    fn read_in_order(
+        &mut self,
+        peer: Handle,
+        source: Remote,
+        chunk: Chunk,
+        id: ReadId,
+    ) -> Result<(), Refusal> {
+        self.read(peer, source, chunk, id)
+    }
+
     /// Makes a bounded amount of progress, and says whether it saw any. An error ends the NIC.
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool>;
 

@@ -21,6 +21,8 @@ const WORTH_CLOSING: [usize; 2] = [128 << 10, 8 << 20];
 
 pub(super) struct Reading {
     pub id: ReadId,
+    /// It takes the first lane. Flows that share a queue can starve each other.
+    pub is_in_order: bool,
     source: Remote,
     len: usize,
     /// `None` once it has been stopped. Its bytes still come, and are thrown away.
@@ -31,8 +33,16 @@ pub(super) struct Reading {
 }
 
 impl Reading {
-    pub fn new(id: ReadId, source: Remote, chunk: Chunk) -> Self {
-        Self { id, source, len: chunk.len(), chunk: Some(chunk), received: 0, verdict: [0] }
+    pub fn new(id: ReadId, source: Remote, chunk: Chunk, is_in_order: bool) -> Self {
+        Self {
+            id,
+            is_in_order,
+            source,
+            len: chunk.len(),
+            chunk: Some(chunk),
+            received: 0,
+            verdict: [0],
+        }
     }
 
     fn left(&self) -> usize {

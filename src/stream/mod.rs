@@ -297,6 +297,12 @@ impl StreamNic {
         Ok(())
     }
 
+    fn post(&mut self, peer: Handle, read: Reading) -> Result<(), Refusal> {
+        let (true, at) = place(peer) else { unreachable!("only owners are read from") };
+        self.skips = 0;
+        self.owners[at].read(&mut self.shared, read)
+    }
+
     fn stop_asking_directly(&mut self) {
         if self.direct.is_some_and(|holder| self.control_mut(holder).is_none_or(Control::rejoin)) {
             self.direct = None;
@@ -381,9 +387,17 @@ impl Nic for StreamNic {
         chunk: Chunk,
         id: ReadId,
     ) -> Result<(), Refusal> {
-        let (true, at) = place(peer) else { unreachable!("only owners are read from") };
-        self.skips = 0;
-        self.owners[at].read(&mut self.shared, Reading::new(id, source, chunk))
+        self.post(peer, Reading::new(id, source, chunk, false))
+    }
+
+    fn read_in_order(
+        &mut self,
+        peer: Handle,
+        source: Remote,
+        chunk: Chunk,
+        id: ReadId,
+    ) -> Result<(), Refusal> {
+        self.post(peer, Reading::new(id, source, chunk, true))
     }
 
     fn stop_reads(&mut self, peer: Handle, reads: &[ReadId], sink: Sink<'_>) {

@@ -42,6 +42,8 @@ pub(super) struct Owner {
     lane_dial: Option<Dial>,
     /// Reads that no lane has yet.
     waiting: VecDeque<Reading>,
+    /// The latest read needs no further lane.
+    is_in_order: bool,
     /// Within this tick.
     failures: u32,
     received: usize,
@@ -68,6 +70,7 @@ impl Owner {
             lanes: Vec::new(),
             lane_dial: None,
             waiting: VecDeque::new(),
+            is_in_order: false,
             failures: 0,
             received: 0,
             is_turned_away: false,
@@ -170,6 +173,7 @@ impl Owner {
             outcome.transpose().inspect_err(|_| self.failures += 1)?;
             self.lane_dial = dial;
         }
+        self.is_in_order = read.is_in_order;
         self.waiting.push_back(read);
         self.post(shared);
         Ok(())
@@ -177,9 +181,12 @@ impl Owner {
 
     /// Gives each read that waits to the lane with the least to bring.
     fn post(&mut self, shared: &mut Shared) {
-        while !self.waiting.is_empty()
-            && let Some(lane) =
-                self.lanes.iter_mut().filter(|it| it.has_room()).min_by_key(|it| it.backlog)
+        while let Some(&Reading { is_in_order, .. }) = self.waiting.front()
+            && let Some(lane) = self
+                .lanes
+                .iter_mut()
+                .filter(|it| it.has_room())
+                .min_by_key(|it| if is_in_order { 0 } else { it.backlog })
         {
             if lane.post(self.waiting.pop_front().expect("just seen"), shared.now).is_err() {
                 // Its next turn meets the end of the stream.
@@ -294,6 +301,7 @@ impl Owner {
         self.settle(shared, sink);
         let count = self.lanes.len();
         if count < shared.most_lanes
+            && !self.is_in_order
             && !self.is_turned_away
             && shared.extra_lanes < MAX_EXTRA_LANES
             && self.received >= count * BYTES_PER_LANE

@@ -21,6 +21,7 @@ mod logs;
 mod owner_faults;
 mod reader_faults;
 mod refusals;
+mod relays;
 mod reports;
 mod serving;
 mod waits;

@@ -1,7 +1,7 @@
 //! The readers of the same bytes, and which of them feeds which.
 //!
-//! Each reader has one source: the owner, or a reader that is not behind it. It gets the source
-//! whose link has the most room, which makes a chain. Readers on one host all take the one that
+//! Each reader has one source: the owner, or another reader. It gets the one with which it would
+//! finish soonest, which makes a chain. Readers on one host all take the one that
 //! crosses the network, and feed nobody.
 
 use std::cmp::Reverse;
@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use crate::log_later;
 use crate::protocol::action::RequestOf;
 use crate::protocol::wire::{Direction, Join, Progress, Standing};
 
@@ -167,6 +168,7 @@ impl Line {
             Standing::Stranded => self.on_stranded(terms, name),
             Standing::Fetching if reader.trial > 0 && progress.rate > 0 => {
                 reader.trial = 0;
+                reader.mark = Mark { at: terms.now, have: reader.have, ..reader.mark };
                 self.best_rate = self.best_rate.max(progress.rate);
             }
             Standing::Fetching => {}
@@ -251,19 +253,23 @@ impl Line {
             (load * LINK / capacity).max(LINK)
         };
         let relays = self.readers.iter().filter_map(|(&relay, it)| {
-            // Reports are a little old, so one that seems just behind may be level.
-            let is_ahead = it.have + self.len / 16 >= reader.have || Some(relay) == upstream;
             let is_other = relay.0 != name.0 && Some(relay) != reader.source;
             let is_there = if it.has_ended { it.holds_pages } else { !it.is_silent };
-            if !is_ahead || !is_other || !is_there || self.is_fed_locally(it) {
-                None
-            } else if it.join.host == reader.join.host {
-                Some((0, Reverse(it.have), Some(relay)))
-            } else {
-                let is_fit = !it.has_ended && !it.is_unreachable;
-                let have = if Some(relay) == upstream { self.len } else { it.have };
-                is_fit.then(|| (cost(Some(relay), it.share()), Reverse(have), Some(relay)))
+            if !is_other || !is_there || self.is_fed_locally(it) {
+                return None;
             }
+            // Reports are a little old, so one that seems just behind may be level.
+            let have = if Some(relay) == upstream { self.len } else { it.have };
+            let behind = reader.have.saturating_sub(have + self.len / 32);
+            let cost = match it.join.host == reader.join.host {
+                true if behind == 0 => 0,
+                true => LINK,
+                false if it.has_ended || it.is_unreachable => return None,
+                false => cost(Some(relay), it.share()),
+            };
+            // The reader would first wait for it to catch up.
+            let wait = cost.saturating_mul(behind) / (self.len - reader.have).max(1);
+            Some((cost.saturating_add(wait), Reverse(have), Some(relay)))
         });
         let owner = (cost(None, terms.capacity), Reverse(u64::MAX), None);
         let mut choices = Vec::from_iter(relays.filter(|it| *it < owner));
@@ -277,7 +283,15 @@ impl Line {
 
     fn direct(&mut self, terms: Terms, name: RequestOf, source: Option<RequestOf>) {
         let source_have = source.map_or(0, |it| self.readers[&it].have);
+        let relay = source.map(|it| self.readers[&it].join.card.rank);
         let reader = self.reader(name);
+        if let (Some(relay), rank) = (relay, reader.join.card.rank) {
+            log_later!(
+                Debug,
+                "rank {rank} is to read from rank {relay}, from byte {}",
+                reader.have
+            );
+        }
         (reader.source, reader.trial, reader.turn) = (source, 0, reader.turn + 1);
         reader.mark = Mark { at: terms.now, have: reader.have, source_have };
         self.news.push(name);
@@ -319,7 +333,9 @@ impl Line {
         let (gain, time) = (reader.have - reader.mark.have, terms.now - reader.mark.at);
         let enough = (self.len / 8).max(4 * self.chunk);
         let (source_have, possible) = match self.source_of(reader) {
-            Some(relay) if relay.has_ended || self.is_fed_locally(reader) => return,
+            Some(relay) if relay.has_ended || reader.trial > 0 || self.is_fed_locally(reader) => {
+                return;
+            }
             // One that is level with its relay could have gained no more.
             Some(relay) => (
                 relay.have,

@@ -333,6 +333,7 @@ impl Session {
     }
 
     fn on_lapsed(&mut self, cx: &mut Context, id: RequestId, pin: PinId) {
+        self.lapse_heard_at = cx.now.awake;
         match self.attempts.get(&id) {
             // The reply with this pin may be on its way, and must not be used once released.
             Some(attempt) if attempt.pin().is_none() => {

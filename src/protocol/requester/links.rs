@@ -21,6 +21,8 @@ const FIRST_READ: usize = 64 << 10;
 const SHORTEST_READ: usize = 16 << 10;
 /// Its window holds this many times [`READ_TIME`], and at least as many reads.
 const SLOW_WINDOW: u32 = 4;
+/// In bytes a second.
+const FAST_RATE: u64 = 400_000_000;
 /// After this long without a read, its pace is measured afresh.
 const PACE_LIFE: Duration = Duration::from_secs(2);
 
@@ -90,6 +92,11 @@ impl Link {
         self.pace.take_if(|_| self.reads == 0 && cx.since(self.completed_at) > PACE_LIFE);
         let at_pace = |pace: u64| (self.read_len * READ_TIME / pace.max(1)) as usize;
         self.pace.map_or(FIRST_READ, |pace| (at_pace(pace) & !4095).max(SHORTEST_READ))
+    }
+
+    /// Whether it is near the rate to which a network may limit one flow.
+    pub fn is_fast(&self) -> bool {
+        self.pace.is_some_and(|pace| self.read_len * 1_000_000_000 / pace.max(1) > FAST_RATE)
     }
 
     /// A read has succeeded.
@@ -215,12 +222,21 @@ impl Links {
         Some(at)
     }
 
+    /// The bytes that its links bring in `time` and two round trips. 0 until a read has ended.
+    pub fn bytes_in(&self, time: Duration) -> usize {
+        let of = |link: &Link| {
+            let time = (time + 2 * link.round_trip.unwrap_or_default()).as_nanos();
+            link.pace.map_or(0, |pace| u128::from(link.read_len) * time / u128::from(pace.max(1)))
+        };
+        self.all.iter().map(of).sum::<u128>().try_into().unwrap_or(usize::MAX)
+    }
+
     /// When a read from it last succeeded.
     pub fn read_at(&self) -> Duration {
         self.all.iter().map(|link| link.completed_at).max().unwrap_or_default()
     }
 
-    fn heard_at(&self) -> Duration {
+    pub fn heard_at(&self) -> Duration {
         self.all.iter().map(|link| link.heard_at).max().unwrap_or_default()
     }
 

@@ -25,6 +25,7 @@ pub(crate) struct Posting {
     pub rail: usize,
     pub peer: Handle,
     pub source: Remote,
+    pub is_in_order: bool,
 }
 
 impl Session {
@@ -179,7 +180,8 @@ impl Session {
             let posted = match cx.outbox.handle(link.queue) {
                 Some(peer) if cx.rails[rail].reads < cx.rails[rail].traits.max_reads => {
                     let (source, range) = (transfer.source(&part, link.place), part.range.clone());
-                    post(Posting { read, attempt: id, range, rail, peer, source })
+                    let is_in_order = (transfer.is_in_chain || self.is_guest) && !link.is_fast();
+                    post(Posting { read, attempt: id, range, rail, peer, source, is_in_order })
                 }
                 _ => Err(Refusal::Busy),
             };

@@ -51,6 +51,8 @@ pub(super) struct Session {
     pub wants_index_at: Option<Duration>,
     /// It fetches parts from a relay.
     pub is_guest: bool,
+    /// When the owner last said that a pin had lapsed.
+    pub lapse_heard_at: Duration,
     /// Its long fetches may join their owner's lines.
     pub may_relay: bool,
 }
@@ -64,6 +66,7 @@ impl Session {
         let fits = cx.relayer.as_ref().is_some_and(|it| it.address.len() <= traits.inline);
         Box::new(Self {
             is_guest: false,
+            lapse_heard_at: Duration::ZERO,
             may_relay: cx.relays() && fits && !route.is_near,
             wants_index_at: shares.then_some(Duration::ZERO),
             links: Links::new(cx, rank, token, route),

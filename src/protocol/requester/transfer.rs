@@ -82,6 +82,8 @@ pub(super) struct Transfer {
     pub placing: Vec<Range<usize>>,
     /// How many bytes have come from relays.
     pub relayed: usize,
+    /// It has a relay or guests, so its first missing byte matters more than its rate.
+    pub is_in_chain: bool,
     /// Parts to read before any new one: packs that are ready, and parts whose reads failed.
     pub unposted: VecDeque<Part>,
     pub reads: VecDeque<Read>,

@@ -54,7 +54,7 @@ pub(crate) struct Progress {
     pub pin: PinId,
     /// That of the last [`Direction`], or 0.
     pub turn: u32,
-    /// How many bytes have arrived.
+    /// How many bytes have arrived, with none missing before them.
     pub have: u64,
     /// In bytes a second, while it has read from the owner in this turn. 0 if that was too brief.
     pub rate: u64,

@@ -26,6 +26,8 @@ mod story;
 mod workload;
 
 #[cfg(test)]
+mod fan_out;
+#[cfg(test)]
 mod tests;
 
 use std::fmt;

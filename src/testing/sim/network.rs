@@ -160,6 +160,14 @@ impl Network {
         {
             time += slow.per_unit * read.target.span().len() as u32 / (2 * world.setup.unit as u32);
         }
+        if let Cargo::Bytes { read, .. } = &lane.cargo[0] {
+            let (len, slowness) = (read.target.span().len() / 2, self.ports[direction.1].slowness);
+            let (from, sending) =
+                (&mut self.ports[direction.0], world.setup.byte_time * len as u32);
+            from.sent += len;
+            from.sends_until = from.sends_until.max(world.now()) + sending * from.slowness;
+            time += (from.sends_until - world.now()).max(sending * slowness);
+        }
         lane.is_moving = true;
         world.after(time, None, move |world| world.network.borrow_mut().arrive(world, direction));
     }
@@ -298,7 +306,8 @@ impl Network {
                 world.report.borrow_mut().poisoned_reads += 1;
             }
         }
-        if world.setup.corrupts && self.strikes(world, Kind::Flaky, direction) && one_in(8) {
+        let is_flaky = world.setup.corrupts && self.strikes(world, Kind::Flaky, direction);
+        if is_flaky && one_in(8) || self.ports[direction.0].damages {
             read.target.write(sent, &[POISON]);
         }
         if end < len {

@@ -74,7 +74,12 @@ impl<N: Nic> Nic for SimNic<N> {
     }
 
     fn send(&mut self, peer: Handle, packet: &mut Packet) -> Result<(), Refusal> {
-        if let Some(batch) = packet.shared.as_deref().cloned().filter(|_| !one_in(3)) {
+        if let Some(batch) = packet
+            .shared
+            .as_deref()
+            .cloned()
+            .filter(|_| !world().setup.byte_time.is_zero() || !one_in(3))
+        {
             world().network.borrow_mut().attachments.insert(packet.bytes.clone(), batch);
         }
         self.inner.send(peer, packet)

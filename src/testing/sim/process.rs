@@ -172,13 +172,13 @@ impl Process {
     }
 
     /// How others reach it with `pass`.
-    fn route(&self, pass: Secret) -> Route {
+    pub fn route(&self, pass: Secret) -> Route {
         let names = self.names.iter().map(|name| name.to_le_bytes().into()).collect();
         Route::in_order(pass, world().setup.reaches_itself.into(), names)
     }
 
     /// Its address for guests is just its id.
-    fn relayer(&self) -> Relayer {
+    pub fn relayer(&self) -> Relayer {
         let pass = |process: &Self| process.secret.map(|byte| !byte);
         let router = Box::new(move |_, address: &[u8]| {
             let relay = world().process(Pid::from_le_bytes(address.try_into().ok()?));
@@ -282,7 +282,9 @@ impl Process {
         let (since, steps) = self.steps.get();
         let is_recent = world.now() - since < world.setup.config.lease;
         self.steps.set(if is_recent { (since, steps + 1) } else { (world.now(), 0) });
-        world.require(steps < MAX_STEPS, || format!("rank {} is in a hot loop", self.rank));
+        world.require(steps < MAX_STEPS || !world.setup.byte_time.is_zero(), || {
+            format!("rank {} is in a hot loop", self.rank)
+        });
         world.report.borrow_mut().steps += 1;
         if self.locked(|engine| engine.step().expect("no fatal errors")) == Some(true) {
             self.wake();

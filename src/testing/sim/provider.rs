@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -89,6 +90,13 @@ pub(super) struct Port {
     pub is_open: bool,
     /// Its completion queue gives nothing but a fatal error.
     pub has_failed: bool,
+    /// The bytes of reads that it has sent, and when the last will have left.
+    pub sent: usize,
+    pub sends_until: Duration,
+    /// How many times as long as [`Setup::byte_time`](super::setup::Setup::byte_time) its link takes.
+    pub slowness: u32,
+    /// It spoils every read that it serves.
+    pub damages: bool,
     pub vector: FxHashSet<Name>,
     /// By descriptor.
     pub regions: FxHashMap<usize, Registration>,
@@ -231,7 +239,8 @@ pub(super) struct SimEndpoint {
 impl SimEndpoint {
     pub fn open(process: Pid, rank: u32, rail: usize, name: Name) -> Self {
         let world = world();
-        let port = Port { process, rank, rail, name, is_open: true, ..Port::default() };
+        let port =
+            Port { process, rank, rail, name, is_open: true, slowness: 1, ..Port::default() };
         let port = world.network.borrow_mut().listen(port);
         let name = name.to_le_bytes().into();
         Self { port, process, attributes: Attributes { name, ..world.setup.attributes.clone() } }

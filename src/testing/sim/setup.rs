@@ -35,6 +35,8 @@ pub(super) struct Setup {
     pub shares: bool,
     /// Ranks whose numbers are equal modulo this are on one host.
     pub hosts: u32,
+    /// Unless it is zero, a port sends the bytes of reads one after another, each in this time.
+    pub byte_time: Duration,
     pub slow: Option<Slow>,
     /// The longest that a helper thread takes to get to a task.
     pub task_delay: Duration,
@@ -94,6 +96,7 @@ impl Setup {
             reaches_itself: false,
             shares: false,
             hosts: u32::MAX,
+            byte_time: Duration::ZERO,
             slow: None,
             task_delay: Duration::from_micros(100),
             keeps_pins: true,
@@ -150,7 +153,7 @@ impl Setup {
         setup.slow = one_in(2).then(|| Slow {
             rank: fastrand::u32(..setup.ranks),
             rail: one_in(2).then(|| fastrand::usize(..setup.rails)),
-            per_unit: up_to(lease / 48),
+            per_unit: up_to(lease / 12 / (setup.provider.chunk as u32 / setup.unit as u32).max(4)),
         });
         setup.task_delay = pick(&[lease / 1000, lease / 10, lease * 2]);
         setup
@@ -169,10 +172,13 @@ impl Setup {
     /// The settings of one process.
     pub fn vary_config(&self) -> Config {
         let mut config = self.config.clone();
+        if !self.byte_time.is_zero() {
+            return config;
+        }
         config.lease *= pick(&[1, 1, 2]);
         config.chunk = one_in(4).then(|| (self.unit * fastrand::usize(1..=4) - 1) as u64);
         config.window = one_in(4).then(|| fastrand::u32(1..=4));
-        config.relay = if one_in(16) && self.ranks < 8 { Relay::Off } else { Relay::Auto };
+        config.relay = if one_in(16) { Relay::Off } else { Relay::Auto };
         config
     }
 }

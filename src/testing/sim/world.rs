@@ -172,7 +172,10 @@ impl World {
         self.now.set(self.now.get().max(at));
         self.record((at, id));
         self.report.borrow_mut().events += 1;
-        self.require(id < MAX_EVENTS, || "the run does not come to rest".into());
+        // Links with a rate are for set stories, which may be long.
+        self.require(id < MAX_EVENTS || !self.setup.byte_time.is_zero(), || {
+            "the run does not come to rest".into()
+        });
         match event.on.map(|id| self.process(id)).filter(|process| process.is_paused()) {
             Some(process) => process.backlog.borrow_mut().push(event),
             None => {

@@ -38,13 +38,23 @@ impl Generations {
     /// Moves on to a new generation, and returns how long this rank took to fill and publish it.
     pub fn publish(&mut self, team: &Team, pattern: Pattern, len: usize) -> Result<Duration> {
         self.advance();
-        team.transport.remove(KEY);
+        withdraw(team, pattern);
         let start = Instant::now();
         if team.rank == 0 || !pattern.has_one_owner() {
-            team.transport.publish(KEY, team.filled(len, self.content(team.rank))?)?;
+            let batch = team.filled(len, self.content(team.rank))?;
+            keys(team, pattern).try_for_each(|key| team.transport.publish(key, batch.clone()))?;
         }
         Ok(start.elapsed())
     }
+}
+
+fn keys(team: &Team, pattern: Pattern) -> impl Iterator<Item = u64> {
+    let readers = if pattern == Pattern::Incast { team.ranks } else { 2 };
+    (1..readers).map(move |rank| pattern.key(rank))
+}
+
+fn withdraw(team: &Team, pattern: Pattern) {
+    keys(team, pattern).for_each(|key| _ = team.transport.remove(key));
 }
 
 pub fn measure(
@@ -70,7 +80,7 @@ pub fn measure(
         let start = clock(ClockId::Monotonic);
         let blocked_share = match work {
             Some(work) => exchange::run(team, plan, generations, work)?,
-            None => fetches.run(team, plan, &owners, KEY).map(|()| 0.0)?,
+            None => fetches.run(team, plan, &owners, plan.pattern.key(team.rank)).map(|()| 0.0)?,
         };
         let end = clock(ClockId::Monotonic);
         measured.carried.add(Carried::so_far(&*team.transport).since(before));
@@ -87,7 +97,7 @@ pub fn measure(
             bar.inc(1);
         }
     }
-    team.transport.remove(KEY);
+    withdraw(team, plan.pattern);
     Ok(measured)
 }
 

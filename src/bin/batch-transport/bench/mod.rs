@@ -40,7 +40,7 @@ pub struct Options {
     #[command(flatten)]
     network: Network,
     /// Bytes per batch, such as 4096, 64KiB or 1G [default: 64 B to 64 MiB for pair, 256MiB for
-    /// exchange, else 16MiB]
+    /// exchange, 128MiB for broadcast, else 16MiB]
     #[arg(long, value_name = "S[,S...]", value_delimiter = ',', value_parser = parse_size)]
     size: Vec<usize>,
     /// Samples per size [default: enough to move 1 GiB, from 3 to 5000]
@@ -86,6 +86,7 @@ impl Options {
             _ if !self.size.is_empty() => &self.size,
             Pattern::Pair => &[64, 4 << 10, 64 << 10, 1 << 20, 64 << 20],
             Pattern::Incast | Pattern::AllToAll => &[16 << 20],
+            Pattern::Broadcast => &[128 << 20],
             Pattern::Exchange => &[256 << 20],
         }
     }
@@ -192,9 +193,9 @@ fn probe(
     team.barrier()?;
     let before = Carried::so_far(&*team.transport);
     for owner in pattern.owners(team.rank, team.ranks) {
-        team.transport.request(owner, generations::KEY).wait()?;
+        team.transport.request(owner, pattern.key(team.rank)).wait()?;
     }
-    let Carried { fabric, socket, shared, copied } =
+    let Carried { fabric, socket, shared, copied, .. } =
         Carried::so_far(&*team.transport).since(before);
     let all = team.all_gather([fabric, socket, shared + copied, shared])?;
     let [fabric, socket, same_host, mapped] =

@@ -18,8 +18,10 @@ const WARM_UP: Duration = Duration::from_millis(150);
 pub enum Pattern {
     /// Rank 1 fetches from rank 0
     Pair,
-    /// Every other rank fetches from rank 0
+    /// Every other rank fetches a batch of its own from rank 0
     Incast,
+    /// Every other rank fetches the same batch from rank 0
+    Broadcast,
     /// Every rank fetches from every other, at once
     AllToAll,
     /// Every rank computes on each other rank's batch in turn, fetching one ahead
@@ -29,7 +31,12 @@ pub enum Pattern {
 impl Pattern {
     /// Whether rank 0 is the only owner, and fetches nothing itself.
     pub fn has_one_owner(self) -> bool {
-        matches!(self, Self::Pair | Self::Incast)
+        matches!(self, Self::Pair | Self::Incast | Self::Broadcast)
+    }
+
+    /// The key that `rank` fetches.
+    pub fn key(self, rank: u32) -> u64 {
+        if self == Self::Incast { rank.into() } else { super::generations::KEY }
     }
 
     /// The ranks that `rank` fetches from. No two ranks start with the same one unless they must.

@@ -31,6 +31,8 @@ pub struct Carried {
     pub socket: u64,
     pub shared: u64,
     pub copied: u64,
+    /// Those of all four that came from other readers.
+    pub relayed: u64,
 }
 
 impl Carried {
@@ -41,6 +43,7 @@ impl Carried {
             socket: total.socket_bytes,
             shared: total.shared_bytes,
             copied: total.copied_bytes,
+            relayed: total.relayed_bytes,
         }
     }
 
@@ -50,6 +53,7 @@ impl Carried {
             socket: self.socket - before.socket,
             shared: self.shared - before.shared,
             copied: self.copied - before.copied,
+            relayed: self.relayed - before.relayed,
         }
     }
 
@@ -58,6 +62,7 @@ impl Carried {
         self.socket += more.socket;
         self.shared += more.shared;
         self.copied += more.copied;
+        self.relayed += more.relayed;
     }
 }
 
@@ -80,12 +85,13 @@ pub struct Report {
 
 impl Report {
     pub fn gather(team: &mut Team, mut measured: Measured) -> Result<Self> {
-        let Carried { fabric, socket, shared, copied } = std::mem::take(&mut measured.carried);
-        let mine = [std::mem::take(&mut measured.fetched), fabric, socket, shared, copied];
+        let Carried { fabric, socket, shared, copied, relayed } =
+            std::mem::take(&mut measured.carried);
+        let mine = [std::mem::take(&mut measured.fetched), fabric, socket, shared, copied, relayed];
         let peak_memory = team.max(process::peak_memory()?)?;
-        for [fetched, fabric, socket, shared, copied] in team.all_gather(mine)? {
+        for [fetched, fabric, socket, shared, copied, relayed] in team.all_gather(mine)? {
             measured.fetched += fetched;
-            measured.carried.add(Carried { fabric, socket, shared, copied });
+            measured.carried.add(Carried { fabric, socket, shared, copied, relayed });
         }
         Ok(Self { measured, peak_memory })
     }
@@ -141,6 +147,7 @@ impl Report {
             "socket_bytes": carried.socket,
             "shared_bytes": carried.shared,
             "copied_bytes": carried.copied,
+            "relayed_bytes": carried.relayed,
             "congestion_control": provider.and_then(congestion_control),
         })
     }
@@ -173,6 +180,7 @@ pub fn as_row(result: &Value) -> String {
         Some(path),
         text("congestion_control").map(String::from),
         (result["read"] == true).then(|| "every byte read".into()),
+        number("relayed_bytes").filter(|&bytes| bytes > 0.0).map(|_| "relayed".into()),
         number("blocked_share").map(|share| format!("blocked {:.1}%", share * 100.0)),
         number("publish_and_fetch_us").map(|time| format!("{time:.0} µs with publishing")),
     ];
@@ -197,7 +205,7 @@ mod tests {
     #[test]
     fn a_named_provider_must_have_carried_every_byte() {
         let passes = |fabric, copied| {
-            let carried = Carried { fabric, socket: 100, shared: 0, copied };
+            let carried = Carried { fabric, socket: 100, copied, ..Carried::default() };
             let measured = Measured { fetched: 100, carried, ..Measured::default() };
             Report { measured, peak_memory: 0 }.require_carrier("tcp").is_ok()
         };

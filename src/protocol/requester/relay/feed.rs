@@ -25,6 +25,7 @@ pub(super) struct Feed {
     pub grant: u64,
     /// The guests' requests, and the bytes that each waits for. `None` is the pages.
     waiting: Vec<(RequestOf, Option<Range<usize>>)>,
+    pub has_guests: bool,
     pages: Pages,
 }
 
@@ -34,7 +35,7 @@ fn refuse(cx: &mut Context, request: RequestOf) {
 
 impl Feed {
     pub fn new(grant: u64) -> Self {
-        Self { grant, waiting: Vec::new(), pages: Pages::Unasked }
+        Self { grant, waiting: Vec::new(), has_guests: false, pages: Pages::Unasked }
     }
 
     /// Gives a part that has just come from a relay to those who wait for it, with no copy.
@@ -74,6 +75,7 @@ impl Requester {
         let member = self.relays.grants.get(&grant).and_then(|id| self.relays.members.get_mut(id));
         let fits = |len| range.as_ref().is_none_or(|it| it.end <= len && it.len() <= MAX_PACK_LEN);
         if let Some(member) = member.filter(|it| fits(it.len)) {
+            member.feed.has_guests = true;
             let (id, waiting) = (member.id, &mut member.feed.waiting);
             if waiting.len() == waiting.capacity() {
                 waiting.retain(|it| is_awaited(it.0));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::feed::Feed;
-use super::parts::Following;
+use super::parts::{Following, IN_FLIGHT, WINDOW};
 use super::random;
 use crate::fetch::FetchId;
 use crate::key::Rank;
@@ -179,7 +179,7 @@ impl Requester {
 
     fn report_progress(&mut self, cx: &mut Context, member: &mut Member) {
         let Some(transfer) = self.transfer(member) else { return };
-        let (have, planned) = (transfer.landed_len(), transfer.planned);
+        let (have, planned) = (transfer.verified, transfer.planned);
         let standing = match &member.following {
             _ if member.is_stranded => Standing::Stranded,
             Some(following) if following.awaits_pages() => Standing::AwaitsPages,
@@ -216,7 +216,16 @@ impl Requester {
             self.take_parts(cx, member);
         }
         let may_follow = self.may_follow(cx, member);
+        let in_flight = self.sessions.get(&member.token)?.links.bytes_in(IN_FLIGHT);
         let transfer = self.transfer(member)?;
+        transfer.is_in_chain = member.feed.has_guests || member.following.is_some();
+        if member.stint.is_some_and(|(began_at, _)| cx.now.real - began_at > member.moment) {
+            // A trial that goes so slowly has shown enough.
+            member.trial_end = member.trial_end.min(transfer.planned);
+        }
+        if transfer.may_shorten {
+            transfer.chunk = member.read_len(transfer, in_flight);
+        }
         let (planned, is_on_trial) = (transfer.planned, transfer.planned < member.trial_end);
         let is_waiting = member.waits_since.is_some_and(|it| cx.since(it) < member.moment);
         let limit = match () {
@@ -264,6 +273,14 @@ impl Requester {
 }
 
 impl Member {
+    /// Long reads fill the queues on their way and end out of order, which holds up its guests. Those
+    /// mostly come early, so without any it takes longer reads as it goes.
+    fn read_len(&self, transfer: &Transfer, in_flight: usize) -> usize {
+        let wanted =
+            in_flight.max(if transfer.is_in_chain { 0 } else { transfer.planned / 4 }) / WINDOW;
+        (wanted & !4095).clamp(self.part_len(), self.chunk)
+    }
+
     fn progress(&self, have: usize, standing: Standing) -> Ask {
         let Self { id, pin, turn, rate, .. } = *self;
         let (have, join) = (have as u64, self.join.clone());

@@ -22,10 +22,12 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::member::Member;
+use super::session::Session;
 use super::{Requester, Route};
 use crate::fetch::FetchId;
 use crate::key::Rank;
 use crate::memory::WeakBatch;
+use crate::nic::AfterLapse;
 use crate::protocol::Context;
 use crate::protocol::wire::{RequestId, Token};
 use crate::table;
@@ -76,6 +78,18 @@ fn random(cx: &mut Context) -> u64 {
     u64::from_le_bytes(*hash.first_chunk().expect("it has 16 bytes"))
 }
 
+impl Session {
+    /// Whether a relay that was last used at `used_at` may still need to hear that a lapsed pin is
+    /// free. It says so with each probe, so a probe that comes alone settles that.
+    fn may_be_held_for(&self, cx: &Context, used_at: Duration) -> bool {
+        let (since, lease) = (used_at.max(self.lapse_heard_at), cx.config.lease);
+        cx.rails[self.links.control().rail].traits.after_lapse != AfterLapse::Free
+            && self.links.gone.is_none()
+            && self.links.heard_at() < since + 2 * lease
+            && cx.since(since) < 2 * lease + 4 * cx.config.timeout
+    }
+}
+
 impl Requester {
     /// Works on a member, and then takes its next step.
     fn with_member(
@@ -103,6 +117,7 @@ impl Requester {
         sessions.retain(|_, (token, used_at)| {
             *used_at = if used.contains(token) { cx.now.awake } else { *used_at };
             cx.since(*used_at) <= cx.config.pool_idle
+                || self.sessions[token].may_be_held_for(cx, *used_at)
         });
         pages.retain(|_, pages| pages.is_alive());
         table::shrink(members);

@@ -20,11 +20,14 @@ use crate::request::Request;
 
 /// A result has this many parts, as far as their length allows. Each relay adds the time of one.
 const PARTS: usize = 2048;
-/// The parts that one member has asked for and not yet placed, and that all of a session's have.
-const WINDOW: usize = 16;
-const SESSION_WINDOW: usize = 32;
+/// A member has at least this many reads under way, and what its link brings in this time.
+pub(super) const WINDOW: usize = 16;
+pub(super) const IN_FLIGHT: Duration = Duration::from_millis(10);
+/// The most that a session has asked for, in parts and in bytes. Each member may have one part more.
+const MOST_PARTS: usize = 256;
+const MOST_BYTES: usize = 32 << 20;
 /// A relay that has not answered after this many moments is out of reach.
-const PATIENCE: u32 = 10;
+const PATIENCE: u32 = 5;
 
 pub(super) struct Following {
     pub session: Token,
@@ -58,7 +61,7 @@ impl Following {
 }
 
 impl Member {
-    fn part_len(&self) -> usize {
+    pub fn part_len(&self) -> usize {
         let most = self.chunk.min(MAX_PACK_LEN);
         (self.len / PARTS).next_power_of_two().clamp(most.div_ceil(MOST_SPLITS), most)
     }
@@ -128,11 +131,14 @@ impl Requester {
         let (part_len, len) = (member.part_len(), member.len);
         let Some(following) = member.following.as_mut() else { return };
         let Some(session) = self.sessions.get_mut(&following.session) else { return };
+        let most = MOST_PARTS.min(MOST_BYTES / part_len);
+        // Its trigger and its read may each wait behind what this rank sends to a guest of its own.
+        let window = (session.links.bytes_in(IN_FLIGHT) / part_len * 4).max(4 * WINDOW).min(most);
         while following.failure.is_none() && !following.awaits_pages() {
             let start = following.parts.back().and_then(|it| it.range.as_ref()).map(|it| it.end);
             let (start, asked) = (start.unwrap_or(planned), following.parts.len());
-            let is_full = asked > 0 && session.fetches.len() >= SESSION_WINDOW;
-            if start == len || asked + placing >= WINDOW || is_full {
+            let is_full = asked > 0 && session.fetches.len() >= most;
+            if start == len || asked + placing >= window || is_full {
                 break;
             }
             let range = start..(start + 1).next_multiple_of(part_len).min(len);
