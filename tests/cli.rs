@@ -500,9 +500,13 @@ mod bench {
     #[test]
     fn every_pattern_reports_each_size_as_carried_by_the_provider() {
         let folder = Folder::new();
-        for (pattern, ranks, window, fetches) in
-            [("pair", 2, 3, 3), ("incast", 3, 2, 4), ("all-to-all", 3, 1, 6), ("exchange", 3, 1, 6)]
-        {
+        for (pattern, ranks, window, fetches) in [
+            ("pair", 2, 3, 3),
+            ("incast", 3, 2, 4),
+            ("broadcast", 3, 2, 4),
+            ("all-to-all", 3, 1, 6),
+            ("exchange", 3, 1, 6),
+        ] {
             let options = format!("--pattern {pattern} --ranks {ranks} --window {window}");
             let results =
                 json_lines(&mut folder.bench(&format!("{options} --iters 4 --size 0,1,100KiB")));

@@ -1,4 +1,4 @@
-"""Draws latency and bandwidth by size: `python -m comparison.charts RESULTS.json FOLDER`."""
+"""Draws the charts of the docs: `python -m comparison.charts RESULTS.json FOLDER`."""
 
 import sys
 from pathlib import Path
@@ -11,12 +11,15 @@ from .programs import Bench, Program, Under
 from .report import Results
 from .targets import (
     BEST_MPI,
+    CROWDS,
+    FAN_OUT_LEN,
     MADNESS_MPI,
     MEDIUM,
     SIZES,
     SMALL,
     SOCKET,
     SOCKET_FLOORS,
+    STARS,
     Metric,
     size_name,
 )
@@ -58,6 +61,28 @@ def draw(results: Results, field: str, sizes: list[int], label: str, path: Path)
         axes.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
     axes.set_title("One fetch over loopback TCP, under cubic")
     axes.set(xlabel="Batch size", ylabel=label)
+    save(figure, path)
+
+
+def draw_readers(results: Results, path: Path) -> None:
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    lines = [("Readers relay", CROWDS, "#0072b2", "o-"), ("relay=off", STARS, "#d55e00", "^--")]
+    for name, programs, colour, style in lines:
+        units = {it.readers: results.values(Metric(it, FAN_OUT_LEN, "units")) for it in programs}
+        if not all(units.values()):
+            return
+        axes.plot(list(units), list(map(median, units.values())), style, color=colour, label=name)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks([it.readers for it in CROWDS], [str(it.readers) for it in CROWDS])
+    axes.set_ylim(bottom=0)
+    axes.set_title("128 MiB to many readers at once, over limited links")
+    axes.set(xlabel="Readers", ylabel="Time, in units of one reader's (lower is better)")
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    [axes] = figure.axes
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False, loc="upper left")
@@ -71,6 +96,7 @@ def main(path: Path, folder: Path) -> None:
     latency, bandwidth = folder / "latency.svg", folder / "bandwidth.svg"
     draw(results, "median_us", SMALL + MEDIUM, "Median latency, µs (lower is better)", latency)
     draw(results, "gbps", SIZES, "Bandwidth, GB/s (higher is better)", bandwidth)
+    draw_readers(results, folder / "readers.svg")
 
 
 if __name__ == "__main__":

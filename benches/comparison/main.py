@@ -15,7 +15,7 @@ from . import network, report, tools
 from .programs import Program, Setting, Under
 from .report import Results
 from .shell import Command, Failure
-from .targets import CORE, GIB, GROUPS, KIB, MIB, SOCKET, Target
+from .targets import CORE, CROWDS, GIB, GROUPS, KIB, MIB, SOCKET, Target
 
 VERSIONS = ["1.17", "2.6"]
 ALIASES = {"all": list(GROUPS), "core": [group.__name__ for group in CORE]}
@@ -136,7 +136,7 @@ def compare(arguments: argparse.Namespace) -> None:
     table = report.table(targets, results)
     (out / "table.md").write_text(table)
     print(table, flush=True)
-    if repr(Under("cubic", SOCKET)) in results.rounds:
+    if {repr(Under("cubic", SOCKET)), repr(CROWDS[-1])} & set(results.rounds):
         draw: Command = [tools.python_with_matplotlib(), "-m", "comparison.charts", path]
         tools.prepare(["env", "PYTHONPATH=benches", *draw, (arguments.charts or out).resolve()])
     print(f"the results are in {out}", file=sys.stderr)

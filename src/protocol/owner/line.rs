@@ -244,7 +244,9 @@ impl Line {
             // One that is about to be moved leaves room.
             let is_leaving = it.is_unreachable && it.source == upstream;
             if !self.is_fed_locally(it) && !is_leaving {
-                *loads.entry(it.source).or_default() += it.share();
+                // One whose relay has ended is about to come back to the owner.
+                let source = it.source.filter(|source| !self.readers[source].has_ended);
+                *loads.entry(source).or_default() += it.share();
             }
         }
         // How many times slower than its own link the reader would be.

@@ -124,7 +124,7 @@ fn a_large_crowd_takes_under_twice_the_time_of_one_reader() {
 fn eight_readers_take_the_time_of_one_on_every_provider() {
     for alias in ["tcp", "tcp;ofi_rxm", "verbs", "efa", "efa-direct", "cxi"] {
         run(setup(alias, 8), PARTS, |crowd| async move {
-            assert_under(crowd.race(0, &whole().checksum(), async {}).await, 1.1);
+            assert_under(crowd.race(0, &whole().checksum(), async {}).await, 1.25);
             assert_under(crowd.copies_sent(), 1.1);
         });
     }

@@ -46,7 +46,8 @@ pub(super) fn publish(process: &Process, key: Key, len: usize) {
 /// If it `goes_back`, the version may be one that the key has had.
 fn publish_with(process: &Process, key: Key, len: usize, goes_back: bool, keep: u32) {
     let world = world();
-    let (content, batch) = match world.setup.shares && one_in(3) {
+    let (content, batch) = match world.setup.shares && world.setup.byte_time.is_zero() && one_in(3)
+    {
         true => (0, FILE.clone()),
         false => (process.generation.get(), filled(len, process.generation.get(), false)),
     };
