@@ -144,8 +144,10 @@ fn many_readers_cost_their_owner_little_more_than_one(path: Path) {
 
 fn readers_outlive_a_relay_that_is_killed_or_stopped(path: Path) {
     let (_switch, [owner, killed, stopped, readers @ ..]) = crowd::<5>(path);
-    killed.start_fetch(&owner, 1);
-    stopped.start_fetch(&owner, 1);
+    for first in [&killed, &stopped] {
+        first.start_fetch(&owner, 1);
+        first.until(MIB, |stats, len| stats.rails[0].read_bytes > len);
+    }
     // Their own buffers could never come back from under a read that a stopped relay leaves open.
     let fetches = readers.each_ref().map(|reader| {
         reader.spawn((), |reader, ()| {
