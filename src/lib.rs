@@ -54,6 +54,7 @@ mod store;
 mod fetch;
 mod transport;
 
+pub mod device;
 mod layers;
 mod status;
 mod trace;
