@@ -34,7 +34,7 @@ static CLAIMS: ForkSafe<Claims> =
     ForkSafe::new(Claims { all: BTreeMap::new(), made: 0, widest: 0 });
 
 /// Keeps other fetches out of some memory, until it is dropped.
-pub(super) struct Claim((usize, u64));
+pub(crate) struct Claim((usize, u64));
 
 /// Both are in order.
 fn overlap(ours: &[Range<usize>], theirs: &[Range<usize>]) -> bool {

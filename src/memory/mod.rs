@@ -29,6 +29,7 @@ pub(crate) use arena::{Arena, Block, Cells, SHORT_BELOW, Watcher};
 pub(crate) use batch::WeakBatch;
 pub use batch::{Batch, Meta};
 pub use batch_mut::BatchMut;
+pub(crate) use claims::Claim;
 pub(crate) use copy::{BLOCK, called_off};
 pub(crate) use deferred::{Deferred, Leftover, deferring, log, wake};
 pub(crate) use destination::Buffers;
