@@ -172,7 +172,7 @@ impl dyn Transport {
         FetchInto::new(self.fetch_to(request.exact_len(len as u64), destination), loan)
     }
 
-    fn fetch_to(&self, mut request: Request, destination: Result<Destination>) -> Fetch {
+    pub(crate) fn fetch_to(&self, mut request: Request, destination: Result<Destination>) -> Fetch {
         match destination {
             Ok(destination) => {
                 request.destination = Some(destination);

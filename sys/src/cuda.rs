@@ -27,10 +27,14 @@ pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
 pub const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
 pub const CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: c_int = 11;
 pub const CU_POINTER_ATTRIBUTE_RANGE_SIZE: c_int = 12;
+pub const CU_POINTER_ATTRIBUTE_MAPPING_SIZE: c_int = 18;
+pub const CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: c_int = 19;
 pub const CU_MEMORYTYPE_HOST: c_uint = 1;
 pub const CU_MEMORYTYPE_DEVICE: c_uint = 2;
 pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
 pub const CU_STREAM_LEGACY: CUstream = 1 as CUstream;
+pub const CU_STREAM_PER_THREAD: CUstream = 2 as CUstream;
+pub const CU_STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
 pub const CU_EVENT_BLOCKING_SYNC: c_uint = 1;
 pub const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 pub const CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
@@ -60,6 +64,9 @@ macro_rules! driver {
 driver! {
     cuInit(c_uint);
     cuGetErrorName(CUresult, *mut *const c_char);
+    cuDriverGetVersion(*mut c_int);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
@@ -76,6 +83,9 @@ driver! {
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuStreamCreate(*mut CUstream, c_uint);
     cuStreamDestroy_v2(CUstream);
+    cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuStreamIsCapturing(CUstream, *mut c_int);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuStreamSynchronize(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuLaunchHostFunc(CUstream, unsafe extern "C" fn(*mut c_void), *mut c_void);

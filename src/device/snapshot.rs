@@ -1,0 +1,66 @@
+//! Copying GPU memory to the host.
+
+use std::sync::Mutex;
+use std::thread;
+
+use super::DeviceMemory;
+use super::gpu::Direction;
+use super::ring::{BLOCK_LEN, with_slot};
+use super::threads::{CPUS, copiers};
+use crate::error::{Error, Result};
+use crate::memory::BatchMut;
+use crate::transport::Transport;
+use crate::{lock, os};
+
+impl dyn Transport {
+    /// Copies GPU memory into a batch from [`allocate`](Transport::allocate), to publish. It blocks
+    /// as [`DeviceMemory::copy_to`] does.
+    pub fn snapshot<B>(&self, memory: &DeviceMemory<B>) -> Result<BatchMut> {
+        let mut batch = self.allocate(memory.len())?;
+        memory.copy_to(&mut batch).map(|()| batch)
+    }
+}
+
+impl<B> DeviceMemory<B> {
+    /// Copies the bytes to `host`, which must have the same length. It blocks for the work that is
+    /// on the stream, and then for the copy. The GPU memory may change as soon as it returns.
+    pub fn copy_to(&self, host: &mut [u8]) -> Result<()> {
+        let segments = &*self.segments;
+        if host.len() != segments.len {
+            let (len, room) = (segments.len, host.len());
+            let message = format!("the device memory has {len} bytes, and the host memory {room}");
+            return Err(Error::invalid(message));
+        }
+        let Some(gpu) = &segments.gpu else { return Ok(()) };
+        let (mark, queue) = (gpu.mark()?, gpu.queue()?);
+        mark.wait()?;
+
+        let threads = copiers().min(host.len().div_ceil(BLOCK_LEN));
+        let blocks = Mutex::new((0..).step_by(BLOCK_LEN).zip(host.chunks_mut(BLOCK_LEN)));
+        let copy = |(offset, block): (usize, &mut [u8])| {
+            with_slot(&*queue, block.len(), |slot| {
+                let mut device = segments.addresses(offset..offset + block.len());
+                // SAFETY: `self` keeps the memory allocated, and these ranges fill the slot.
+                unsafe { queue.copy(Direction::ToHost, slot, &mut device) }?;
+                block.copy_from_slice(slot);
+                Ok(())
+            })
+        };
+        let work = || {
+            let copied = std::iter::from_fn(|| lock(&blocks).next()).try_for_each(copy);
+            // An error leaves the other threads nothing to do.
+            copied.inspect_err(|_| lock(&blocks).by_ref().for_each(drop))
+        };
+        let help = || {
+            // The caller's thread may be bound to one CPU.
+            let _ = CPUS.bind();
+            work()
+        };
+        thread::scope(|scope| {
+            let spawn = |_| os::spawn_in(scope, "bt-gpu", help).ok();
+            let helpers = Vec::from_iter((1..threads).map_while(spawn));
+            let join = |it: thread::ScopedJoinHandle<_>| it.join().expect("copying does not panic");
+            helpers.into_iter().map(join).fold(work(), Result::and)
+        })
+    }
+}
