@@ -1,5 +1,6 @@
 //! `info`: what this host offers, and what would be chosen.
 
+use batch_transport::device::survey_cuda;
 use batch_transport::{Config, DeviceSurvey, Survey};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
@@ -60,6 +61,7 @@ fn as_json(survey: &Survey, config: &Config) -> Value {
             "reason": device.reason,
         })
     });
+    let cuda = survey_cuda();
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "libfabric": library.ok().map(|library| &library.version),
@@ -72,6 +74,9 @@ fn as_json(survey: &Survey, config: &Config) -> Value {
         "devices": devices.collect::<Value>(),
         "same_host": same_host(config),
         "memlock_bytes": survey.memlock,
+        "cuda": cuda.as_ref().ok().map(|cuda| &cuda.version),
+        "cuda_error": cuda.as_ref().err().map(ToString::to_string),
+        "gpus": cuda.as_ref().map_or(&[][..], |cuda| &cuda.gpus),
     })
 }
 
@@ -113,5 +118,15 @@ fn as_text(survey: &Survey, config: &Config) -> String {
         ("same host".into(), same_host(config).into()),
         ("locked memory".into(), format!("{memlock} (ulimit -l; it limits only RDMA devices)")),
     ]);
+    match survey_cuda() {
+        Ok(cuda) => {
+            let path = "GPU memory is staged through pinned host memory";
+            rows.push(("CUDA".into(), format!("{}: {path}", cuda.version)));
+            rows.extend(
+                (0..).zip(cuda.gpus).map(|(number, name)| (format!("  GPU {number}"), name)),
+            );
+        }
+        Err(error) => rows.push(("CUDA".into(), format!("none: {error}"))),
+    }
     rows.iter().map(|(name, value)| format!("{name:16} {value}")).collect::<Vec<_>>().join("\n")
 }
