@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::DeviceMemory;
-use super::gpu::{Direction, Gpu, Mark, Queue};
+use super::gpu::{Direction, Gpu, Mark, pause_at};
 use super::memory::Segments;
 use super::pieces::Pieces;
 use super::ring::{BLOCK_LEN, with_slot};
@@ -23,9 +23,6 @@ use crate::memory::{Batch, Claim, Deferred, Destination, Meta, called_off, defer
 use crate::request::Request;
 use crate::transport::Transport;
 
-/// The bounds of the pause between two looks at the caller's stream.
-const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 /// How often a fetch starts over. Its generation goes only when the lease of its hold lapses.
 const MAX_RESTARTS: u32 = 16;
 
@@ -49,11 +46,11 @@ impl dyn Transport {
         }
         // It has no host buffers. Dropping it gives the memory back, as for any other fetch.
         let (loan, lent) = Loan::begin::<[u8; 0]>(memory, |_| &mut []);
-        let Some(gpu) = &segments.gpu else {
+        let Some(gpu) = segments.gpu.clone() else {
             return FetchInto::new(self.fetch_to(request, lent), loan);
         };
         let (fetch, resolver) = Fetch::pending(&mut request);
-        let target = match lent.and_then(|lent| Target::new(&**gpu, segments.clone(), lent)) {
+        let target = match lent.and_then(|lent| Target::new(gpu, segments, lent)) {
             Ok(target) => target,
             Err(error) => {
                 resolver.resolve(Err(error));
@@ -71,17 +68,16 @@ impl dyn Transport {
 struct Target {
     /// The end of the caller's earlier work, until that has passed.
     mark: Option<Box<dyn Mark>>,
-    queue: Arc<dyn Queue>,
+    gpu: Arc<dyn Gpu>,
     segments: Arc<Segments>,
     _claim: Claim,
     lent: Destination,
 }
 
 impl Target {
-    fn new(gpu: &dyn Gpu, segments: Arc<Segments>, lent: Destination) -> Result<Self> {
+    fn new(gpu: Arc<dyn Gpu>, segments: Arc<Segments>, lent: Destination) -> Result<Self> {
         let _claim = Claim::new(segments.disjoint()?)?;
-        let (mark, queue) = (Some(gpu.mark()?), gpu.queue()?.into());
-        Ok(Self { mark, queue, segments, _claim, lent })
+        Ok(Self { mark: Some(gpu.mark()?), gpu, segments, _claim, lent })
     }
 
     fn may_write(&mut self) -> Result<bool> {
@@ -96,17 +92,17 @@ impl Target {
 struct Block {
     bytes: Batch,
     offset: usize,
-    queue: Arc<dyn Queue>,
+    gpu: Arc<dyn Gpu>,
     segments: Arc<Segments>,
 }
 
 impl Block {
     fn copy(self) -> Result<()> {
         let mut device = self.segments.addresses(self.offset..self.offset + self.bytes.len());
-        with_slot(&*self.queue, self.bytes.len(), |slot| {
+        with_slot(&*self.gpu, self.bytes.len(), |slot| {
             slot.copy_from_slice(&self.bytes);
             // SAFETY: the memory is lent, no other block has these ranges, and they fill the slot.
-            unsafe { self.queue.copy(Direction::ToDevice, slot, &mut device) }
+            unsafe { self.gpu.copy(Direction::ToDevice, slot, &mut device) }
         })
     }
 }
@@ -162,8 +158,8 @@ impl Running {
         let bytes = self.rest.slice(..len);
         (self.rest, self.offset) = (self.rest.slice(len..), offset + len);
         self.copying += 1;
-        let (queue, segments) = (self.target.queue.clone(), self.target.segments.clone());
-        Ok(Next::Copy(Block { bytes, offset, queue, segments }))
+        let (gpu, segments) = (self.target.gpu.clone(), self.target.segments.clone());
+        Ok(Next::Copy(Block { bytes, offset, gpu, segments }))
     }
 
     /// A stream gives up once its consumer has seen a generation that then goes. A fetch need not.
@@ -182,7 +178,6 @@ impl Running {
         self.pieces = Ok(Pieces::start(&self.transport, request));
     }
 
-    /// The stream is polled, since the driver's callbacks never come once a context has failed.
     fn pause(&mut self) -> Result<Next> {
         let age = self.started.elapsed();
         if let Some(total) = self.request.options.deadline.filter(|&total| age >= total) {
@@ -194,7 +189,7 @@ impl Running {
         }
         Ok(match std::mem::replace(&mut self.is_paused, true) {
             true => Next::Wait,
-            false => Next::Pause((age / 16).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
+            false => Next::Pause(pause_at(age)),
         })
     }
 

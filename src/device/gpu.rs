@@ -3,24 +3,9 @@
 //! No call changes the thread's current context, or waits for the whole device.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::error::Result;
-
-/// The GPU that has some of the caller's memory, and the caller's stream for that memory.
-pub(super) trait Gpu: Send + Sync {
-    /// Marks the end of the work that is on the caller's stream now.
-    fn mark(&self) -> Result<Box<dyn Mark>>;
-
-    /// A new queue, whose copies wait for none of the caller's streams.
-    fn queue(&self) -> Result<Box<dyn Queue>>;
-}
-
-/// A point in the caller's stream.
-pub(super) trait Mark: Send {
-    fn has_passed(&self) -> Result<bool>;
-
-    fn wait(&self) -> Result<()>;
-}
 
 #[derive(Clone, Copy)]
 pub(super) enum Direction {
@@ -28,15 +13,19 @@ pub(super) enum Direction {
     ToHost,
 }
 
-pub(super) trait Queue: Send + Sync {
+/// The GPU that has some of the caller's memory, and the caller's stream for that memory.
+pub(super) trait Gpu: Send + Sync {
+    /// Marks the end of the work that is on the caller's stream now.
+    fn mark(&self) -> Result<Box<dyn Mark>>;
+
     /// Lets the GPU reach `pages` directly, unless it already can. They stay pinned.
     ///
     /// # Safety
     /// They must be whole pages that are never freed.
     unsafe fn pin(&self, pages: &mut [u8]) -> Result<()>;
 
-    /// Copies between `host` and the `device` ranges, one after another. When it returns, with an
-    /// error too, the GPU touches neither any more.
+    /// Copies between `host` and the `device` ranges, one after another, behind none of the
+    /// caller's streams. When it returns, with an error too, the GPU touches neither any more.
     ///
     /// # Safety
     /// The ranges must be this GPU's memory, which the caller may read or write as `direction`
@@ -47,4 +36,15 @@ pub(super) trait Queue: Send + Sync {
         host: &mut [u8],
         device: &mut dyn Iterator<Item = Range<u64>>,
     ) -> Result<()>;
+}
+
+/// A point in the caller's stream. It is polled, since a driver's callbacks never come once a kernel
+/// has faulted.
+pub(super) trait Mark: Send {
+    fn has_passed(&self) -> Result<bool>;
+}
+
+/// How long to sleep before the next look at a mark that is so old.
+pub(super) fn pause_at(age: Duration) -> Duration {
+    (age / 16).clamp(Duration::from_micros(20), Duration::from_millis(1))
 }

@@ -33,7 +33,7 @@ pub(super) struct Segments {
     /// Whether the caller gave more than one, empty ones included.
     pub are_several: bool,
     /// `None` if there are no bytes.
-    pub gpu: Option<Box<dyn Gpu>>,
+    pub gpu: Option<Arc<dyn Gpu>>,
 }
 
 impl<B> DeviceMemory<B> {
@@ -107,7 +107,7 @@ fn collect(segments: impl IntoIterator<Item = (u64, usize)>) -> Result<Vec<Range
 }
 
 impl Segments {
-    fn new(given: Vec<Range<u64>>, gpu: Option<Box<dyn Gpu>>) -> Self {
+    fn new(given: Vec<Range<u64>>, gpu: Option<Arc<dyn Gpu>>) -> Self {
         let (are_several, mut len) = (given.len() > 1, 0);
         let list = Vec::from_iter(given.into_iter().filter(|it| !it.is_empty()).map(|addresses| {
             let offset = len;

@@ -6,7 +6,7 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use super::gpu::Queue;
+use super::gpu::Gpu;
 use crate::error::Result;
 use crate::lock;
 use crate::memory::BatchMut;
@@ -45,9 +45,9 @@ impl Drop for Slot {
     }
 }
 
-/// Lends `len` bytes, at most [`BLOCK_LEN`], that are pinned for `queue`.
+/// Lends `len` bytes, at most [`BLOCK_LEN`], that are pinned for `gpu`.
 pub(super) fn with_slot(
-    queue: &dyn Queue,
+    gpu: &dyn Gpu,
     len: usize,
     work: impl FnOnce(&mut [u8]) -> Result<()>,
 ) -> Result<()> {
@@ -57,6 +57,6 @@ pub(super) fn with_slot(
         none => none.insert(BatchMut::zeroed(BLOCK_LEN)?),
     };
     // SAFETY: a batch of this length has pages of its own, and the ring keeps it.
-    unsafe { queue.pin(pages) }?;
+    unsafe { gpu.pin(pages) }?;
     work(&mut pages[..len])
 }

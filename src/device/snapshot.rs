@@ -2,15 +2,18 @@
 
 use std::sync::Mutex;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use super::DeviceMemory;
-use super::gpu::Direction;
+use super::gpu::{Direction, pause_at};
 use super::ring::{BLOCK_LEN, with_slot};
 use super::threads::{CPUS, copiers};
 use crate::error::{Error, Result};
 use crate::memory::BatchMut;
 use crate::transport::Transport;
 use crate::{lock, os};
+
+const SPIN: Duration = Duration::from_micros(50);
 
 impl dyn Transport {
     /// Copies GPU memory into a batch from [`allocate`](Transport::allocate), to publish. It blocks
@@ -32,16 +35,22 @@ impl<B> DeviceMemory<B> {
             return Err(Error::invalid(message));
         }
         let Some(gpu) = &segments.gpu else { return Ok(()) };
-        let (mark, queue) = (gpu.mark()?, gpu.queue()?);
-        mark.wait()?;
+        let (mark, started) = (gpu.mark()?, Instant::now());
+        while !mark.has_passed()? {
+            // Even an idle stream takes a moment, and a sleep takes longer.
+            match started.elapsed() {
+                age if age < SPIN => thread::yield_now(),
+                age => thread::sleep(pause_at(age)),
+            }
+        }
 
         let threads = copiers().min(host.len().div_ceil(BLOCK_LEN));
         let blocks = Mutex::new((0..).step_by(BLOCK_LEN).zip(host.chunks_mut(BLOCK_LEN)));
         let copy = |(offset, block): (usize, &mut [u8])| {
-            with_slot(&*queue, block.len(), |slot| {
+            with_slot(&**gpu, block.len(), |slot| {
                 let mut device = segments.addresses(offset..offset + block.len());
                 // SAFETY: `self` keeps the memory allocated, and these ranges fill the slot.
-                unsafe { queue.copy(Direction::ToHost, slot, &mut device) }?;
+                unsafe { gpu.copy(Direction::ToHost, slot, &mut device) }?;
                 block.copy_from_slice(slot);
                 Ok(())
             })

@@ -72,6 +72,7 @@ driver! {
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuDevicePrimaryCtxRelease_v2(CUdevice);
     cuCtxGetCurrent(*mut CUcontext);
+    cuCtxGetId(CUcontext, *mut u64);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_void, CUdeviceptr);

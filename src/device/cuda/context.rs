@@ -1,29 +1,36 @@
 //! Working in one of the program's contexts, and leaving the thread as it was.
 
-use std::ffi::c_int;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::Mutex;
 
-use libfabric_sys::cuda::{CU_STREAM_CAPTURE_MODE_RELAXED, CUcontext, CUdevice, Driver};
+use libfabric_sys::cuda::*;
 
 use super::driver::{call, driver};
 use crate::error::Result;
+use crate::lock;
+
+/// A context, a stream or an event.
+#[derive(Clone, Copy)]
+pub(super) struct Handle(pub *mut c_void);
+
+// SAFETY: any number of threads may use one at once.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
 
 pub(super) struct Context {
-    handle: CUcontext,
+    handle: Handle,
     /// The GPU whose primary context this is, if that was retained for it.
     retained: Option<CUdevice>,
 }
-
-// SAFETY: any number of threads may use a context at once.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
 
 impl Context {
     /// # Safety
     /// The context must outlive every call of [`enter`](Self::enter).
     pub unsafe fn borrowed(handle: CUcontext) -> Self {
-        Self { handle, retained: None }
+        Self { handle: Handle(handle), retained: None }
     }
 
     /// The one that the CUDA runtime uses for a GPU.
@@ -34,7 +41,28 @@ impl Context {
             call!(driver, cuDeviceGet(&mut device, ordinal))?;
             call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
-        Ok(Self { handle, retained: Some(device) })
+        Ok(Self { handle: Handle(handle), retained: Some(device) })
+    }
+
+    /// The library's stream in this context, which goes when the context does.
+    ///
+    /// There is only one, because making a stream waits for the whole GPU whenever the driver has to
+    /// grow its table of them.
+    pub fn stream(&self) -> Result<Handle> {
+        /// By a number that, unlike a context's address, is never reused.
+        static STREAMS: Mutex<BTreeMap<u64, Handle>> = Mutex::new(BTreeMap::new());
+        self.enter(|driver| {
+            let (mut id, mut stream) = (0, null_mut());
+            // SAFETY: the context is alive, and the pointer is to a local.
+            unsafe { call!(driver, cuCtxGetId(self.handle.0, &mut id)) }?;
+            let mut streams = lock(&STREAMS);
+            if let Some(&known) = streams.get(&id) {
+                return Ok(known);
+            }
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(driver, cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING)) }?;
+            Ok(*streams.entry(id).or_insert(Handle(stream)))
+        })
     }
 
     /// Runs `work` with this context current.
@@ -45,7 +73,7 @@ impl Context {
         let (driver, mut mode) = (driver()?, CU_STREAM_CAPTURE_MODE_RELAXED);
         // SAFETY: the context is alive, and the pointers are to locals.
         unsafe {
-            call!(driver, cuCtxPushCurrent_v2(self.handle))?;
+            call!(driver, cuCtxPushCurrent_v2(self.handle.0))?;
             let result =
                 call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode)).and_then(|()| {
                     let result = work(driver);

@@ -1,32 +1,21 @@
 //! The seam, in CUDA's streams and events.
-//!
-//! None of them outlives the call or the fetch that made it, so the program may destroy a context
-//! as soon as it has its memory back.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use libfabric_sys::cuda::*;
 
-use super::context::Context;
+use super::context::{Context, Handle};
 use super::driver::{call, check, driver};
 use super::pointers::Allocation;
-use crate::device::gpu::{Direction, Gpu, Mark, Queue};
+use crate::device::gpu::{Direction, Gpu, Mark};
 use crate::error::{Error, Result};
-
-/// A stream or an event.
-#[derive(Clone, Copy)]
-struct Handle(*mut c_void);
-
-// SAFETY: any number of threads may use a stream or an event at once.
-unsafe impl Send for Handle {}
-// SAFETY: as above.
-unsafe impl Sync for Handle {}
 
 struct Cuda {
     context: Arc<Context>,
+    stream: Handle,
     callers_stream: Handle,
 }
 
@@ -37,7 +26,7 @@ struct Cuda {
 pub(in crate::device) unsafe fn open(
     segments: impl Iterator<Item = (usize, Range<u64>)>,
     stream: CUstream,
-) -> Result<Option<Box<dyn Gpu>>> {
+) -> Result<Option<Arc<dyn Gpu>>> {
     let mut first = None;
     for (index, segment) in segments {
         let within = |error: Error| {
@@ -58,7 +47,8 @@ pub(in crate::device) unsafe fn open(
         // SAFETY: memory goes with its context, so that lasts as long.
         false => unsafe { Context::borrowed(first.context) },
     };
-    Ok(Some(Box::new(Cuda { context: Arc::new(context), callers_stream: Handle(stream) })))
+    let (callers_stream, stream) = (Handle(stream), context.stream()?);
+    Ok(Some(Arc::new(Cuda { context: Arc::new(context), stream, callers_stream })))
 }
 
 impl Cuda {
@@ -74,6 +64,18 @@ impl Cuda {
             Ok(Arc::new(Context::borrowed(handle)))
         })
     }
+
+    /// Waits for the copies so far, and not for those that other threads add meanwhile.
+    fn finish(&self, driver: &Driver) -> Result<()> {
+        let event = Event::record(driver, &self.context, self.stream);
+        // SAFETY: the event is valid.
+        let wait = |event: Event| unsafe { call!(driver, cuEventSynchronize(event.handle.0)) };
+        event.and_then(wait).inspect_err(|_| {
+            // The copies may still run. If this fails too, the context has failed, and runs nothing.
+            // SAFETY: the stream is valid.
+            unsafe { (driver.cuStreamSynchronize)(self.stream.0) };
+        })
+    }
 }
 
 impl Gpu for Cuda {
@@ -86,85 +88,10 @@ impl Gpu for Cuda {
                 let message = "the stream is capturing a graph, and a transfer cannot be captured";
                 return Err(Error::invalid(message));
             }
-            // The caller's work may be long, so a wait for it sleeps.
-            Ok(Box::new(Event::record(driver, &context, stream, CU_EVENT_BLOCKING_SYNC)?) as _)
+            Ok(Box::new(Event::record(driver, &context, stream)?) as _)
         })
     }
 
-    fn queue(&self) -> Result<Box<dyn Queue>> {
-        let (context, mut stream) = (self.context.clone(), null_mut());
-        // SAFETY: the pointer is to a local.
-        context.enter(|it| unsafe {
-            call!(it, cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING))
-        })?;
-        Ok(Box::new(Stream { context, handle: Handle(stream) }))
-    }
-}
-
-struct Event {
-    context: Arc<Context>,
-    handle: Handle,
-}
-
-impl Event {
-    /// `context` is the stream's, and is current.
-    fn record(
-        driver: &Driver,
-        context: &Arc<Context>,
-        stream: Handle,
-        flags: c_uint,
-    ) -> Result<Self> {
-        let mut handle = null_mut();
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(driver, cuEventCreate(&mut handle, flags | CU_EVENT_DISABLE_TIMING)) }?;
-        let event = Self { context: context.clone(), handle: Handle(handle) };
-        // SAFETY: both are valid.
-        unsafe { call!(driver, cuEventRecord(handle, stream.0)) }.map(|()| event)
-    }
-}
-
-impl Mark for Event {
-    fn has_passed(&self) -> Result<bool> {
-        // SAFETY: the event is valid.
-        self.context.enter(|driver| match unsafe { (driver.cuEventQuery)(self.handle.0) } {
-            CUDA_ERROR_NOT_READY => Ok(false),
-            code => check(driver, "cuEventQuery", code).map(|()| true),
-        })
-    }
-
-    fn wait(&self) -> Result<()> {
-        // SAFETY: the event is valid.
-        self.context.enter(|driver| unsafe { call!(driver, cuEventSynchronize(self.handle.0)) })
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours. Destroying it needs no current context, and does not wait.
-        let _ = driver().map(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle.0) });
-    }
-}
-
-struct Stream {
-    context: Arc<Context>,
-    handle: Handle,
-}
-
-impl Stream {
-    /// Waits for the copies so far, and not for those that other threads add meanwhile.
-    fn finish(&self, driver: &Driver) -> Result<()> {
-        let event = Event::record(driver, &self.context, self.handle, 0);
-        // SAFETY: the event is valid.
-        let wait = |event: Event| unsafe { call!(driver, cuEventSynchronize(event.handle.0)) };
-        event.and_then(wait).inspect_err(|_| {
-            // The copies may still run. If this fails too, the context has failed, and runs nothing.
-            // SAFETY: the stream is valid.
-            unsafe { (driver.cuStreamSynchronize)(self.handle.0) };
-        })
-    }
-}
-
-impl Queue for Stream {
     unsafe fn pin(&self, pages: &mut [u8]) -> Result<()> {
         let (start, len) = (pages.as_mut_ptr().cast::<c_void>(), pages.len());
         self.context.enter(|driver| {
@@ -187,7 +114,7 @@ impl Queue for Stream {
         host: &mut [u8],
         mut device: &mut dyn Iterator<Item = Range<u64>>,
     ) -> Result<()> {
-        let (mut host, stream) = (host.as_mut_ptr().cast::<c_void>(), self.handle.0);
+        let (mut host, stream) = (host.as_mut_ptr().cast::<c_void>(), self.stream.0);
         self.context.enter(|driver| {
             let started = (&mut device).try_for_each(|Range { start, end }| {
                 let (len, here) = ((end - start) as usize, host);
@@ -209,9 +136,36 @@ impl Queue for Stream {
     }
 }
 
-impl Drop for Stream {
+struct Event {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl Event {
+    /// `context` is the stream's, and is current.
+    fn record(driver: &Driver, context: &Arc<Context>, stream: Handle) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(driver, cuEventCreate(&mut handle, CU_EVENT_DISABLE_TIMING)) }?;
+        let event = Self { context: context.clone(), handle: Handle(handle) };
+        // SAFETY: both are valid.
+        unsafe { call!(driver, cuEventRecord(handle, stream.0)) }.map(|()| event)
+    }
+}
+
+impl Mark for Event {
+    fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is valid.
+        self.context.enter(|driver| match unsafe { (driver.cuEventQuery)(self.handle.0) } {
+            CUDA_ERROR_NOT_READY => Ok(false),
+            code => check(driver, "cuEventQuery", code).map(|()| true),
+        })
+    }
+}
+
+impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours, and idle. Destroying it needs no current context.
-        let _ = driver().map(|driver| unsafe { (driver.cuStreamDestroy_v2)(self.handle.0) });
+        // SAFETY: the event is ours. Destroying it needs no current context, and does not wait.
+        let _ = driver().map(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle.0) });
     }
 }
