@@ -1,4 +1,5 @@
-//! What the library assumes of the CUDA driver. `ci/gpu` runs it on a real GPU.
+//! What the library assumes of the CUDA driver. `ci/gpu` runs it on a real GPU, and `ci/cuda` on the
+//! stand-in.
 
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
@@ -244,4 +245,32 @@ fn a_sealed_file_can_be_copied_from_without_pinning() {
     ok!(cuMemcpyHtoDAsync_v2(start, map(libc::PROT_READ, 0, file.as_raw_fd()), LEN, stream));
     ok!(cuStreamSynchronize(stream));
     assert!(gpu.read(start) == vec![9; LEN]);
+}
+
+#[test]
+fn pinning_and_the_life_of_an_event_wait_for_no_other_work() {
+    let gpu = Gpu::enter();
+    let (ours, _blocked) = (gpu.stream(), block(CU_STREAM_LEGACY));
+    let pinned = gpu.pinned(0);
+    assert_eq!(attributes(pinned.as_ptr() as u64).kind, CU_MEMORYTYPE_HOST);
+    let (ended, unfinished) = (gpu.event_after(ours), gpu.event_after(CU_STREAM_LEGACY));
+    ok!(cuEventSynchronize(ended));
+    assert_eq!(call!(cuEventQuery(unfinished)), CUDA_ERROR_NOT_READY);
+    // Destroying needs no context.
+    ok!(cuCtxPopCurrent_v2(&mut null_mut()));
+    ok!(cuEventDestroy_v2(unfinished));
+}
+
+#[test]
+fn a_stream_gives_its_context_and_a_thread_its_capture_mode() {
+    let gpu = Gpu::enter();
+    let (stream, mut context, mut capture) = (gpu.stream(), null_mut(), 1);
+    ok!(cuStreamGetCtx(stream, &mut context));
+    ok!(cuStreamIsCapturing(stream, &mut capture));
+    assert_eq!((context, capture), (gpu.context, 0));
+    let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    ok!(cuThreadExchangeStreamCaptureMode(&mut mode));
+    assert_eq!(mode, 0);
+    ok!(cuThreadExchangeStreamCaptureMode(&mut mode));
+    assert_eq!(mode, CU_STREAM_CAPTURE_MODE_RELAXED);
 }
