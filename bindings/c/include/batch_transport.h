@@ -73,6 +73,9 @@
 // Option: like BT_MAX_LEN for `exact_len`, and fewer bytes are BT_INVALID_INPUT.
 #define BT_EXACT_LEN 2048
 
+// The kind of a bt_device_memory on one of NVIDIA's GPUs.
+#define BT_DEVICE_CUDA 1
+
 // bt_stream_seek: from the stream's first byte. The three have the values of <stdio.h>.
 #define BT_SEEK_SET 0
 
@@ -318,6 +321,23 @@ typedef struct bt_request {
 // already ended; or inside the call that closes the transport. Several may run at once. It may
 // publish and start fetches, but must not block, since other callbacks may be queued behind it.
 typedef void (*bt_done_fn)(void *context, enum bt_status status, struct bt_batch *batch);
+
+// Segments of one GPU's memory, which count as their bytes one after another.
+//
+// Each call that takes one checks it. A segment that is not device memory, reaches past its
+// allocation, or is on another GPU than the first is BT_INVALID_INPUT. Without a driver or a GPU,
+// the call gives BT_UNAVAILABLE.
+typedef struct bt_device_memory {
+    // BT_DEVICE_CUDA.
+    uint32_t kind;
+    // Device pointers, and their lengths.
+    const struct bt_segment *segments;
+    // How many there are.
+    size_t count;
+    // A cudaStream_t or CUstream, or NULL for the default stream of the memory's GPU. A transfer
+    // starts after the work that is on it at the call.
+    void *stream;
+} bt_device_memory;
 
 // What a transport chose when it opened. The strings are valid until bt_close, and never NULL.
 typedef struct bt_info {
@@ -702,6 +722,35 @@ enum bt_status bt_future_wait_any(struct bt_future *const *futures,
                                   double timeout,
                                   size_t *index);
 
+// Describes CUDA memory. It only fills in the struct, which points to `segments`.
+struct bt_device_memory bt_cuda_memory(const struct bt_segment *segments,
+                                       size_t count,
+                                       void *stream);
+
+// Gives a buffer with a copy of GPU memory, to publish. It blocks as bt_device_copy does.
+enum bt_status bt_buffer_snapshot(const struct bt_transport *transport,
+                                  const struct bt_device_memory *memory,
+                                  struct bt_buffer **out);
+
+// Copies GPU memory to `data`, whose `len` must be the same. It blocks for the work that is on the
+// stream, and then for the copy. The GPU memory may change as soon as it returns.
+enum bt_status bt_device_copy(const struct bt_device_memory *memory, void *data, size_t len);
+
+// Starts a fetch into GPU memory. When the future has ended, any stream may use the bytes. Its
+// batch has only the bt_meta. One segment may be longer than the bytes, as for bt_fetch_into, and
+// several must be filled exactly, as for bt_fetch_into_many.
+//
+// The memory and the stream are lent until `release` is called, and nothing lands from then on.
+// That is inside the call that first gives the result or frees the future, or before a
+// bt_done_fn. After a cancellation it may be as much later as the copies under way take.
+enum bt_status bt_fetch_into_device_sized(const struct bt_transport *transport,
+                                          const struct bt_request *request,
+                                          const struct bt_device_memory *memory,
+                                          bt_release_fn release,
+                                          void *context,
+                                          struct bt_future **out,
+                                          size_t request_size);
+
 // Fetches `count` ranges, all from one generation, in place of the request's own selection. It
 // blocks, and fills the array `out` with a batch for each. BT_RANGES gives them as one.
 enum bt_status bt_get_ranges_sized(const struct bt_transport *transport,
@@ -868,6 +917,14 @@ static inline bt_status bt_fetch_into_many(const bt_transport *transport, const 
                                            bt_release_fn release, void *context, bt_future **out) {
     return bt_fetch_into_many_sized(transport, request, segments, count, release, context, out,
                                     sizeof *request);
+}
+
+static inline bt_status bt_fetch_into_device(const bt_transport *transport,
+                                             const bt_request *request,
+                                             const bt_device_memory *memory, bt_release_fn release,
+                                             void *context, bt_future **out) {
+    return bt_fetch_into_device_sized(transport, request, memory, release, context, out,
+                                      sizeof *request);
 }
 
 static inline bt_status bt_get_ranges(const bt_transport *transport, const bt_request *request,

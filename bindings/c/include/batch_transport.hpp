@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "batch_transport/device.hpp"
 #include "batch_transport/future.hpp"
 #include "batch_transport/handles.hpp"
 
@@ -102,6 +103,11 @@ public:
         return Buffer(
             detail::call<bt_buffer *>(bt_buffer_concat, c_handle(), raw.data(), raw.size()));
     }
+    // A buffer with a copy of GPU memory. It blocks as DeviceMemory::copy_to does.
+    Buffer snapshot(const DeviceMemory &memory) const {
+        const bt_device_memory raw = memory.c_memory();
+        return Buffer(detail::call<bt_buffer *>(bt_buffer_snapshot, c_handle(), &raw));
+    }
     // It is fastest if it gets about `capacity` bytes.
     Writer writer(std::size_t capacity = 0) const {
         return Writer(detail::call<bt_writer *>(bt_writer_with_capacity, c_handle(), capacity));
@@ -196,6 +202,13 @@ public:
             segments.push_back(detail::writable_segment(items));
         return fetch_into_many(what, segments,
                                std::make_shared<decltype(containers)>(std::move(containers)));
+    }
+    // Fills GPU memory as bt_fetch_into_device does, and keeps `owner` alive meanwhile. It is the
+    // caller's again once the fetch has ended, or after a cancellation once its Loan is ready.
+    Future fetch_into_device(const Request &what, const DeviceMemory &memory,
+                             std::shared_ptr<const void> owner) const {
+        const bt_device_memory raw = memory.c_memory();
+        return lend(bt_fetch_into_device, what, std::move(owner), &raw);
     }
     // Blocks. All the ranges come from one generation.
     std::vector<Batch> get_ranges(const Request &what, const std::vector<bt_range> &ranges) const {

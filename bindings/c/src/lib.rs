@@ -31,6 +31,8 @@ mod fetch;
 mod future;
 mod wait_any;
 
+mod device;
+
 mod layers;
 mod report;
 
@@ -42,6 +44,7 @@ mod logging;
 mod first_abi;
 
 pub use self::{
-    args::*, batch::*, callback::*, fetch::*, future::*, keys::*, layers::*, logging::*, memory::*,
-    open::*, pending::*, publish::*, report::*, request::*, status::*, transport::*, wait_any::*,
+    args::*, batch::*, callback::*, device::*, fetch::*, future::*, keys::*, layers::*, logging::*,
+    memory::*, open::*, pending::*, publish::*, report::*, request::*, status::*, transport::*,
+    wait_any::*,
 };

@@ -16,7 +16,7 @@ use crate::status::{bt_status, field, free, from_io, give, guard, invalid};
 use crate::transport::{bt_transport, inner};
 
 /// Zeroed, 64-byte aligned memory to fill in place and then publish.
-pub struct bt_buffer(BatchMut);
+pub struct bt_buffer(pub(crate) BatchMut);
 
 /// A batch that grows as it is written, for a size that is not known in advance.
 pub struct bt_writer(BatchWriter);

@@ -44,6 +44,14 @@ static inline bt_status bt_fetch_into_many(const bt_transport *transport, const 
                                     sizeof *request);
 }
 
+static inline bt_status bt_fetch_into_device(const bt_transport *transport,
+                                             const bt_request *request,
+                                             const bt_device_memory *memory, bt_release_fn release,
+                                             void *context, bt_future **out) {
+    return bt_fetch_into_device_sized(transport, request, memory, release, context, out,
+                                      sizeof *request);
+}
+
 static inline bt_status bt_get_ranges(const bt_transport *transport, const bt_request *request,
                                       const bt_range *ranges, size_t count, bt_batch **out) {
     return bt_get_ranges_sized(transport, request, ranges, count, out, sizeof *request);
