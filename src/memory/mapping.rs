@@ -4,17 +4,22 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::{io, mem};
 
+use crate::cpus::Cpus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_BATCH_LEN;
+use crate::os;
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 /// Since Linux 6.1. The `libc` crate has it for glibc only.
 const MADV_COLLAPSE: i32 = 25;
+/// How much of a file one thread backs with huge pages at a time, and how many threads do so.
+const SHARE: usize = 32 << 20;
+const MOST_THREADS: usize = 8;
 
 pub(super) enum FileMode {
     Read,
@@ -221,10 +226,27 @@ impl Mapping {
     /// exist, so it comes before the fill, and it needs one to exist in each huge page.
     pub fn back_with_huge_pages(&self, range: Range<usize>) {
         self.advise(0, self.len, libc::MADV_HUGEPAGE);
-        for offset in range.clone().step_by(HUGE_PAGE) {
-            self.advise(offset, 1, libc::MADV_POPULATE_WRITE);
+        let collapse = |part: Range<usize>| {
+            for offset in part.clone().step_by(HUGE_PAGE) {
+                self.advise(offset, 1, libc::MADV_POPULATE_WRITE);
+            }
+            self.advise(part.start, part.len(), MADV_COLLAPSE);
+        };
+        if range.len() <= SHARE {
+            return collapse(range);
         }
-        self.advise(range.start, range.len(), MADV_COLLAPSE);
+        // The time goes into zeroing the pages, which several CPUs do faster.
+        let threads = Cpus::of_this_thread().len().min(range.len().div_ceil(SHARE));
+        let next = AtomicUsize::new(range.start);
+        let work = || {
+            let starts = std::iter::repeat_with(|| next.fetch_add(SHARE, Relaxed));
+            let starts = starts.take_while(|&start| start < range.end);
+            starts.for_each(|start| collapse(start..range.end.min(start + SHARE)));
+        };
+        std::thread::scope(|scope| {
+            (1..threads.min(MOST_THREADS)).for_each(|_| _ = os::spawn_in(scope, "bt-zero", work));
+            work();
+        });
     }
 
     /// Frees some pages of a [`FileMode::Write`] mapping's file. Unlike `fallocate`, this is seen by
