@@ -10,12 +10,12 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::DeviceMemory;
 use super::gpu::{Direction, Gpu, Mark, pause_at};
 use super::memory::Segments;
 use super::pieces::Pieces;
 use super::ring::{BLOCK_LEN, with_slot};
 use super::threads::{CALLBACKS, COPIERS, TIMER};
+use super::{DeviceMemory, uncached};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::{Fetch, FetchInto, Loan, Resolver};
 use crate::lock;
@@ -100,7 +100,7 @@ impl Block {
     fn copy(self) -> Result<()> {
         let mut device = self.segments.addresses(self.offset..self.offset + self.bytes.len());
         with_slot(&*self.gpu, self.bytes.len(), |slot| {
-            slot.copy_from_slice(&self.bytes);
+            uncached::copy(slot, &self.bytes);
             // SAFETY: the memory is lent, no other block has these ranges, and they fill the slot.
             unsafe { self.gpu.copy(Direction::ToDevice, slot, &mut device) }
         })

@@ -14,6 +14,7 @@ mod cuda;
 
 mod ring;
 mod threads;
+mod uncached;
 
 mod memory;
 mod pieces;

@@ -4,10 +4,10 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::DeviceMemory;
 use super::gpu::{Direction, pause_at};
 use super::ring::{BLOCK_LEN, with_slot};
 use super::threads::{CPUS, copiers};
+use super::{DeviceMemory, uncached};
 use crate::error::{Error, Result};
 use crate::memory::BatchMut;
 use crate::transport::Transport;
@@ -51,7 +51,7 @@ impl<B> DeviceMemory<B> {
                 let mut device = segments.addresses(offset..offset + block.len());
                 // SAFETY: `self` keeps the memory allocated, and these ranges fill the slot.
                 unsafe { gpu.copy(Direction::ToHost, slot, &mut device) }?;
-                block.copy_from_slice(slot);
+                uncached::copy(block, slot);
                 Ok(())
             })
         };
