@@ -72,6 +72,13 @@ EXPORT result stand_in_recover(void) {
     return was_given ? SUCCESS : NOT_READY;
 }
 
+EXPORT result stand_in_stall(bool stalls) {
+    ENTER(NOTHING);
+    is_stalled = stalls;
+    announce();
+    return SUCCESS;
+}
+
 EXPORT result stand_in_count(const char *name, long *out) {
     ENTER(NOTHING);
     const struct {

@@ -71,6 +71,8 @@ bool is_pinned(const void *start, size_t len);
 
 // Runs everything on every stream.
 void wait_for_device(void);
+// Set while copies from pinned memory may not run.
+extern bool is_stalled;
 // Drops everything that has not run, as a context that has failed does.
 void abandon_work(void);
 

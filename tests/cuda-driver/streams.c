@@ -50,6 +50,7 @@ static struct stream defaults[GPUS] = {
 };
 static struct stream *streams = defaults;
 static struct event *events;
+bool is_stalled;
 
 static struct stream *stream_of(struct stream *handle) {
     if ((uintptr_t)handle <= LAST_DEFAULT_STREAM)
@@ -112,6 +113,8 @@ static bool run(struct operation *it) {
         it->has_started = true;
         return it->has_returned;
     }
+    if (is_stalled && it->kind == TO_DEVICE && !it->is_staged)
+        return false;
     char *bytes = device_bytes(it->device, it->len);
     if (!bytes)
         misuse("device memory was freed under a copy");
@@ -119,7 +122,7 @@ static bool run(struct operation *it) {
     return true;
 }
 
-// Runs what can run without waiting for a host function, and says whether `point` has passed.
+// Runs what can run without waiting, and says whether `point` has passed.
 static bool run_to(struct point point) {
     while (point.stream && point.stream->finished < point.count) {
         if (!run(point.stream->first))

@@ -94,6 +94,22 @@ fn a_driver_error_fails_one_snapshot_and_leaves_no_copy_running() {
 }
 
 #[test]
+fn memory_stays_lent_while_a_copy_is_under_way() {
+    let (_turn, pair) = (alone(), Pair::open("socket"));
+    let (request, memory) = (pair.offer("batch", LONG, 1), Buffer::blank(LONG).lend());
+    let stall: extern "C" fn(bool) -> CUresult = control("stand_in_stall");
+    stall(true);
+    let fetch = pair.reader.fetch_into_device(request, memory);
+    eventually("a copy has started", || count(c"unfinished copies") > 0);
+    let loan = fetch.cancel();
+    let came_back_early = loan.wait_timeout(MOMENT);
+    stall(false);
+    assert!(!came_back_early && loan.wait_timeout(PATIENCE));
+    assert_eq!(count(c"unfinished copies"), 0);
+    assert!(!loan.take().unwrap().owner().is_blank());
+}
+
+#[test]
 fn after_a_kernel_has_faulted_fetches_end_and_host_memory_works() {
     let (_turn, pair) = (alone(), Pair::open("socket"));
     let (request, memory) = (pair.offer("batch", LONG, 1), Buffer::blank(LONG).lend());
