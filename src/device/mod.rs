@@ -24,3 +24,7 @@ mod snapshot;
 
 pub use cuda::{CudaSurvey, survey_cuda};
 pub use memory::DeviceMemory;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/gpu.md")]
+struct Manual;
