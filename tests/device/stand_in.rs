@@ -93,6 +93,21 @@ fn a_driver_error_fails_one_snapshot_and_leaves_no_copy_running() {
     pair.check_round_trip(LONG);
 }
 
+/// With several blocks, the wait for a later one would hide a copy that was left running.
+#[test]
+fn a_copy_whose_wait_fails_still_ends_before_the_error_comes() {
+    let (_turn, pair) = (alone(), Pair::open("local"));
+    let request = pair.offer("batch", 100, 1);
+    for (function, skipped) in
+        [("cuEventCreate", 1), ("cuEventRecord", 1), ("cuEventSynchronize", 0)]
+    {
+        let memory = Buffer::blank(100).lend();
+        let fetch = || pair.reader.fetch_into_device(request.clone(), memory).wait();
+        let unfilled = failing(function, skipped, UNKNOWN, fetch).unwrap_err();
+        pattern::verify(&unfilled.buffer.unwrap().owner().read(), 1, 0).unwrap();
+    }
+}
+
 #[test]
 fn memory_stays_lent_while_a_copy_is_under_way() {
     let (_turn, pair) = (alone(), Pair::open("socket"));
