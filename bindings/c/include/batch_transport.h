@@ -385,6 +385,8 @@ typedef struct bt_counters {
     uint64_t held_bytes;
     // Bytes fetched through the socket backend.
     uint64_t socket_bytes;
+    // The part of the fetched bytes that came from other readers, and not from their owner.
+    uint64_t relayed_bytes;
 } bt_counters;
 
 // A snapshot of a transport's work and memory.

@@ -64,6 +64,8 @@ pub struct bt_counters {
     pub held_bytes: u64,
     /// Bytes fetched through the socket backend.
     pub socket_bytes: u64,
+    /// The part of the fetched bytes that came from other readers, and not from their owner.
+    pub relayed_bytes: u64,
 }
 
 /// A snapshot of a transport's work and memory.
@@ -116,6 +118,7 @@ impl From<Counters> for bt_counters {
             pinned_bytes: counters.pinned_bytes,
             held_bytes: counters.held_bytes,
             socket_bytes: counters.socket_bytes,
+            relayed_bytes: counters.relayed_bytes,
         }
     }
 }
