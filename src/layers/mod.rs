@@ -7,6 +7,8 @@ mod placement;
 mod prefetch;
 mod ranges;
 mod stream;
+#[cfg(feature = "tensors")]
+pub mod tensors;
 
 pub use placement::Placement;
 pub use prefetch::Prefetch;
