@@ -1,108 +1,77 @@
-"""A trainer publishes versions of a safetensors file's tensors; three workers check each version.
+"""A trainer publishes its weights at each step, and the workers load them into their live models.
 
-    pip install numpy safetensors
-    python trainer.py [model.safetensors] [--steps N] [--provider tcp]
+    pip install torch
+    torchrun --standalone --nproc-per-node 4 trainer.py [--model distilbert/distilgpt2]
 
-Without a file, it makes a small one.
+Each worker checks that its logits equal the trainer's. A model from Hugging Face needs
+`transformers`; without one, this makes a small one.
 """
 
 import argparse
-import json
-import multiprocessing
-import sys
-import tempfile
-import time
-import zlib
-from pathlib import Path
+from typing import Any
 
-import numpy as np
-from safetensors.numpy import load_file, save_file
+import torch
 
 import batch_transport as bt
+from batch_transport import tensors
 
-TRAINER, WORKERS = 0, (1, 2, 3)
-
-
-def say(line: str) -> None:
-    """Writes the line in one piece, since four processes share the terminal."""
-    print(line + "\n", end="", flush=True)
+TRAINER = 0
+TOKENS = torch.arange(32).reshape(2, 16)
 
 
-def train(transport: bt.Transport, model: Path, steps: int) -> None:
-    tensors = load_file(model)
-    for version in range(1, steps + 1):
-        for name, tensor in tensors.items():
-            transport.publish(name, tensor, version=version)
-        index = {
-            name: (it.dtype.str, it.shape, zlib.crc32(it.data)) for name, it in tensors.items()
-        }
-        transport.publish("index", json.dumps(index).encode(), version=version)
+def new_model(name: str | None) -> Any:
+    if name:
+        from transformers import AutoModelForCausalLM
 
-        # The next step changes the tensors in place while the workers fetch. They see none of it.
-        for tensor in tensors.values():
-            if tensor.dtype.kind == "f":
-                tensor *= 0.99
-
-        # The next publish replaces this version, so every worker must have finished with it.
-        transport.barrier().wait()
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
+    embedding, head = torch.nn.Embedding(2000, 256), torch.nn.Linear(256, 2000)
+    head.weight = embedding.weight
+    return torch.nn.Sequential(embedding, torch.nn.LayerNorm(256), head).to(torch.bfloat16)
 
 
-def work(transport: bt.Transport, steps: int) -> None:
-    for version in range(1, steps + 1):
-        index = json.loads(bytes(transport.request(TRAINER, "index", version=version).wait()))
-        start, size = time.perf_counter(), 0
-        requests = [(TRAINER, name) for name in index]
-        batches = transport.prefetch(requests, budget=256 << 20, version=version)
-        for (name, (dtype, shape, crc)), batch in zip(index.items(), batches, strict=True):
-            tensor = np.frombuffer(memoryview(batch), dtype).reshape(shape)  # with no copy
-            if batch.version != version or zlib.crc32(tensor.data) != crc:
-                raise RuntimeError(f"{name} is not what the trainer published")
-            size += tensor.nbytes
-        say(
-            f"worker {transport.rank}: version {version} is right: {len(index)} tensors, "
-            f"{size / 1e6:.1f} MB in {time.perf_counter() - start:.2f} s"
-        )
-        transport.barrier().wait()
-    total = transport.stats().total
-    share = (total.fabric_bytes + total.socket_bytes) / max(total.fetched_bytes, 1)
-    say(f"worker {transport.rank}: {total.fetched_bytes} bytes, {share:.0%} over the network")
+def logits(model: Any) -> Any:
+    output = model(TOKENS)
+    return getattr(output, "logits", output)
 
 
-def run_rank(rank: int, folder: str, model: Path, steps: int, provider: str | None) -> None:
-    bootstrap = bt.Bootstrap.directory(folder, rank, 1 + len(WORKERS))
-    with bt.open(bootstrap, provider=provider) as transport:
-        if rank == TRAINER:
-            train(transport, model, steps)
-        else:
-            work(transport, steps)
+def train(transport: bt.Transport, model: Any, steps: int) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(1, steps + 1):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits(model).flatten(0, 1), TOKENS.flatten()).backward()
+        optimizer.step()
+        # It never waits for the workers. One that is slow skips to the newest step.
+        tensors.publish(transport, "weights", model.state_dict(), version=step)
+        transport.publish("logits", logits(model), version=step, keep=steps)
 
 
-def generate(model: Path) -> Path:
-    random = np.random.default_rng(0)
-    shapes = {"embedding": (2000, 256), "weight": (256, 256), "bias": (256,)}
-    save_file({name: random.random(shape, np.float32) for name, shape in shapes.items()}, model)
-    return model
+def work(transport: bt.Transport, model: Any, steps: int) -> None:
+    step = 0
+    while step < steps:
+        live = model.state_dict()
+        step = tensors.load(transport, TRAINER, "weights", into=live, min_version=step + 1).version
+
+        ours = logits(model)
+        theirs = torch.empty_like(ours)
+        transport.request(TRAINER, "logits", version=step, into=theirs).wait()
+        if not torch.equal(ours, theirs):
+            raise RuntimeError(f"the logits of step {step} are not the trainer's")
+        total = transport.stats().total
+        share = (total.fabric_bytes + total.socket_bytes) / total.fetched_bytes
+        line = f"worker {transport.rank}: step {step} has the trainer's logits"
+        # In one piece, since the ranks share the terminal.
+        print(f"{line}; {share:.0%} came over the network\n", end="", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", type=Path, help="a safetensors file")
+    parser.add_argument("--model", help="a causal language model's name or folder")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--provider", help="such as tcp; by default, one host shares pages")
+    parser.add_argument("--backend", help="such as socket; by default, one host shares pages")
     arguments = parser.parse_args()
-    if arguments.model and not arguments.model.is_file():
-        parser.error(f"{arguments.model} is not a file")
-
-    with tempfile.TemporaryDirectory() as folder:
-        model = arguments.model or generate(Path(folder, "model.safetensors"))
-        shared = (folder, model, arguments.steps, arguments.provider)
-        spawn = multiprocessing.get_context("spawn")
-        ranks = [spawn.Process(target=run_rank, args=(r, *shared)) for r in (TRAINER, *WORKERS)]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join()
-    sys.exit(any(rank.exitcode for rank in ranks))
+    model = new_model(arguments.model)
+    with bt.open(bt.Bootstrap.torch(), backend=arguments.backend) as transport:
+        (train if transport.rank == TRAINER else work)(transport, model, arguments.steps)
 
 
 if __name__ == "__main__":

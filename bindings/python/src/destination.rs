@@ -1,5 +1,6 @@
 //! The buffers of `into=`, and what can be checked about them before a fetch starts.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use batch_transport::limits::MAX_PIECES;
@@ -58,8 +59,28 @@ impl<'py> Destination<'py> {
         Ok(Self { exports, runs })
     }
 
+    /// From ranges of writable, contiguous buffers, each with its buffer's index in `exports`.
+    pub fn parts_of(
+        py: Python<'py>,
+        exports: Vec<Exported<'py>>,
+        parts: Vec<(usize, Range<usize>)>,
+    ) -> PyResult<Self> {
+        let starts = Vec::from_iter(exports.iter().map(Exported::contiguous));
+        let run = |(at, range): (usize, Range<usize>)| {
+            let start = starts[at].filter(|_| range.end <= exports[at].len())?;
+            let start = NonNull::new(start.wrapping_add(range.start))?;
+            Some(Run(NonNull::slice_from_raw_parts(start, range.len())))
+        };
+        match parts.into_iter().map(run).collect() {
+            Some(runs) => Ok(Self { exports, runs }),
+            None => {
+                Err(invalid(py, "a tensor has changed its size or its strides during the load"))
+            }
+        }
+    }
+
     pub fn len(&self) -> u64 {
-        self.exports.iter().map(|export| export.len() as u64).fold(0, u64::saturating_add)
+        self.runs.iter().map(|run| run.0.len() as u64).fold(0, u64::saturating_add)
     }
 
     /// The memory, and the exports that must outlive every write to it.

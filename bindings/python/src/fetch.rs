@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use batch_transport::tensors::FetchSnapshot;
 use batch_transport::{Barrier, FetchRanges, Result};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -14,6 +15,7 @@ use crate::errors::{self, OrRaise};
 use crate::loan::{Filling, Loan};
 use crate::notifier::Notifier;
 use crate::process::Local;
+use crate::tensors::Snapshot;
 use crate::waiting::{Pending, Shared};
 
 /// Clones share their contents, so that an export finds the library's batch with no other handle.
@@ -22,6 +24,7 @@ pub enum Outcome {
     Nothing,
     One(Batch),
     Many(Vec<Batch>),
+    Snapshot(Snapshot),
 }
 
 pub enum Progress {
@@ -29,6 +32,7 @@ pub enum Progress {
     Ranges(FetchRanges),
     /// With a count, the result is a list of that many batches, for `request_ranges`.
     Into(Filling, Option<usize>),
+    Snapshot(FetchSnapshot),
     Barrier(Barrier),
     Reclaim(Arc<Loan>),
     Done(Result<Outcome>),
@@ -40,6 +44,7 @@ impl Progress {
             Self::One(fetch) => fetch.is_ready(),
             Self::Ranges(fetch) => fetch.is_ready(),
             Self::Into(filling, _) => filling.fetch().is_ready(),
+            Self::Snapshot(fetch) => fetch.is_ready(),
             Self::Barrier(barrier) => barrier.is_ready(),
             Self::Reclaim(loan) => loan.wait_timeout(Duration::ZERO),
             Self::Done(_) => true,
@@ -60,6 +65,7 @@ impl Progress {
                     Some(count) => Outcome::Many(vec![empty; count]),
                 }
             }),
+            Self::Snapshot(fetch) => fetch.wait().map(|it| Outcome::Snapshot(it.into())),
             Self::Barrier(barrier) => barrier.wait().map(|()| Outcome::Nothing),
             Self::Reclaim(_) => Ok(Outcome::Nothing),
             Self::Done(outcome) => outcome,
@@ -75,6 +81,7 @@ impl Pending for Progress {
             Self::One(fetch) => fetch.wait_timeout(timeout),
             Self::Ranges(fetch) => fetch.wait_timeout(timeout),
             Self::Into(filling, _) => filling.fetch().wait_timeout(timeout),
+            Self::Snapshot(fetch) => fetch.wait_timeout(timeout),
             Self::Barrier(barrier) => barrier.wait_timeout(timeout),
             Self::Reclaim(loan) => loan.wait_timeout(timeout),
             Self::Done(_) => true,
@@ -86,6 +93,7 @@ impl Pending for Progress {
             Self::One(fetch) => fetch.poll_ready(context),
             Self::Ranges(fetch) => fetch.poll_ready(context),
             Self::Into(filling, _) => filling.fetch().poll_ready(context),
+            Self::Snapshot(fetch) => fetch.poll_ready(context),
             Self::Barrier(barrier) => barrier.poll_ready(context),
             Self::Reclaim(loan) => loan.poll_ready(context),
             Self::Done(_) => Poll::Ready(()),
@@ -155,6 +163,7 @@ impl Fetch {
             Outcome::Nothing => Ok(py.None()),
             Outcome::One(batch) => batch.into_py_any(py),
             Outcome::Many(all) => all.into_py_any(py),
+            Outcome::Snapshot(snapshot) => snapshot.into_py_any(py),
         }
     }
 

@@ -5,7 +5,8 @@
 //! - The library's threads never enter the interpreter. They write to a descriptor that a Python
 //!   thread or an event loop watches: see [`service`] and [`notifier`].
 //! - Nothing here calls the user's functions or iterates over their generators. Python ends a
-//!   daemon thread by unwinding it, which must not happen through Rust frames.
+//!   daemon thread by unwinding it, which must not happen through Rust frames. The exception is
+//!   `__dlpack__`, of a tensor that lacks DLPack's C interface.
 //!
 //! `package/batch_transport/_native.pyi` has the types of everything that is exported.
 
@@ -19,6 +20,7 @@ mod waiting;
 
 mod arguments;
 mod contents;
+mod dlpack;
 mod lent;
 mod source;
 mod views;
@@ -34,6 +36,7 @@ mod request;
 mod selection;
 mod start;
 mod stream;
+mod tensors;
 
 mod opening;
 mod transport;
@@ -57,12 +60,13 @@ mod _native {
         lent::release_bytes,
         loan::release_destinations,
         notifier::Notifier,
-        opening::Opening,
+        opening::{Opening, bootstrap_timeout},
         placement::Placement,
         prefetch::Prefetch,
         process::{after_fork_in_child, after_fork_in_parent, before_fork, close_at_exit},
         service::{log_level, lost_logs, set_service_socket},
         stream::Stream,
+        tensors::{Plan, Snapshot, copy_memory, memory_of},
         transport::Transport,
         views::free_drafts,
     };

@@ -80,11 +80,19 @@ impl Meeting {
     }
 }
 
+fn config(settings: &[(String, String)]) -> Result<Config> {
+    let mut config = Config::from_env()?;
+    settings.iter().try_for_each(|(name, value)| config.set(name, value)).map(|()| config)
+}
+
+/// In seconds. Opening reports a bad setting.
+#[pyfunction]
+pub fn bootstrap_timeout(settings: Vec<(String, String)>) -> f64 {
+    config(&settings).unwrap_or_default().bootstrap_timeout.as_secs_f64()
+}
+
 fn open(settings: &[(String, String)], mut bootstrap: Bootstrap<'_>) -> Result<Arc<dyn Transport>> {
-    let config = Config::from_env().and_then(|mut config| {
-        settings.iter().try_for_each(|(name, value)| config.set(name, value)).map(|()| config)
-    });
-    match config {
+    match config(settings) {
         Ok(config) => batch_transport::open(config, bootstrap),
         Err(error) => {
             // The other ranks hear why, where they would have waited for this one.

@@ -1,4 +1,4 @@
-//! Reading and filling other objects' memory, through the buffer protocol.
+//! Reading and filling other objects' memory, through the buffer protocol or DLPack.
 
 use std::ffi::{CStr, c_int};
 use std::marker::PhantomData;
@@ -11,6 +11,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use crate::dlpack;
 use crate::errors::{OrRaise, invalid};
 
 /// Shorter work keeps the GIL, which can take milliseconds to get back from a busy thread.
@@ -76,8 +77,15 @@ pub struct Integers {
     pub is_big_endian: bool,
 }
 
+/// Some memory and its layout. It is boxed, since a view may point into itself.
+struct Export {
+    view: ffi::Py_buffer,
+    /// What the view describes, if that has no buffer.
+    _tensor: Option<dlpack::Tensor>,
+}
+
 /// An export that may outlive the call that made it. Dropping it leaks the buffer.
-pub struct Held(ManuallyDrop<Box<ffi::Py_buffer>>);
+pub struct Held(ManuallyDrop<Box<Export>>);
 
 // SAFETY: only `release` touches the view, and it has the GIL.
 unsafe impl Send for Held {}
@@ -92,7 +100,7 @@ impl Held {
 ///
 /// It may be used without the GIL, as `file.write` uses one. A thread that changes the contents
 /// meanwhile gets a mix of old and new bytes, which are only ever copied or compared.
-pub struct Exported<'py>(Box<ffi::Py_buffer>, PhantomData<Python<'py>>);
+pub struct Exported<'py>(Box<Export>, PhantomData<Python<'py>>);
 
 // SAFETY: sharing gives only the memory and its layout. The type is not `Send`, so it is released
 // on the thread that has the GIL.
@@ -100,35 +108,35 @@ unsafe impl Sync for Exported<'_> {}
 
 impl<'py> Exported<'py> {
     fn request(object: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Self> {
-        let mut view = Box::new(ffi::Py_buffer::new());
-        // SAFETY: the GIL is held, and the box keeps the view, which may point into itself, still.
-        if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, flags) } < 0 {
+        let mut export = Box::new(Export { view: ffi::Py_buffer::new(), _tensor: None });
+        // SAFETY: the GIL is held, and the box keeps the view still.
+        if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut export.view, flags) } < 0 {
             return Err(PyErr::fetch(object.py()));
         }
-        Ok(Self(view, PhantomData))
+        Ok(Self(export, PhantomData))
+    }
+
+    fn import(object: &Bound<'py, PyAny>, is_written: bool) -> PyResult<Self> {
+        let mut tensor = dlpack::Tensor::of(object)?;
+        if is_written && !tensor.is_writable {
+            return Err(read_only(object));
+        }
+        Ok(Self(Box::new(Export { view: tensor.view(), _tensor: Some(tensor) }), PhantomData))
     }
 
     fn get(object: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Self> {
+        let is_written = flags & ffi::PyBUF_WRITABLE != 0;
+        // SAFETY: the GIL is held.
+        let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+        if !has_buffer && dlpack::Tensor::is_offered_by(object)? {
+            return Self::import(object, is_written);
+        }
         let refusal = match Self::request(object, flags) {
             Ok(exported) if exported.holds_objects() => return Err(holds_pointers()),
             Ok(exported) if !exported.format().starts_with(b"T{") => return Ok(exported),
             Ok(record) => return check_no_hidden_fields(object).map(|()| record),
             Err(refusal) => refusal,
         };
-        let is_written = flags & ffi::PyBUF_WRITABLE != 0;
-        if object.get_type().hasattr("__torch_function__")? {
-            // Advice that may copy would leave a destination unfilled.
-            return Err(PyTypeError::new_err(match is_written {
-                true => {
-                    "a torch tensor is not a buffer; for a CPU tensor pass \
-                    `tensor.detach().numpy()`, or `tensor.detach().view(torch.uint8).numpy()`"
-                }
-                false => {
-                    "a torch tensor is not a buffer; pass `tensor.numpy()`, or for any dtype and \
-                 device `tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()`"
-                }
-            }));
-        }
         if is_unfinished(object)? {
             return Err(PyTypeError::new_err(match is_written {
                 true => "a draft or a writer is not a buffer; to fill a draft, pass its view()",
@@ -139,11 +147,19 @@ impl<'py> Exported<'py> {
             }));
         }
         // NumPy has no format for dates or for other packages' types, but exports them without one.
-        match object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()) {
-            Ok(false) => check_no_hidden_fields(object)
-                .and_then(|()| Self::request(object, flags & !ffi::PyBUF_FORMAT)),
-            Ok(true) => Err(holds_pointers()),
-            Err(_) => Err(refusal),
+        let plain =
+            match object.getattr("dtype").and_then(|it| it.getattr("hasobject")?.is_truthy()) {
+                Ok(false) => {
+                    check_no_hidden_fields(object)?;
+                    Self::request(object, flags & !ffi::PyBUF_FORMAT)
+                }
+                Ok(true) => return Err(holds_pointers()),
+                Err(_) => Err(refusal),
+            };
+        match plain {
+            // Some types have a buffer only while they are on the CPU.
+            Err(_) if dlpack::Tensor::is_offered_by(object)? => Self::import(object, is_written),
+            plain => plain,
         }
     }
 
@@ -180,22 +196,26 @@ impl<'py> Exported<'py> {
         }
         let mut in_a_row = BatchMut::zeroed(this.len()).or_raise(object.py())?;
         let filled = fill(&mut in_a_row)?;
-        let mut rest = &in_a_row[..filled];
-        let scatter = |run: *mut [u8]| {
+        detach_if_long(object.py(), filled, || this.scatter(&in_a_row[..filled]))?;
+        Ok(filled)
+    }
+
+    /// Writes the first bytes of a buffer that was exported as writable, in C order.
+    pub fn scatter(&self, mut rest: &[u8]) -> io::Result<()> {
+        self.for_each_run(|run| {
             let bytes;
             (bytes, rest) = rest.split_at(run.len().min(rest.len()));
-            // SAFETY: the run is writable, at least this long, and not part of `in_a_row`.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), run.cast(), bytes.len()) };
+            // SAFETY: the run is writable, and at least this long.
+            unsafe { ptr::copy(bytes.as_ptr(), run.cast(), bytes.len()) };
             Ok(())
-        };
-        detach_if_long(object.py(), filled, || this.for_each_run(scatter))?;
-        Ok(filled)
+        })
     }
 
     /// In the syntax of the `struct` module, and empty if the exporter gave none.
     fn format(&self) -> &[u8] {
         // SAFETY: a format is null or a C string, and lives as long as the export.
-        let format = (!self.0.format.is_null()).then(|| unsafe { CStr::from_ptr(self.0.format) });
+        let format =
+            (!self.0.view.format.is_null()).then(|| unsafe { CStr::from_ptr(self.0.view.format) });
         format.unwrap_or_default().to_bytes()
     }
 
@@ -207,13 +227,22 @@ impl<'py> Exported<'py> {
             b">" | b"!" => true,
             _ => return None,
         };
-        let (len, is_signed) = (self.0.itemsize as usize, code.is_ascii_lowercase());
+        let (len, is_signed) = (self.0.view.itemsize as usize, code.is_ascii_lowercase());
         let is_integer = b"bBhHiIlLqQnN".contains(code) && (1..=8).contains(&len);
         is_integer.then_some(Integers { len, is_signed, is_big_endian })
     }
 
     pub fn shape(&self) -> &[isize] {
-        self.per_axis(self.0.shape)
+        self.per_axis(self.0.view.shape)
+    }
+
+    pub fn strides(&self) -> &[isize] {
+        self.per_axis(self.0.view.strides)
+    }
+
+    /// That of the first element.
+    pub fn address(&self) -> usize {
+        self.0.view.buf.addr()
     }
 
     fn holds_objects(&self) -> bool {
@@ -223,7 +252,7 @@ impl<'py> Exported<'py> {
     }
 
     pub fn len(&self) -> usize {
-        self.0.len as usize
+        self.0.view.len as usize
     }
 
     /// One of the view's arrays, which is empty if the exporter left it out.
@@ -231,7 +260,7 @@ impl<'py> Exported<'py> {
         match array.is_null() {
             true => &[],
             // SAFETY: each array has `ndim` entries, and lives as long as the export.
-            false => unsafe { slice::from_raw_parts(array, self.0.ndim as usize) },
+            false => unsafe { slice::from_raw_parts(array, self.0.view.ndim as usize) },
         }
     }
 
@@ -243,7 +272,16 @@ impl<'py> Exported<'py> {
 
     /// Where the bytes start, if they lie in a row in C order.
     pub fn contiguous(&self) -> Option<*mut u8> {
-        self.layout().0.is_empty().then_some(self.0.buf.cast())
+        self.layout().0.is_empty().then_some(self.0.view.buf.cast())
+    }
+
+    /// The bytes, if they lie in a row in C order.
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        match self.len() {
+            0 => Some(&[]),
+            // SAFETY: the export keeps this many bytes readable.
+            len => self.contiguous().map(|start| unsafe { slice::from_raw_parts(start, len) }),
+        }
     }
 
     /// How many runs [`for_each_run`](Self::for_each_run) visits.
@@ -261,20 +299,21 @@ impl<'py> Exported<'py> {
         }
         let (axes, run) = self.layout();
         // SAFETY: this is the exporter's own layout, and the export keeps the memory.
-        unsafe { visit_runs(self.0.buf.cast(), &axes, run, &mut visit) }
+        unsafe { visit_runs(self.0.view.buf.cast(), &axes, run, &mut visit) }
     }
 
     /// The outer axes, and the length of the run of bytes that each of their indices leads to.
     fn layout(&self) -> (Vec<Axis>, usize) {
         let [shape, strides, suboffsets] =
-            [self.0.shape, self.0.strides, self.0.suboffsets].map(|array| self.per_axis(array));
+            [self.0.view.shape, self.0.view.strides, self.0.view.suboffsets]
+                .map(|array| self.per_axis(array));
         let axis = |(at, (&len, &stride))| Axis {
             len,
             stride,
             suboffset: suboffsets.get(at).copied().unwrap_or(-1),
         };
         let mut axes: Vec<_> = shape.iter().zip(strides).enumerate().map(axis).collect();
-        let mut run = if axes.is_empty() { self.0.len } else { self.0.itemsize };
+        let mut run = if axes.is_empty() { self.0.view.len } else { self.0.view.itemsize };
         let extends =
             |axis: &Axis, run| axis.suboffset < 0 && (axis.stride == run || axis.len == 1);
         while let Some(last) = axes.pop_if(|last| extends(last, run)) {
@@ -315,7 +354,7 @@ unsafe fn visit_runs(
 impl Drop for Exported<'_> {
     fn drop(&mut self) {
         // SAFETY: the view was filled in, and this thread holds the GIL for `'py`.
-        unsafe { ffi::PyBuffer_Release(&mut *self.0) };
+        unsafe { ffi::PyBuffer_Release(&mut self.0.view) };
     }
 }
 

@@ -16,6 +16,7 @@ use crate::process::{self, Local};
 use crate::request::{Parsed, Spelled};
 use crate::source::detach_if_long;
 use crate::stream::Stream;
+use crate::tensors::{self, Described, Plan};
 use crate::waiting::Shared;
 use crate::{batch, lent, lock, report, selection, start, views};
 
@@ -178,6 +179,27 @@ impl Transport {
             Some(len) => transport.stream_with(request, whole("piece_len", len)?).into(),
             None => transport.stream(request).into(),
         })
+    }
+
+    fn _pack(
+        &self,
+        py: Python<'_>,
+        given: Vec<(Described, Any<'_>)>,
+        ties: Vec<(String, usize)>,
+        format: &str,
+    ) -> PyResult<batch::Batch> {
+        tensors::pack(py, self.0.get(py)?, given, &ties, format)
+    }
+
+    fn _snapshot(&self, requests: List<'_>) -> PyResult<Fetch> {
+        let py = requests.py();
+        let parse = |item: Any<'_>| Parsed::from_spelled(&item.extract()?)?.without_into(py);
+        Ok(Progress::Snapshot(self.0.get(py)?.snapshot(Items::List(&requests).convert(parse)?))
+            .into())
+    }
+
+    fn _start_read(&self, plan: &Plan, buffers: List<'_>) -> PyResult<Option<(Fetch, usize)>> {
+        plan.start_next(self.0.get(buffers.py())?, &buffers)
     }
 
     fn _writer(&self, capacity: &Any<'_>) -> PyResult<Writer> {

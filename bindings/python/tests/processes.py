@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 MIB = 1 << 20
 PROVIDER = os.environ.get("BT_TEST_PROVIDER", "tcp")
@@ -15,6 +16,7 @@ MPIRUN = [
     *("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--timeout", str(PATIENCE)),
     *("--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"),
 ]
+ALONE = Path(__file__).parents[3] / "ci/alone"
 SEARCH_PATH = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
 )
@@ -79,6 +81,13 @@ class Process:
 def run(script, **options):
     with Process(script, **options) as process:
         return process.output()
+
+
+def torchrun(ranks, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command = [ALONE, *launcher, "--standalone", "--local-addr=127.0.0.1", *arguments]
+    variables = os.environ | {"PYTHONPATH": SEARCH_PATH}
+    return subprocess.run(command, capture_output=True, text=True, timeout=100, env=variables)
 
 
 class Peer(Process):

@@ -152,16 +152,6 @@ def test_addresses_may_be_swapped_by_hand(transport):
         assert (guest.ranks, guest.stats().total.fabric_bytes) == (None, MIB)
 
 
-def test_three_workers_check_every_version_of_the_trainers_tensors():
-    example = Path(__file__).parents[1] / "examples/trainer.py"
-    arguments = [sys.executable, str(example), "--provider", PROVIDER, "--steps", "3"]
-    lines = run(f"os.execv(sys.executable, {arguments!r})")
-    for rank in (1, 2, 3):
-        *versions, total = [line for line in lines if line.startswith(f"worker {rank}:")]
-        assert [line.split()[3] for line in versions] == ["1", "2", "3"]
-        assert total.endswith("100% over the network")
-
-
 def test_the_examples_in_the_manual_run():
     page = (Path(__file__).parents[3] / "docs/python.md").read_text()
     examples = [block.split("```")[0] for block in page.split("```python\n")[1:]]

@@ -1,23 +1,22 @@
 """torch, which writes to a buffer whatever its read-only flag says.
 
-ci/python runs this file with another interpreter, which has only torch, NumPy and pytest.
+ci/python runs the files named test_torch* with another interpreter, from ci/torch-python.
 """
 
 import contextlib
 import copy
 import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import batch_transport as bt
 from conftest import two_ranks
-from processes import MIB, PROVIDER, content, until
+from processes import MIB, PROVIDER, content, torchrun, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 
@@ -174,14 +173,46 @@ def test_torch_loads_from_a_stream_whose_batch_is_removed(job, is_zip):
     torch.testing.assert_close(loaded, state, rtol=0, atol=0)
 
 
-def test_the_error_for_a_tensor_says_what_to_publish_instead():
-    weights = torch.ones(3, 2, dtype=torch.bfloat16, requires_grad=True).T
-    with bt.open() as transport:
-        with pytest.raises(TypeError, match="torch tensor") as caught:
-            transport.publish("weights", weights)
-        advice = str(caught.value).split("`")[-2]
-        transport.publish("weights", eval(advice, {"tensor": weights, "torch": torch}))
-        assert transport.request(0, "weights").wait() == b"\x80\x3f" * 6
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.complex128])
+def test_any_tensor_is_published_and_filled_in_c_order(job, dtype):
+    transport, peer = job
+    weights = torch.nn.Parameter(torch.randn(32, 64).to(dtype)).T
+    expected = weights.detach().contiguous().view(torch.uint8).numpy().tobytes()
+    transport.publish("weights", weights)
+    peer.ask("transport.publish('weights', transport.request(0, 'weights').wait())")
+    assert transport.request(1, "weights").wait() == expected
+    out = torch.nn.Parameter(torch.zeros(64, 96).to(dtype))
+    transport.request(1, "weights", into=out[:, 32:64]).wait()
+    assert out[:, 32:64].detach().contiguous().view(torch.uint8).numpy().tobytes() == expected
+    assert not out.detach()[:, :32].view(torch.uint8).any()
+
+
+def test_a_fetch_keeps_the_memory_that_a_parameter_had_when_it_started(job):
+    transport, peer = job
+    parameter = torch.nn.Parameter(torch.zeros(16 * MIB))
+    storage = StorageWeakRef(parameter.untyped_storage())
+    fetch = transport.request(1, "later", version=1, into=parameter)
+    parameter.data = torch.zeros(1)
+    assert not storage.expired()
+    peer.publish("later", 64 * MIB, version=1)
+    fetch.wait()
+    peer.ask("transport.clear()")
+    assert storage.expired()
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: torch.ones(2, dtype=torch.complex64).conj(), "resolve_conj"),
+        (lambda: torch.ones(2, dtype=torch.complex64).conj().imag, "resolve_neg"),
+        (lambda: torch.ones(2, device="meta"), "no memory"),
+        (lambda: torch.ones(2).to_sparse(), "storage"),
+    ],
+)
+def test_a_tensor_whose_memory_lacks_its_values_is_refused(transport, make, cause):
+    with pytest.raises((bt.InvalidInputError, RuntimeError), match=cause):
+        transport.publish("tensor", make())
+    assert transport.keys() == []
 
 
 def test_the_manuals_example_runs(job):
@@ -196,21 +227,6 @@ def test_a_bf16_tensor_is_published_and_filled_through_a_view_of_its_bytes(job):
     transport.publish("weights", weights.view(torch.uint8).numpy())
     transport.request(0, "weights", into=out[:, 32:64].view(torch.uint8).numpy()).wait()
     assert torch.equal(out[:, 32:64], weights) and not out[:, :32].any()
-    with pytest.raises(TypeError, match="numpy"):
-        transport.request(0, "weights", into=out)
-
-
-def test_the_advice_for_a_tensor_as_destination_makes_no_copy(transport):
-    transport.publish("ones", torch.ones(4, 2).numpy())
-    weights = torch.zeros(4, 6)
-    with pytest.raises(TypeError) as caught:
-        transport.request(0, "ones", into=weights[:, 2:4])
-    advice = str(caught.value).split("`")[1::2]
-    assert advice
-    for expression in advice:
-        into = eval(expression, {"tensor": weights.zero_()[:, 2:4], "torch": torch})
-        transport.request(0, "ones", into=into).wait()
-        assert weights.sum() == 8
 
 
 WORKER = """
@@ -219,11 +235,19 @@ import batch_transport as bt
 
 folder, rank = sys.argv[1], int(os.environ["RANK"])
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+if sys.argv[2] == "torch":
+    from torch.distributed import TCPStore
+
+    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    bootstrap, has_begun = bt.Bootstrap.torch(), lambda: store.check(["batch_transport/tag"])
+else:
+    bootstrap = bt.Bootstrap.directory(folder)
+    has_begun = lambda: os.path.isdir(folder) and os.listdir(folder)
 if (attempt, rank) == (0, 1):
-    while not (os.path.isdir(folder) and os.listdir(folder)):
+    while not has_begun():
         time.sleep(0.01)
     os._exit(1)
-with bt.open(bt.Bootstrap.directory(folder), backend="socket") as transport:
+with bt.open(bootstrap, backend="socket") as transport:
     if (attempt, rank) == (1, 1):
         os._exit(1)
     transport.publish("attempt", f"{attempt} of {rank}".encode())
@@ -232,20 +256,9 @@ with bt.open(bt.Bootstrap.directory(folder), backend="socket") as transport:
 """
 
 
-def test_torchrun_restarts_a_job_that_died_while_opening_and_then_while_open(tmp_path):
+@pytest.mark.parametrize("bootstrap", ["directory", "torch"])
+def test_torchrun_restarts_a_job_that_died_while_opening_and_then_while_open(tmp_path, bootstrap):
     (tmp_path / "worker.py").write_text(WORKER)
-    alone = [
-        "unshare",
-        "--net",
-        "--map-root-user",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    options = ["--standalone", "--local-addr=127.0.0.1", "--max-restarts=2"]
-    command = [*alone, *torchrun, *options, tmp_path / "worker.py", tmp_path / "job"]
-    job = subprocess.run(command, capture_output=True, text=True, timeout=100, check=False)
+    job = torchrun(2, "--max-restarts=2", tmp_path / "worker.py", tmp_path / "job", bootstrap)
     assert job.returncode == 0, job.stderr
     assert sorted(job.stdout.splitlines()) == [f"2 of {rank}, 6 over sockets" for rank in (0, 1)]

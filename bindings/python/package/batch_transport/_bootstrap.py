@@ -25,6 +25,7 @@ class Bootstrap:
     _path: str | None = None
     _gather: Callable[[bytes], Iterable[bytes]] | None = None
     _job: str | None = None
+    _store: Any = None
 
     @classmethod
     def launcher(cls) -> Self:
@@ -63,6 +64,18 @@ class Bootstrap:
     def mpi(cls, comm: Communicator) -> Self:
         """Makes a job of the ranks of an mpi4py communicator, which only `open` uses."""
         return cls.all_gather(comm.Get_rank(), comm.Get_size(), comm.allgather)
+
+    @classmethod
+    def torch(cls, store: Any = None, rank: int | None = None, ranks: int | None = None) -> Self:
+        """Meets in a `torch.distributed` store: by default torchrun's, or the process group's.
+
+        Without `rank` and `ranks`, they come from the process group or from torchrun. A rank that
+        has restarted rejoins its job, if that still runs. With a `rank` that the job lacks and no
+        `ranks`, this connects to the job from outside, to fetch from it.
+        """
+        if rank is None and ranks is not None:
+            raise TypeError("`ranks` needs a `rank`")
+        return cls("torch", rank, ranks, _store=store)
 
     @classmethod
     def manual(cls, rank: int, ranks: int | None = None) -> Self:

@@ -36,6 +36,9 @@ class Transport(_native.Transport):
     `close` if an exception is the reason.
     """
 
+    #: The torch store that it met in. Rank 0 may be its server, which late ranks need.
+    _store: object = None
+
     def request_many(
         self, requests: Iterable[Request], **options: Unpack[Options]
     ) -> list[Fetch[Batch]]:
@@ -148,6 +151,15 @@ def open(
         for name, value in settings.items()
         if value is not None
     ]
+    if bootstrap._kind == "torch":
+        from . import _torch_job
+
+        timeout = _native.bootstrap_timeout(texts)
+        return _torch_job.open(bootstrap, timeout, lambda plain: _open(plain, texts))
+    return _open(bootstrap, texts)
+
+
+def _open(bootstrap: Bootstrap, texts: list[tuple[str, str]]) -> Transport:
     _service.start()
     opening = _native.Opening(
         texts, bootstrap._kind, bootstrap._rank, bootstrap._ranks, bootstrap._path, bootstrap._job

@@ -16,12 +16,18 @@ if TYPE_CHECKING:
         @property
         def __array_interface__(self) -> Any: ...
 
-    Data: TypeAlias = Buffer | Array
+    class DLPackTensor(Protocol):
+        def __dlpack__(self) -> Any: ...
+
+    Data: TypeAlias = Buffer | Array | DLPackTensor
 else:
     Array = Data = Any
 
-#: A buffer, or a list or tuple of buffers whose bytes follow one another.
+#: A buffer or a DLPack tensor, or a list or tuple of them whose bytes follow one another.
 Buffers: TypeAlias = Data | Sequence[Data]
+
+#: A tensor's name and dtype, the whole tensor's shape, and the offset and shape of a box of it.
+Described: TypeAlias = tuple[str, str, Sequence[int], Sequence[int], Sequence[int]]
 
 
 class RangesOptions(TypedDict, total=False):

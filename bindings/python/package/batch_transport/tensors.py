@@ -1,0 +1,238 @@
+"""Named tensors, such as a model's weights, as one batch whose bytes are a safetensors file.
+
+The trainer calls `publish(transport, "weights", model.state_dict(), version=step)`, and a worker
+`load(transport, trainer, "weights", into=model.state_dict(), min_version=step)`.
+"""
+
+import contextlib
+import itertools
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict, Unpack, cast
+
+from . import _frameworks, _native
+from ._errors import ChangedError, InvalidInputError
+from ._frameworks import Shard
+from ._transport import Transport
+from ._types import Described, Key, Options
+
+__all__ = ["LoadOptions", "Loaded", "Shard", "load", "load_async", "publish"]
+
+# No further read starts while those in flight take this much memory besides the tensors.
+_MAX_OVERHEAD = 16 << 20
+# A held version goes only if this process is paused for longer than the owner's lease.
+_MAX_RESTARTS = 3
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keyword arguments of a load."""
+
+    #: Fill these tensors in place. The owners may have further ones.
+    into: Mapping[str, Any] | None
+    #: Without `into`, the kind of tensor to make. By default, the kind that was published.
+    framework: Literal["torch", "numpy"] | None
+    #: Wait for exactly this version. `ChangedError` once it has gone.
+    version: int | None
+    #: Take the newest version that all the owners have, once that is at least this.
+    min_version: int | None
+    #: Have both sides hash the bytes.
+    checksum: bool
+    #: Fail with `FetchTimeoutError` after this many seconds, progress or not.
+    deadline: float | None
+
+
+class Loaded(dict[str, Any]):
+    """The tensors of a load by name, and the `version` that they all have."""
+
+    version: int
+
+
+@dataclass
+class _Memory:
+    """One of the caller's tensors, and each of the names that it has."""
+
+    tensor: Any
+    address: int
+    size: int
+    #: `None` if it is contiguous.
+    strides: list[int] | None
+    boxes: list[Described]
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise TypeError(f'tensor "{name}": {error}') from None
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidInputError(f'tensor "{name}": {error}') from None
+
+
+def _memories(named: Mapping[str, Any], is_written: bool) -> list[_Memory]:
+    """Names are tied if they are the same box in the same memory."""
+    if not isinstance(named, Mapping):
+        found = type(named).__name__
+        raise TypeError(f"expected a mapping of names to tensors, as `state_dict()` is, not {found}")
+    memories: dict[object, _Memory] = {}
+    for name, value in named.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name must be a str, not {name!r}")
+        with _naming(name):
+            box, tensor = _frameworks.describe(name, value)
+            address, size, strides = _native.memory_of(tensor, is_written)
+        identity = (address, *box[1:], *(strides or ())) if size else name
+        memories.setdefault(identity, _Memory(tensor, address, size, strides, [])).boxes.append(box)
+    return list(memories.values())
+
+
+def publish(
+    transport: Transport,
+    key: Key,
+    tensors: Mapping[str, Any],
+    *,
+    version: int | None = None,
+    keep: int | None = None,
+) -> None:
+    """Publishes a copy of `tensors` as one batch. `version` and `keep` are `Transport.publish`'s.
+
+    A value is a torch or NumPy tensor, or this rank's part of one: a `Shard` or a `DTensor`.
+    """
+    memories = _memories(tensors, is_written=False)
+    stored = [(memory.boxes[0], memory.tensor) for memory in memories]
+    ties = [(box[0], at) for at, memory in enumerate(memories) for box in memory.boxes[1:]]
+    is_torch = any(_frameworks.is_torch(memory.tensor) for memory in memories)
+    batch = transport._pack(stored, ties, "pt" if is_torch else "np")
+    transport.publish(key, batch, version=version, keep=keep)
+
+
+def _check_disjoint(memories: list[_Memory]) -> None:
+    for memory in memories:
+        name, *_, shape = memory.boxes[0]
+        if any(it == 0 and n > 1 for it, n in zip(memory.strides or (), shape, strict=False)):
+            raise InvalidInputError(f'tensor "{name}" is expanded, so its elements share memory')
+    contiguous = (memory for memory in memories if memory.size and memory.strides is None)
+    for first, second in itertools.pairwise(sorted(contiguous, key=lambda it: it.address)):
+        if first.address + first.size > second.address:
+            names = f'"{first.boxes[0][0]}" and "{second.boxes[0][0]}"'
+            raise InvalidInputError(f"tensors {names} overlap in memory; leave one of them out")
+
+
+_Steps = Generator[_native.Fetch[Any], None, None]
+
+
+def _read(transport: Transport, plan: _native.Plan, buffers: list[Any]) -> _Steps:
+    reads: deque[tuple[_native.Fetch[Any], int]] = deque()
+    overhead = 0
+    try:
+        while True:
+            while overhead < _MAX_OVERHEAD and (read := transport._start_read(plan, buffers)):
+                reads.append(read)
+                overhead += read[1]
+            if not reads:
+                return
+            yield reads[0][0]
+            reads[0][0].wait()
+            overhead -= reads.popleft()[1]
+    finally:
+        # A traceback may keep the fetches alive, and they would go on writing.
+        for fetch, _ in reads:
+            fetch.cancel()
+
+
+def _fill(transport: Transport, snapshot: _native.Snapshot, memories: list[_Memory]) -> _Steps:
+    # A file has only one name of a tied tensor. Of several, the last counts, as in torch.
+    present = [[box for box in it.boxes if snapshot.contains(box[0])] for it in memories]
+    if ignored := [box for boxes in present for box in boxes[:-1]]:
+        snapshot.plan(ignored)
+    plan = snapshot.plan([(it or memory.boxes)[-1] for it, memory in zip(present, memories, strict=True)])
+    buffers = [it.tensor if it.strides is None else bytearray(it.size) for it in memories]
+    _frameworks.note_writes(memory.tensor for memory in memories)
+    yield from _read(transport, plan, buffers)
+    for source, target in plan.copies():
+        _native.copy_memory(buffers[source], buffers[target])
+    for memory, buffer in zip(memories, buffers, strict=True):
+        if buffer is not memory.tensor:
+            _native.copy_memory(buffer, memory.tensor)
+
+
+def _make(
+    transport: Transport, snapshot: _native.Snapshot, framework: str | None, loaded: Loaded
+) -> _Steps:
+    wanted, framework = snapshot.tensors(), framework or _frameworks.framework_for(snapshot.format)
+    # The plan comes first, so that a header cannot claim more memory than its owners have bytes.
+    plan = snapshot.plan(wanted)
+    tied = {target: source for source, target in plan.copies()}
+    tensors: list[Any] = []
+    for at, (name, dtype, shape, _, _) in enumerate(wanted):
+        with _naming(name):
+            new = tensors[tied[at]] if at in tied else _frameworks.empty(framework, dtype, shape)
+        tensors.append(new)
+    yield from _read(transport, plan, tensors)
+    loaded.update((box[0], tensor) for box, tensor in zip(wanted, tensors, strict=True))
+
+
+def _load(
+    transport: Transport, owners: int | Iterable[int], key: Key, given: LoadOptions, loaded: Loaded
+) -> _Steps:
+    """Fills in `loaded`. Each fetch that it gives must have ended before it goes on."""
+    if unknown := given.keys() - LoadOptions.__annotations__.keys():
+        known = ", ".join(LoadOptions.__annotations__)
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+    into, framework = given.pop("into", None), given.pop("framework", None)
+    if framework not in (None, "torch", "numpy"):
+        raise InvalidInputError(f'framework must be "torch" or "numpy", not {framework!r}')
+    memories = [] if into is None else _memories(into, is_written=True)
+    _check_disjoint(memories)
+    ranks = list(owners) if isinstance(owners, Iterable) else [owners]
+    options, deadline, started = cast(Options, given), given.get("deadline"), time.monotonic()
+    for restarts in itertools.count():
+        fetch = transport._snapshot([(rank, key, options) for rank in ranks])
+        try:
+            yield fetch
+            snapshot = fetch.wait()
+            loaded.version = snapshot.version
+            if into is None:
+                yield from _make(transport, snapshot, framework, loaded)
+            else:
+                yield from _fill(transport, snapshot, memories)
+                loaded.update(into)
+            return
+        except ChangedError:
+            if restarts == _MAX_RESTARTS or options.get("version") is not None:
+                raise
+        finally:
+            fetch.cancel()
+        if deadline is not None:
+            options["deadline"] = deadline - (time.monotonic() - started)
+
+
+def load(
+    transport: Transport, owners: int | Iterable[int], key: Key, **options: Unpack[LoadOptions]
+) -> Loaded:
+    """Blocks for one version of the tensors that one or several `owners` have under `key`.
+
+    With `into`, it fills those tensors, `Shard`s or `DTensor`s in place, and fetches only their
+    bytes. Otherwise it makes every tensor anew, whole. A tensor that cannot be loaded raises an
+    error that names it, before anything is written.
+    """
+    loaded = Loaded()
+    with contextlib.closing(_load(transport, owners, key, options, loaded)) as steps:
+        for fetch in steps:
+            with contextlib.suppress(ChangedError):
+                fetch.wait()
+    return loaded
+
+
+async def load_async(
+    transport: Transport, owners: int | Iterable[int], key: Key, **options: Unpack[LoadOptions]
+) -> Loaded:
+    """`load`, for asyncio. Cancelling it leaves the contents of `into` unspecified."""
+    loaded = Loaded()
+    with contextlib.closing(_load(transport, owners, key, options, loaded)) as steps:
+        for fetch in steps:
+            with contextlib.suppress(ChangedError):
+                await fetch
+    return loaded

@@ -1,0 +1,109 @@
+//! The memory of a tensor that has no buffer, through DLPack.
+
+use dlpark::DlpackFlags;
+use dlpark::ffi::{DLDevice, DLDeviceType};
+use dlpark::python::{ImportRequest, ImportedDlpack, from_dlpack};
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::errors::invalid;
+
+/// Keeps a tensor's memory. It must be dropped with the GIL, since its producer may need that.
+pub struct Tensor {
+    _imported: ImportedDlpack,
+    start: *mut u8,
+    len: usize,
+    item_len: usize,
+    shape: Vec<isize>,
+    /// In bytes.
+    strides: Vec<isize>,
+    pub is_writable: bool,
+}
+
+/// Every tensor's device is looked at here, and only here.
+fn check_device(py: Python<'_>, device: DLDevice) -> PyResult<()> {
+    let name = match device.device_type {
+        DLDeviceType::CPU | DLDeviceType::CUDAHOST | DLDeviceType::ROCMHOST => return Ok(()),
+        DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => "CUDA".into(),
+        DLDeviceType::ROCM => "ROCm".into(),
+        DLDeviceType(other) => format!("DLPack type {other}"),
+    };
+    let id = device.device_id;
+    Err(invalid(py, format!("the tensor is on {name} device {id}; use a copy of it on the CPU")))
+}
+
+/// Another torch tensor for the same memory, which `tensor.data = other` does not take away.
+///
+/// torch's fast export drops what DLPack cannot express, so that is refused here.
+fn torch_alias<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = tensor.py();
+    for (flag, fix) in [("is_conj", "resolve_conj"), ("is_neg", "resolve_neg")] {
+        if tensor.call_method0(flag)?.is_truthy()? {
+            let message = format!("the tensor's memory does not have its values; call `{fix}()`");
+            return Err(invalid(py, message));
+        }
+    }
+    if tensor.getattr("is_quantized")?.is_truthy()? {
+        return Err(invalid(py, "the tensor is quantized; pass its `int_repr()` and its scale"));
+    }
+    if tensor.call_method0("data_ptr")?.eq(0)? && tensor.call_method0("numel")?.is_truthy()? {
+        let message = "the tensor has no memory of its own; for a DTensor, pass `to_local()`";
+        return Err(invalid(py, message));
+    }
+    tensor.call_method0("detach")
+}
+
+impl Tensor {
+    pub fn is_offered_by(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+        object.get_type().hasattr("__dlpack__")
+    }
+
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = object.py();
+        let is_torch = object.get_type().hasattr("__torch_function__")?;
+        let object = if is_torch { torch_alias(object)? } else { object.clone() };
+        let request = ImportRequest::new(object.as_borrowed())?;
+        // An export from a device may wait for its stream, so this comes first where it can.
+        request.device().map_or(Ok(()), |device| check_device(py, device))?;
+        let imported = match request.import(None, None) {
+            // The standard's way to find that a producer is older than version 1.
+            Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+                from_dlpack(object.call_method0("__dlpack__")?.as_borrowed(), None, None)
+            }
+            imported => imported,
+        }?;
+
+        let malformed = |cause| invalid(py, format!("the DLPack tensor is malformed: {cause}"));
+        let tensor = imported.validate().map_err(malformed)?;
+        check_device(py, tensor.device())?;
+        let bits = usize::from(tensor.dtype().bits) * usize::from(tensor.dtype().lanes);
+        if !bits.is_multiple_of(8) {
+            let message = format!("the tensor's elements have {bits} bits; view it as bytes");
+            return Err(invalid(py, message));
+        }
+        let (item_len, len) = (bits / 8, tensor.num_bytes());
+        if tensor.data_ptr().is_null() && len > 0 {
+            return Err(invalid(py, "the tensor has no memory"));
+        }
+        let start = tensor.data_ptr().cast::<u8>().cast_mut();
+        let start = start.wrapping_add(tensor.byte_offset() as usize);
+        let shape = tensor.shape().iter().map(|&len| len as isize).collect();
+        let strides = tensor.strides_or_compact().map_err(malformed)?;
+        let strides = strides.iter().map(|&it| (it as isize).wrapping_mul(item_len as _)).collect();
+        // Before version 1, DLPack could not say that memory is read-only. torch's never is.
+        let is_writable = (is_torch || matches!(imported, ImportedDlpack::Versioned(_)))
+            && !imported.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
+        Ok(Self { _imported: imported, start, len, item_len, shape, strides, is_writable })
+    }
+
+    /// Its memory as the buffer protocol would give it, valid while `self` is. It has no exporter,
+    /// so releasing it does nothing.
+    pub fn view(&mut self) -> ffi::Py_buffer {
+        let mut view = ffi::Py_buffer::new();
+        (view.buf, view.len) = (self.start.cast(), self.len as isize);
+        (view.itemsize, view.ndim) = (self.item_len as isize, self.shape.len() as _);
+        (view.shape, view.strides) = (self.shape.as_mut_ptr(), self.strides.as_mut_ptr());
+        view
+    }
+}
