@@ -2,10 +2,11 @@
 
 import argparse
 import functools
+from collections.abc import Callable
 
 from . import against_gloo, against_ray, reshard
 
-CASES = {
+CASES: dict[str, Callable[[str, int], None]] = {
     "loopback": functools.partial(against_gloo.run, is_limited=False),
     "limited": functools.partial(against_gloo.run, is_limited=True),
     "reshard": reshard.run,

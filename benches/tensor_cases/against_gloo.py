@@ -44,11 +44,22 @@ def run(model: str, rounds: int, is_limited: bool) -> None:
         if is_limited:
             hosts, first, interface = stack.enter_context(switched_hosts()), "10.77.0.1", "net"
         else:
-            hosts, first, interface = [stack.enter_context(namespace("cubic"))] * RANKS, "127.0.0.1", "lo"
+            hosts, first, interface = (
+                [stack.enter_context(namespace("cubic"))] * RANKS,
+                "127.0.0.1",
+                "lo",
+            )
         job = [f"WORLD_SIZE={RANKS}", f"MASTER_ADDR={first}", "MASTER_PORT=29500"]
         # On loopback the default would share pages, and use no network.
         job += [f"GLOO_SOCKET_IFNAME={interface}", "BATCH_TRANSPORT_BACKEND=socket"]
-        program = [sys.executable, "-m", __name__, model, str(rounds), "1.0" if is_limited else "1.2"]
+        program = [
+            sys.executable,
+            "-m",
+            __name__,
+            model,
+            str(rounds),
+            "1.0" if is_limited else "1.2",
+        ]
         ranks = [
             stack.enter_context(started(host.wrap(["env", f"RANK={rank}", *job, *program])))
             for rank, host in enumerate(hosts)

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

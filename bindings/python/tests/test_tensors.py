@@ -57,7 +57,7 @@ def every_kind():
         "empty": np.zeros((0, 3), np.int16),
         "also empty": np.zeros((0, 3), np.int16),
         "scalar": np.array(True),
-        "ünïcode \"": np.array([1j], np.complex64),
+        'ünïcode "': np.array([1j], np.complex64),
     }
 
 
@@ -185,7 +185,9 @@ def test_a_column_shard_of_row_shards_takes_only_its_own_bytes(path):
 @pytest.mark.parametrize("count", [2, 2048], ids=["long", "short"])
 def test_a_load_over_the_network_takes_little_memory_besides_its_tensors(new_job, count):
     transport, peer = new_job(backend="socket")
-    model = f"{{str(at): np.full(128 * MIB // {count}, at % 100 + %d, 'b') for at in range({count})}}"
+    model = (
+        f"{{str(at): np.full(128 * MIB // {count}, at % 100 + %d, 'b') for at in range({count})}}"
+    )
     tensors.publish(transport, "w", eval(model.replace("%d", "1")))
     before, peak = peer.ask(
         IMPORTS

@@ -126,17 +126,23 @@ def test_the_driver_gets_a_result_into_its_own_tensors_and_puts_one(actors):
     assert ray.get(produce(actors["source"], lambda: "no tensor")) == "no tensor"
 
 
+def test_a_result_may_have_every_type_that_its_producer_has_moved(actors):
+    source, reader = actors["source"], actors["socket_bytes"]
+    ray.get(reader.call.remote(check_tables, produce(source, tables, "tables")))
+    result = produce(source, lambda: (tables(), arrays()), "arrays")
+    ray.get(reader.call.remote(lambda both: (check_tables(both[0]), check_arrays(both[1])), result))
+
+
 def test_a_lost_producer_gives_an_error_and_its_reader_lives_on(actors):
     source, reader = new_actor("socket"), actors["socket_bytes"]
     result = produce(source, lambda: np.ones(MIB), "arrays")
     assert ray.get(reader.call.remote(len, result)) == MIB
     ray.get(source.call.remote(lambda: batch_transport.ray.transport().close()))
-    with pytest.raises(ray.exceptions.RayError) as caught:
+    with pytest.raises(bt.PeerLostError):
         ray.get(reader.call.remote(len, result))
-    assert isinstance(caught.value, bt.PeerLostError) or "PeerLostError" in str(caught.value)
     ray.get(reader.call.remote(check_arrays, produce(actors["source"], arrays, "arrays")))
 
 
 def test_only_types_that_it_can_move_are_registered():
-    with pytest.raises(TypeError, match="pyarrow.Table"):
+    with pytest.raises(TypeError, match="not <class 'list'>"):
         batch_transport.ray.register("lists", list)

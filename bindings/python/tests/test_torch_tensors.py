@@ -87,7 +87,8 @@ layouts = [
 ]
 
 def split(layout, factor):
-    return {name: distribute_tensor(factor * it, *layout, src_data_rank=None) for name, it in whole.items()}
+    one = lambda it: distribute_tensor(factor * it, *layout, src_data_rank=None)
+    return {name: one(it) for name, it in whole.items()}
 
 with bt.open(bt.Bootstrap.torch(), backend="socket") as transport:
     for key, published in enumerate(layouts):
@@ -134,7 +135,10 @@ def test_jobs_follow_each_other_in_one_store_after_one_that_failed():
             failed.result()
     with contextlib.ExitStack() as stack:
         for job, ranks in enumerate((4, 4, 1, 3)):
-            opened = [stack.enter_context(contextlib.closing(it.result())) for it in open_all(store, ranks)]
+            opened = [
+                stack.enter_context(contextlib.closing(it.result()))
+                for it in open_all(store, ranks)
+            ]
             opened[-1].publish("job", bytes([job]))
             assert all(it.request(ranks - 1, "job").wait()[0] == job for it in opened)
     (alone,) = open_all(store, 2, present=[1], bootstrap_timeout=0.1)
@@ -164,7 +168,9 @@ def test_a_worker_that_restarts_or_starts_late_joins_the_running_trainer(tmp_pat
         visit(2, bootstrap_timeout=0.05)
     with contextlib.ExitStack() as stack:
         with Process(script) as worker:
-            trainer = stack.enter_context(contextlib.closing(bt.open(bt.Bootstrap.torch(store, 0, 2))))
+            trainer = stack.enter_context(
+                contextlib.closing(bt.open(bt.Bootstrap.torch(store, 0, 2)))
+            )
             tensors.publish(trainer, "w", {"a": torch.ones(3)}, version=1)
             assert worker.line() == "1"
         tensors.publish(trainer, "w", {"a": torch.ones(3)}, version=2)
@@ -192,3 +198,12 @@ def test_the_examples_workers_have_the_trainers_logits():
     for rank in (1, 2):
         last = f"worker {rank}: step 3 has the trainer's logits; 100% came over the network"
         assert last in job.stdout.splitlines()
+
+
+def test_the_examples_in_the_manual_run():
+    page = (Path(__file__).parents[3] / "docs/tensors.md").read_text()
+    examples = [block.split("```")[0] for block in page.split("```python\n")[1:]]
+    assert len(examples) == 3
+    exec("\n".join(examples), names := {})
+    for transport in (names["transport"], *names["owners"]):
+        transport.close()

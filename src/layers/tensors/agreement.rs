@@ -61,3 +61,39 @@ impl Agreement {
         };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn owners_that_publish_many_versions_while_a_request_travels_are_overtaken() {
+        let (mut agreement, mut held) = (Agreement::new(), [0, 3]);
+        let mut newest = held;
+        for _ in 0..20 {
+            agreement.advance(held[0].min(held[1]), held[0].max(held[1]));
+            for (held, newest) in held.iter_mut().zip(&mut newest) {
+                *newest += 1000;
+                match agreement.round {
+                    round if round.is_met_by(*held) => {}
+                    Round::Newest => *held = *newest,
+                    Round::Back(_) => {}
+                    Round::CatchUp(least) | Round::Ahead(least, _) => *held = least.max(*newest),
+                }
+            }
+            if held[0] == held[1] {
+                return;
+            }
+        }
+        panic!("it never agreed: {held:?}");
+    }
+
+    #[test]
+    fn a_wait_for_a_version_that_never_comes_leads_back_to_the_newest() {
+        let mut agreement = Agreement { round: Round::CatchUp(5), ..Agreement::new() };
+        agreement.advance(5, 6);
+        assert_eq!(agreement.round, Round::Ahead(8, PATIENCE));
+        agreement.advance(5, 6);
+        assert_eq!(agreement.round, Round::Newest);
+    }
+}

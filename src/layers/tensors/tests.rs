@@ -50,6 +50,12 @@ fn load(snapshot: &Snapshot, wanted: &[Tensor]) -> Result<Vec<Vec<u8>>, Error> {
     Ok(buffers)
 }
 
+fn until_it_waits(fetch: &FetchSnapshot, owner: &dyn Transport, version: u64) {
+    while !owner.pending().iter().any(|request| request.version == Some(version)) {
+        assert!(!fetch.wait_timeout(Duration::from_millis(1)));
+    }
+}
+
 fn rows(owner: usize) -> Tensor {
     Tensor::whole("matrix", Dtype::U32, [4, 6]).shard([2 * owner, 0], [2, 6])
 }
@@ -171,9 +177,7 @@ fn a_snapshot_takes_a_kept_version_or_else_waits_for_the_owner_that_is_behind() 
 
     publish(&*owners[0], &[rows(0)], 6, 1);
     let fetch = reader.snapshot(requests(2));
-    while !owners[1].pending().iter().any(|it| it.key.is_some()) {
-        assert!(!fetch.wait_timeout(Duration::from_millis(1)));
-    }
+    until_it_waits(&fetch, &*owners[1], 6);
     publish(&*owners[0], &[rows(0)], 7, 1);
     publish(&*owners[1], &[rows(1)], 6, 1);
     let snapshot = fetch.wait().unwrap();
@@ -188,9 +192,7 @@ fn owners_that_skip_versions_and_then_stop_are_still_agreed_on() {
     publish(&*owners[0], &[rows(0)], 5, 1);
     publish(&*owners[1], &[rows(1)], 1, 1);
     let fetch = reader.snapshot(requests(2));
-    while !owners[1].pending().iter().any(|it| it.key.is_some()) {
-        assert!(!fetch.wait_timeout(Duration::from_millis(1)));
-    }
+    until_it_waits(&fetch, &*owners[1], 5);
     (0..2).for_each(|at| publish(&*owners[at], &[rows(at)], 9, 1));
     assert_eq!(fetch.wait().unwrap().version(), 9);
 }

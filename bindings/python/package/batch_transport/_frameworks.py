@@ -48,7 +48,9 @@ def _shard_of(dtensor: Any) -> Shard:
         return Shard(local.new_empty([0] * dtensor.ndim), [0] * dtensor.ndim, dtensor.shape)
     (chunk,) = dtensor.__create_chunk_list__()
     # torch gives some empty shards another shape than their tensors have.
-    return Shard(local if local.numel() else local.reshape(chunk.sizes), chunk.offsets, dtensor.shape)
+    return Shard(
+        local if local.numel() else local.reshape(chunk.sizes), chunk.offsets, dtensor.shape
+    )
 
 
 def _indices(what: str, values: Iterable[int]) -> tuple[int, ...]:

@@ -50,17 +50,26 @@ def _item(value: Any, start: int) -> Item:
     return Item("pyarrow", value.shape, None, start, counter.size())
 
 
+def _as_buffer(value: Any, item: Item) -> Any:
+    if item.library != "pyarrow":
+        return value
+    _write_table(sink := sys.modules["pyarrow"].BufferOutputStream(), value)
+    return sink.getvalue()
+
+
 def pack(transport: Transport, values: Sequence[Any]) -> tuple[Buffers, list[Item]]:
+    """Ray passes the values of every type that this process has moved, so they may be mixed."""
     items, end = [], 0
     for value in values:
         items.append(_item(value, end + -end % _ALIGN))
         end = items[-1].start + items[-1].size
-    if items[0].library != "pyarrow":
+    if any(item.library != "pyarrow" for item in items):
         buffers, end = [], 0
         for value, item in zip(values, items, strict=True):
-            buffers += [bytes(item.start - end), value]
+            buffers += [bytes(item.start - end), _as_buffer(value, item)]
             end = item.start + item.size
         return buffers, items
+    # Tables alone are written in place, which saves a copy.
     arrow, draft = sys.modules["pyarrow"], transport.allocate(end)
     for value, item in zip(values, items, strict=True):
         place = draft.view()[item.start : item.start + item.size]
@@ -71,7 +80,10 @@ def pack(transport: Transport, values: Sequence[Any]) -> tuple[Buffers, list[Ite
 
 def unpack(batch: Batch, item: Item) -> Any:
     """The value, in the batch's own memory."""
-    library, part = importlib.import_module(item.library), batch[item.start : item.start + item.size]
+    library, part = (
+        importlib.import_module(item.library),
+        batch[item.start : item.start + item.size],
+    )
     if item.library == "pyarrow":
         return library.ipc.open_stream(library.py_buffer(part)).read_all()
     if item.library == "numpy":

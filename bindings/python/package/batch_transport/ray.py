@@ -94,7 +94,9 @@ class TensorTransport(TensorTransportManager):  # type: ignore[misc]
     """Ray makes one in each process, and calls it from several threads."""
 
     def __init__(self) -> None:
-        self._receiving: weakref.WeakValueDictionary[int, _Receiving] = weakref.WeakValueDictionary()
+        self._receiving: weakref.WeakValueDictionary[int, _Receiving] = (
+            weakref.WeakValueDictionary()
+        )
 
     def tensor_transport_backend(self) -> str:
         return _NAME.upper()

@@ -75,7 +75,9 @@ def _memories(named: Mapping[str, Any], is_written: bool) -> list[_Memory]:
     """Names are tied if they are the same box in the same memory."""
     if not isinstance(named, Mapping):
         found = type(named).__name__
-        raise TypeError(f"expected a mapping of names to tensors, as `state_dict()` is, not {found}")
+        raise TypeError(
+            f"expected a mapping of names to tensors, as `state_dict()` is, not {found}"
+        )
     memories: dict[object, _Memory] = {}
     for name, value in named.items():
         if not isinstance(name, str):
@@ -147,7 +149,9 @@ def _fill(transport: Transport, snapshot: _native.Snapshot, memories: list[_Memo
     present = [[box for box in it.boxes if snapshot.contains(box[0])] for it in memories]
     if ignored := [box for boxes in present for box in boxes[:-1]]:
         snapshot.plan(ignored)
-    plan = snapshot.plan([(it or memory.boxes)[-1] for it, memory in zip(present, memories, strict=True)])
+    plan = snapshot.plan(
+        [(it or memory.boxes)[-1] for it, memory in zip(present, memories, strict=True)]
+    )
     buffers = [it.tensor if it.strides is None else bytearray(it.size) for it in memories]
     _frameworks.note_writes(memory.tensor for memory in memories)
     yield from _read(transport, plan, buffers)
