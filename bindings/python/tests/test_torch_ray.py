@@ -143,6 +143,9 @@ def test_a_lost_producer_gives_an_error_and_its_reader_lives_on(actors):
     ray.get(reader.call.remote(check_arrays, produce(actors["source"], arrays, "arrays")))
 
 
-def test_only_types_that_it_can_move_are_registered():
+def test_a_name_is_registered_for_one_type_that_it_can_move():
+    batch_transport.ray.register("tables", pa.Table)
+    with pytest.raises(ValueError, match="already registered"):
+        batch_transport.ray.register("tables", np.ndarray)
     with pytest.raises(TypeError, match="not <class 'list'>"):
         batch_transport.ray.register("lists", list)

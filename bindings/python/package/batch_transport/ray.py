@@ -22,6 +22,7 @@ from ray.experimental import (
     register_tensor_transport,
 )
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
+from ray.experimental.rdt.util import transport_manager_info
 
 from . import _ray_objects
 from ._bootstrap import Bootstrap
@@ -195,8 +196,10 @@ def register(name: str = _NAME, data_type: type | None = None) -> None:
     """Makes `tensor_transport=name` move the values of one type that a result has, at any depth.
 
     The type is `torch.Tensor` by default, or `numpy.ndarray` or `pyarrow.Table`. Call this in the
-    process that makes the actors, before it does.
+    process that makes the actors, before it does, and in any actor that calls their methods.
     """
     data_type = data_type or importlib.import_module("torch").Tensor
     _ray_objects.check_type(data_type)
-    register_tensor_transport(name, ["cpu"], TensorTransport, data_type)
+    # Ray itself registers it in some actors, and refuses a second time.
+    if transport_manager_info.get(name.upper()) != (TensorTransport, ["cpu"], data_type):
+        register_tensor_transport(name, ["cpu"], TensorTransport, data_type)
