@@ -14,7 +14,7 @@ import batch_transport.ray
 from processes import MIB, SEARCH_PATH, until
 
 # Ray leaves files and processes to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("default")
+pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.timeout(300)]
 
 
 @ray.remote(num_cpus=0, enable_tensor_transport=True)
@@ -32,6 +32,8 @@ def cluster():
     batch_transport.ray.register("tables", pa.Table)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", SEARCH_PATH)
+        # Otherwise Ray lowers its workers' priority, and they starve beside other tests.
+        patch.setenv("RAY_worker_niceness", "0")
         ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 * MIB)
     yield
     ray.shutdown()

@@ -130,7 +130,7 @@ def open_all(store, ranks, present=None, **settings):
 
 def test_jobs_follow_each_other_in_one_store_after_one_that_failed():
     store = HashStore()
-    for failed in open_all(store, 4, present=[0, 2], bootstrap_timeout=1):
+    for failed in open_all(store, 4, present=[0, 2], bootstrap_timeout=3):
         with pytest.raises(bt.BootstrapError, match=r"rank 1: it did not join.*ranks \[3\]"):
             failed.result()
     with contextlib.ExitStack() as stack:
