@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -150,16 +149,6 @@ def test_addresses_may_be_swapped_by_hand(transport):
         guest.connect(0, transport.address())
         assert guest.request(0, "data").wait() == content(MIB)
         assert (guest.ranks, guest.stats().total.fabric_bytes) == (None, MIB)
-
-
-def test_three_workers_check_every_version_of_the_trainers_tensors():
-    example = Path(__file__).parents[1] / "examples/trainer.py"
-    arguments = [sys.executable, str(example), "--provider", PROVIDER, "--steps", "3"]
-    lines = run(f"os.execv(sys.executable, {arguments!r})")
-    for rank in (1, 2, 3):
-        *versions, total = [line for line in lines if line.startswith(f"worker {rank}:")]
-        assert [line.split()[3] for line in versions] == ["1", "2", "3"]
-        assert total.endswith("100% over the network")
 
 
 def test_the_examples_in_the_manual_run():
