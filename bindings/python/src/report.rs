@@ -43,7 +43,7 @@ pub fn pending<'py>(py: Python<'py>, of: &Pending) -> PyResult<Bound<'py, PyDict
 
 fn counters<'py>(py: Python<'py>, of: &Counters) -> PyResult<Bound<'py, PyDict>> {
     let fields = fields!(py, of, fetches errors retries reads fabric_bytes socket_bytes shared_bytes copied_bytes
-        served_bytes pins pinned_bytes held_bytes);
+        served_bytes relayed_bytes pins pinned_bytes held_bytes);
     fields.set_item("blocked", of.blocked.as_secs_f64())?;
     Ok(fields)
 }

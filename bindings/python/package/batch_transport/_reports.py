@@ -35,6 +35,8 @@ class Counters:
     shared_bytes: int
     copied_bytes: int
     served_bytes: int
+    #: The part of the fetched bytes that came from other readers, and not from their owner.
+    relayed_bytes: int
     #: Seconds that callers spent blocked on fetches.
     blocked: float
     #: The pins that readers have on this rank's batches now, and the size of those batches.

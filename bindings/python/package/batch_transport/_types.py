@@ -87,6 +87,7 @@ class Settings(TypedDict, total=False):
     pool_idle: float | str | None
     max_held: int | str | None
     cpus: int | str | None
+    relay: bool | str | None
     report_after: float | str | None
     trace: str | PathLike[str] | None
     address_dir: str | PathLike[str] | None
