@@ -43,7 +43,7 @@ Case = Literal["at once", "into", "late", "killed", "stopped", "slow", "unreacha
 
 @dataclass(frozen=True)
 class FanOut(Program):
-    """One reader alone, and then all of them. `units` is the slowest one's time over the lone one's.
+    """One reader alone, and then all. `units` is the slowest one's time over the lone one's.
 
     It leaves out a first reader that is killed, stopped or slow.
     """
@@ -110,7 +110,9 @@ class FanOut(Program):
             }
         ]
 
-    def race(self, lan: network.Lan, readers: list[Rank], fetch: str, unit: float, case: Case) -> list[Record]:
+    def race(
+        self, lan: network.Lan, readers: list[Rank], fetch: str, unit: float, case: Case
+    ) -> list[Record]:
         """Takes the first reader out of `readers` if it is not to be waited for."""
         first = readers[0]
         if case == "slow":
@@ -221,4 +223,4 @@ class GlooBroadcast(Program):
             for rank, host in enumerate(lan.hosts):
                 arguments = map(str, [f"{folder}/store", rank, len(lan.hosts), size])
                 ranks.append(stack.enter_context(started(host.wrap([*python, *arguments]))))
-            return records([output_of(rank) for rank in ranks][0])
+            return records([output_of(rank) for rank in ranks][-1])

@@ -89,7 +89,9 @@ class Lan:
     def limit(self, host: int, mbit: int) -> None:
         """Limits what a host sends, and what the switch sends to it."""
         for space, name in [(self.hosts[host], "eth0"), (self.switch, f"port{host}")]:
-            space.run(f"tc qdisc replace dev {name} root tbf rate {mbit}mbit burst 128kb latency 20ms")
+            space.run(
+                f"tc qdisc replace dev {name} root tbf rate {mbit}mbit burst 128kb latency 20ms"
+            )
 
     def sent(self, host: int) -> int:
         table = Path(f"/proc/{self.hosts[host].holder}/net/dev").read_text()

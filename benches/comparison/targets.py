@@ -164,8 +164,11 @@ def relays(versions: list[str]) -> Targets:
     for program in CROWDS + STARS:
         label = f"{program.readers} at once, {program.mbit} Mbit/s, relay={program.relay}"
         bound = {8: 1.25, 32: 1.5}.get(program.readers) if program in CROWDS else None
-        yield Target(f"{label}, in units of one", of(program), (), bound, "share")
+        yield Target(
+            f"{label}, in units of one", of(program), (), bound, "share", None if bound else 1
+        )
     cases: list[tuple[Case, str, float]] = [
+        ("at once", "at once", 1.25),
         ("into", "into the callers' memory", 1.25),
         ("late", "that come at any time", 1.5),
         ("killed", "of which the first is killed midway", 2),
@@ -175,10 +178,11 @@ def relays(versions: list[str]) -> Targets:
         ("one host", "on one host", 1.25),
     ]
     for provider, version in [("socket", ""), ("tcp", versions[-1])]:
-        for case, words, bound in [("at once", "at once", 1.25)] * bool(version) + cases:
-            if case != "one host" or not version:
+        for case, words, bound in cases:
+            if case != ("one host" if version else "at once"):
                 program = FanOut(8, 500, case, provider, version)
-                yield limit(f"{provider}, 8 {words}, in units of one", of(program), bound, None)
+                rounds = 1 if version and case != "at once" else None
+                yield limit(f"{provider}, 8 {words}, in units of one", of(program), bound, rounds)
     neighbours, eight = FanOut(8, 500, "one host"), FanOut(8, 500)
     yield limit("8 on one host: copies sent", of(neighbours, "copies_sent"), 1.1, None)
     yield limit("8 on one host: copies held", of(neighbours, "copies_held"), 1.5, None)

@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::log_later;
 use crate::protocol::action::RequestOf;
@@ -120,6 +120,10 @@ impl Line {
 
     fn source_of(&self, reader: &Reader) -> Option<&Reader> {
         reader.source.map(|source| &self.readers[&source])
+    }
+
+    fn sources(&self) -> FxHashSet<RequestOf> {
+        self.readers.values().filter_map(|it| it.source).collect()
     }
 
     fn is_fed_locally(&self, reader: &Reader) -> bool {
@@ -309,6 +313,7 @@ impl Line {
     ) -> Vec<RequestOf> {
         let mut names = Vec::from_iter(self.readers.keys().copied());
         names.sort_unstable();
+        let relays = self.sources();
         for &name in &names {
             let reader = self.reader(name);
             if reader.has_ended {
@@ -316,15 +321,18 @@ impl Line {
             } else if !has_pin(name) {
                 self.end(terms, name, false);
             } else if terms.now - reader.heard_at <= SILENT * terms.moment {
-                self.judge(terms, name);
+                // One that reads from the owner and feeds nobody has nowhere better to go.
+                if reader.source.is_some() || relays.contains(&name) {
+                    self.judge(terms, name);
+                }
             } else if !std::mem::replace(&mut reader.is_silent, true) {
                 let upstream = reader.source;
                 self.move_followers(terms, name, upstream, true);
             }
         }
-        let sources = rustc_hash::FxHashSet::from_iter(self.readers.values().map(|it| it.source));
+        let sources = self.sources();
         let is_spent = |name: &RequestOf, it: &mut Reader| {
-            it.has_ended && !(it.holds_pages && is_published) && !sources.contains(&Some(*name))
+            it.has_ended && !(it.holds_pages && is_published) && !sources.contains(name)
         };
         self.readers.extract_if(is_spent).map(|(name, _)| name).collect()
     }

@@ -129,7 +129,8 @@ impl Session {
         if cx.since(attempt.asked_at.awake) < interval {
             return;
         }
-        if attempt.unanswered > 0 {
+        // A member's reports can fill a rail that has failed before anything goes unanswered.
+        if attempt.unanswered > 0 || cx.outbox.is_stuck(links.control().queue) {
             links.unanswered(cx, interval);
         }
         if cx.outbox.is_stuck(links.control().queue) {

@@ -198,6 +198,19 @@ fn readers_that_cannot_reach_each_other_lose_only_a_moment() {
 }
 
 #[test]
+fn reports_that_fill_a_cut_rail_do_not_keep_a_fetch_from_the_other() {
+    let mut setup = Setup { rails: 2, ..setup("verbs", 1) };
+    (setup.attributes.tx_size, setup.attributes.inject_size) = (64, 0);
+    run(setup, PARTS, |crowd| async move {
+        let fetch = crowd.start(0, whole());
+        sleep(PART_TIME * 10).await;
+        let cut = Fault { rail: Some(0), ..Fault::new(Kind::Cut, 1, crowd.unit * 20) };
+        world().spawn(None, faults::disturb(cut));
+        assert_under(fetch.await, 3.0);
+    });
+}
+
+#[test]
 fn neighbours_map_the_pages_of_the_one_that_crossed_the_network() {
     run(Setup { shares: true, hosts: 1, ..setup("tcp", 4) }, PARTS, |mut crowd| async move {
         let late = crowd.readers.pop().unwrap();
