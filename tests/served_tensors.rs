@@ -21,7 +21,7 @@ fn a_column_of_a_served_file_is_fetched_alone() {
     let reader = open(config, Bootstrap::manual(1)).unwrap();
     let address = std::fs::read_to_string(folder.path("addr")).unwrap();
     reader.connect(0.into(), &address.parse().unwrap()).unwrap();
-    let snapshot = reader.snapshot([Request::new(0, "model")]).wait().unwrap();
+    let snapshot = reader.hold_tensors([Request::new(0, "model")]).wait().unwrap();
     let wanted = Tensor::whole("matrix", Dtype::U32, [1000, 1000]).shard([0, 7], [1000, 1]);
     let mut column = [0; 4000];
     snapshot.load(&[wanted], &mut [&mut column]).unwrap();

@@ -194,7 +194,7 @@ impl Transport {
     fn _snapshot(&self, requests: List<'_>) -> PyResult<Fetch> {
         let py = requests.py();
         let parse = |item: Any<'_>| Parsed::from_spelled(&item.extract()?)?.without_into(py);
-        Ok(Progress::Snapshot(self.0.get(py)?.snapshot(Items::List(&requests).convert(parse)?))
+        Ok(Progress::Snapshot(self.0.get(py)?.hold_tensors(Items::List(&requests).convert(parse)?))
             .into())
     }
 

@@ -27,7 +27,7 @@ impl dyn Transport {
     /// It has one version that they all have and that the requests allow. Until there is one, it
     /// waits for the owners that are behind. A request's `checksum` and `deadline` also apply to
     /// the snapshot's reads, and its selection is not used.
-    pub fn snapshot(
+    pub fn hold_tensors(
         self: &Arc<Self>,
         requests: impl IntoIterator<Item = Request>,
     ) -> FetchSnapshot {

@@ -14,7 +14,7 @@
 //! })?;
 //! transport.publish_version("weights", 7, batch)?;
 //!
-//! let snapshot = transport.snapshot([Request::new(0, "weights").min_version(7)]).wait()?;
+//! let snapshot = transport.hold_tensors([Request::new(0, "weights").min_version(7)]).wait()?;
 //! let mut last_column = [0; 2];
 //! snapshot.load(&[matrix.shard([0, 2], [2, 1])], &mut [&mut last_column])?;
 //! assert_eq!((snapshot.version(), last_column), (7, [3, 6]));

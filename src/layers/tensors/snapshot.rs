@@ -22,7 +22,7 @@ pub(super) struct Held {
     pub header: Header,
 }
 
-/// One version of a set of tensors, from [`snapshot`](crate::Transport#method.snapshot). The
+/// One version of a set of tensors, from [`hold_tensors`](crate::Transport#method.hold_tensors). The
 /// owners keep it readable while this exists, whatever they publish meanwhile.
 pub struct Snapshot {
     pub(super) transport: Arc<dyn Transport>,

@@ -81,7 +81,7 @@ fn any_box_is_read_exactly_once_from_any_shards_or_else_refused() {
     proptest!(ProptestConfig::with_cases(2000), |(boxes in cases)| {
         let (wanted, shards) = boxes.split_at(1);
         owners.iter().zip(shards.chunks(1)).for_each(|(owner, it)| publish(&**owner, it, 0, 1));
-        let snapshot = reader.snapshot(requests(4)).wait().unwrap();
+        let snapshot = reader.hold_tensors(requests(4)).wait().unwrap();
         let (expected, held) = (content(&wanted[0], 0), shards.iter().flat_map(|it| content(it, 0)));
         let held = Vec::from_iter(held);
         if expected.chunks(2).all(|element| held.chunks(2).any(|it| it == element)) {
@@ -112,7 +112,7 @@ fn a_batch_is_a_safetensors_file_whose_tensors_are_aligned_and_come_in_one_range
         assert_eq!((view.shape(), view.data()), (&*tensor.shape, &*content(tensor, 1)));
         assert_eq!(view.data().as_ptr().addr() % tensor.element_len(), 0);
     }
-    let snapshot = reader.snapshot(requests(1)).wait().unwrap();
+    let snapshot = reader.hold_tensors(requests(1)).wait().unwrap();
     for _ in 0..2 {
         let reads = Vec::from_iter(snapshot.plan(&tensors).unwrap());
         let [Read { request, .. }] = &reads[..] else { panic!("{reads:?}") };
@@ -130,7 +130,7 @@ fn tied_names_are_stored_and_read_once() {
     let ties = [("second".into(), 0)];
     let batch = pack(&*owners[0], std::slice::from_ref(&first), &ties, None, |_, it| it.fill(7));
     owners[0].publish("w", batch.unwrap()).unwrap();
-    let snapshot = reader.snapshot(requests(1)).wait().unwrap();
+    let snapshot = reader.hold_tensors(requests(1)).wait().unwrap();
     assert_eq!(snapshot.tensors(), [first, second]);
     assert_eq!(load(&snapshot, &snapshot.tensors()).unwrap(), [[7; 5000]; 2]);
     assert!(reader.stats().total.fetched_bytes() < 6000);
@@ -141,7 +141,7 @@ fn replicas_share_the_work() {
     let (owners, reader) = job("local", 2);
     let tensors = ["a", "b", "c", "d"].map(|name| Tensor::whole(name, Dtype::U8, [100]));
     owners.iter().for_each(|owner| publish(&**owner, &tensors, 0, 1));
-    let plan = reader.snapshot(requests(2)).wait().unwrap().plan(&tensors).unwrap();
+    let plan = reader.hold_tensors(requests(2)).wait().unwrap().plan(&tensors).unwrap();
     assert!(plan.map(|read| (read.request.owner.0, read.pieces.len())).eq([(0, 2), (1, 2)]));
 }
 
@@ -152,7 +152,7 @@ fn very_many_short_pieces_are_divided_among_reads_of_bounded_memory() {
     for (column, owner) in owners.iter().enumerate() {
         publish(&**owner, &[matrix[0].clone().shard([0, column], [200_000, 1])], 0, 1);
     }
-    let snapshot = reader.snapshot(requests(2)).wait().unwrap();
+    let snapshot = reader.hold_tensors(requests(2)).wait().unwrap();
     assert_eq!(snapshot.plan(&matrix).unwrap().count(), 2);
     assert!(load(&snapshot, &matrix).unwrap() == [content(&matrix[0], 0)]);
 
@@ -160,7 +160,7 @@ fn very_many_short_pieces_are_divided_among_reads_of_bounded_memory() {
     for (column, owner) in owners.iter().enumerate() {
         publish(&**owner, &[tall[0].clone().shard([0, column], [600_000, 1])], 0, 1);
     }
-    let snapshot = reader.snapshot(requests(2)).wait().unwrap();
+    let snapshot = reader.hold_tensors(requests(2)).wait().unwrap();
     let reads = Vec::from_iter(snapshot.plan(&tall).unwrap());
     assert!(reads.iter().map(|read| read.request.owner.0).eq([0, 1, 0, 1, 0, 1]));
     assert!(reads.iter().all(|read| read.overhead <= 16 << 20));
@@ -173,10 +173,10 @@ fn a_snapshot_takes_a_kept_version_or_else_waits_for_the_owner_that_is_behind() 
     let (owners, reader) = job("local", 2);
     publish(&*owners[1], &[rows(1)], 4, 1);
     (4..=5).for_each(|version| publish(&*owners[0], &[rows(0)], version, 2));
-    assert_eq!(reader.snapshot(requests(2)).wait().unwrap().version(), 4);
+    assert_eq!(reader.hold_tensors(requests(2)).wait().unwrap().version(), 4);
 
     publish(&*owners[0], &[rows(0)], 6, 1);
-    let fetch = reader.snapshot(requests(2));
+    let fetch = reader.hold_tensors(requests(2));
     until_it_waits(&fetch, &*owners[1], 6);
     publish(&*owners[0], &[rows(0)], 7, 1);
     publish(&*owners[1], &[rows(1)], 6, 1);
@@ -191,7 +191,7 @@ fn owners_that_skip_versions_and_then_stop_are_still_agreed_on() {
     let (owners, reader) = job("local", 2);
     publish(&*owners[0], &[rows(0)], 5, 1);
     publish(&*owners[1], &[rows(1)], 1, 1);
-    let fetch = reader.snapshot(requests(2));
+    let fetch = reader.hold_tensors(requests(2));
     until_it_waits(&fetch, &*owners[1], 5);
     (0..2).for_each(|at| publish(&*owners[at], &[rows(at)], 9, 1));
     assert_eq!(fetch.wait().unwrap().version(), 9);
@@ -208,7 +208,7 @@ fn owners_that_publish_as_fast_as_they_can_never_give_a_mix() {
             }
         });
         let one = |_| {
-            let snapshot = reader.snapshot(requests(2).map(|it| it.min_version(0))).wait()?;
+            let snapshot = reader.hold_tensors(requests(2).map(|it| it.min_version(0))).wait()?;
             let whole = snapshot.tensors();
             Ok((load(&snapshot, &whole)?, [content(&whole[0], snapshot.version())]))
         };
@@ -224,8 +224,8 @@ fn owners_that_publish_as_fast_as_they_can_never_give_a_mix() {
 fn one_owners_failure_ends_the_wait_for_another() {
     let (_owners, reader) = job("local", 1);
     let requests = [0, 9].map(|owner| Request::new(owner, "w").min_version(1));
-    assert_eq!(reader.snapshot(requests).wait().unwrap_err().kind(), ErrorKind::UnknownRank);
-    assert_eq!(reader.snapshot([]).wait().unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(reader.hold_tensors(requests).wait().unwrap_err().kind(), ErrorKind::UnknownRank);
+    assert_eq!(reader.hold_tensors([]).wait().unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
 fn file(header: &str, data_len: usize) -> Vec<u8> {
@@ -266,7 +266,7 @@ fn a_malformed_header_is_refused_with_its_cause() {
     ];
     for (bytes, kind, cause) in cases {
         owners[0].publish("w", bytes).unwrap();
-        let error = reader.snapshot(requests(1)).wait().unwrap_err();
+        let error = reader.hold_tensors(requests(1)).wait().unwrap_err();
         assert!(error.kind() == kind && error.message().contains(cause), "{cause}: {error:?}");
         assert_eq!(error.peer(), Some(owners[0].rank()));
     }
