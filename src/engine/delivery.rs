@@ -8,7 +8,7 @@ use twox_hash::XxHash3_64;
 use super::task::{QUICK_COPY, QUICK_PIECES};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{BLOCK, Batch, Destination, Meta, Pieces, Pool, Unscattered, called_off};
-use crate::protocol::action::{Again, Checksums, Path};
+use crate::protocol::action::{Checksums, Path};
 use crate::store::checksum;
 
 /// Bytes on their way to the caller.
@@ -17,7 +17,6 @@ pub(crate) struct Arrived {
     pub(super) meta: Meta,
     pub(super) path: Path,
     pub(super) checksums: Checksums,
-    pub(super) again: Again,
 }
 
 pub(super) enum Bytes {
@@ -29,13 +28,14 @@ pub(super) enum Bytes {
     InPlace { destination: Destination, len: usize, rest: Option<Unscattered> },
 }
 
-/// A fetch's result, yet to be counted and handed over. The caller's buffers are already back.
+/// A fetch's result, yet to be counted and handed over. The caller's buffers are
+/// already back, but for `unfilled`.
 pub(crate) struct Delivered {
     pub(super) result: Result<Batch>,
     pub(super) path: Path,
     pub(super) len: usize,
-    /// Set if the fetch is to start over. It has the caller's buffers.
-    pub(super) again: Again,
+    /// The caller's buffers, if their bytes failed the check, since the fetch may start over.
+    pub(super) unfilled: Option<Destination>,
 }
 
 fn compare(found: Option<u64>, expected: u64) -> Result<()> {
@@ -92,7 +92,8 @@ impl Arrived {
     }
 
     pub(super) fn deliver(self, pool: &Arc<Pool>, is_wanted: impl Fn() -> bool) -> Delivered {
-        let (len, Self { bytes, meta, path, checksums, mut again }) = (self.len(), self);
+        let (len, Self { bytes, meta, path, checksums }) = (self.len(), self);
+        let mut unfilled = None;
         let is_copy = matches!(bytes, Bytes::ToCopy { .. });
         let filled = |mut destination: Destination| {
             destination.set_filled(len);
@@ -108,9 +109,7 @@ impl Arrived {
                     true => match verify_in_place(&mut destination, &checksums, is_wanted) {
                         Ok(()) => Ok(filled(destination)),
                         Err(error) => {
-                            if let Some(request) = &mut again {
-                                request.destination = Some(destination);
-                            }
+                            unfilled = Some(destination);
                             Err(error)
                         }
                     },
@@ -119,8 +118,6 @@ impl Arrived {
             }
         };
         let path = if path == Path::Shared && is_copy { Path::Copied } else { path };
-        let again =
-            again.filter(|_| result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Checksum));
-        Delivered { result: result.map(|batch| batch.with_meta(meta)), path, len, again }
+        Delivered { result: result.map(|batch| batch.with_meta(meta)), path, len, unfilled }
     }
 }

@@ -17,7 +17,7 @@ use crate::fetch::{CancelOnDrop, Driver, FetchId, Resolver};
 use crate::index::Reader;
 use crate::key::Rank;
 use crate::limits::MAX_FETCHES;
-use crate::memory::{Batch, Chunk, Destination, Landed, Landing, Meta, Pool, headroom};
+use crate::memory::{Batch, Chunk, Deferred, Destination, Landed, Landing, Meta, Pool, headroom};
 use crate::pending::{Pending, PendingKind};
 use crate::protocol::action::{Path, TaskHandle};
 use crate::protocol::wire::RequestId;
@@ -39,6 +39,15 @@ struct Unfinished {
     /// In real time.
     began_at: Duration,
     slice: Option<Box<Slice>>,
+    relayed: Option<Box<Relayed>>,
+}
+
+/// What relays have brought to a fetch.
+struct Relayed {
+    len: usize,
+    /// The request to make if that proves damaged, and what keeps its generation at the owner.
+    again: Option<Request>,
+    _hold: Option<Deferred<CancelOnDrop>>,
 }
 
 /// A fetch's task. Dropping this calls it off.
@@ -97,6 +106,7 @@ impl Unfinished {
         };
         let counters = cx.ledger.of(self.owner);
         counters.fetches += 1;
+        counters.relayed_bytes += self.relayed.as_ref().map_or(0, |it| it.len as u64);
         *match delivered.path {
             Path::Fabric => &mut counters.fabric_bytes,
             Path::Socket => &mut counters.socket_bytes,
@@ -182,6 +192,7 @@ impl Fetches {
                 task: None,
                 began_at,
                 slice,
+                relayed: None,
             },
         );
         fetch
@@ -382,22 +393,44 @@ impl Fetches {
         }
     }
 
-    /// Has the protocol take a fetch on again, since a relay's bytes were damaged.
-    pub fn start_over(
+    /// See [`Relaying::Brought`](crate::protocol::action::Relaying::Brought).
+    pub fn note_relayed(
+        &mut self,
+        fetch: FetchId,
+        len: usize,
+        again: Option<Request>,
+        hold: Option<FetchId>,
+    ) {
+        let hold = again.as_ref().zip(hold);
+        let _hold =
+            hold.map(|(it, hold)| Deferred::new(CancelOnDrop(self.driver.clone(), it.owner, hold)));
+        if let Some(pending) = self.pending.get_mut(&fetch).filter(|_| len > 0) {
+            pending.relayed = Some(Box::new(Relayed { len, again, _hold }));
+        }
+    }
+
+    /// Hands over what a task has checked, or starts over if that was a relay's damaged bytes.
+    pub fn on_checked(
         &mut self,
         cx: &mut Context,
         requester: &mut Requester,
         fetch: FetchId,
-        mut request: Request,
+        mut delivered: Delivered,
     ) {
-        let Some(pending) = self.pending.get_mut(&fetch) else { return };
-        pending.resolver.destination = request.destination.take();
-        cx.ledger.of(pending.owner).retries += 1;
-        let submitted = match pending.task.take() {
-            Some(Running::Failing(error)) => Err(error),
-            _ => requester.submit(cx, fetch, &request, pending.has_destination),
-        };
-        submitted.unwrap_or_else(|error| self.fail(cx, fetch, error));
+        let unfilled = delivered.unfilled.take();
+        if delivered.result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Checksum)
+            && let Some(pending) = self.pending.get_mut(&fetch)
+            && let (Some(Running::Delivering(_)), Some(relayed)) =
+                (&pending.task, &mut pending.relayed)
+            && let Some(request) = relayed.again.take()
+        {
+            (relayed.len, pending.task, pending.resolver.destination) = (0, None, unfilled);
+            cx.ledger.of(pending.owner).retries += 1;
+            let submitted = requester.submit(cx, fetch, &request, pending.has_destination);
+            return submitted.unwrap_or_else(|error| self.fail(cx, fetch, error));
+        }
+        drop(unfilled);
+        self.on_delivered(cx, fetch, delivered);
     }
 
     /// `batch` has the offer's range.
@@ -416,7 +449,7 @@ impl Fetches {
                 cx,
                 &mut self.deadlines,
                 fetch,
-                Delivered { result, path, len, again: None },
+                Delivered { result, path, len, unfilled: None },
             );
         }
         let checksums = Vec::from_iter(checksum.map(|sum| (0..batch.len(), sum)));
@@ -424,7 +457,7 @@ impl Fetches {
             true => Bytes::Final(batch),
             false => Bytes::ToCopy { from: batch, pieces, to: pending.resolver.destination.take() },
         };
-        self.deliver(cx, fetch, Arrived { bytes, meta, path, checksums, again: None });
+        self.deliver(cx, fetch, Arrived { bytes, meta, path, checksums });
     }
 
     pub fn deliver_hold(&mut self, cx: &mut Context, fetch: FetchId, meta: Meta) {
@@ -436,7 +469,7 @@ impl Fetches {
             self.on_delivered(
                 cx,
                 fetch,
-                Delivered { result, path: Path::Copied, len: 0, again: None },
+                Delivered { result, path: Path::Copied, len: 0, unfilled: None },
             );
         }
     }

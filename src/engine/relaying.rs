@@ -65,9 +65,12 @@ impl Chore {
                 }
             }
             Self::Expose(request, bytes) => {
-                let part = match pool.registrars().cost() {
-                    Some(_) => Exposed::filled(pool, len, |part| part.copy_from_slice(&bytes)),
-                    None => Exposed::new(bytes, pool),
+                // A part of a finished result would keep all of that, for as long as its guest likes.
+                let is_copied =
+                    pool.registrars().cost().is_some() || bytes.with_pages(|_, _| ()).is_some();
+                let part = match is_copied {
+                    true => Exposed::filled(pool, len, |part| part.copy_from_slice(&bytes)),
+                    false => Exposed::new(bytes, pool),
                 };
                 ChoreDone::Exposed(request, part.ok())
             }
@@ -98,7 +101,8 @@ impl State {
             Relaying::Join { token, attempt, has_company } => {
                 requester.join(cx, token, attempt, has_company);
             }
-            Relaying::Moved { attempt, is_whole } => requester.on_moved(cx, attempt, is_whole),
+            Relaying::Moved(attempt) => requester.on_moved(cx, attempt),
+            Relaying::Ended { attempt, is_whole } => requester.on_ended(cx, attempt, is_whole),
             Relaying::Wanted { request, name } => self.on_wanted(request, name),
             Relaying::Give { request, pages } => {
                 owner.give_part(cx, request, pages.map(|pages| (pages, None)));
@@ -133,9 +137,12 @@ impl State {
                     self.place(owner, attempt, 0, old.slice(..prefix));
                 }
             }
-            Relaying::DeliverPages { fetch, pages, meta, checksums, again } => {
+            Relaying::Brought { fetch, len, again, hold } => {
+                fetches.note_relayed(fetch, len, again, hold)
+            }
+            Relaying::DeliverPages { fetch, pages, meta, checksums } => {
                 let (bytes, path) = (Bytes::Final(pages), Path::Shared);
-                fetches.deliver(cx, fetch, Arrived { bytes, meta, path, checksums, again });
+                fetches.deliver(cx, fetch, Arrived { bytes, meta, path, checksums });
             }
         }
     }

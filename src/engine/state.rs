@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Clock;
-use super::delivery::{Arrived, Bytes, Delivered};
+use super::delivery::{Arrived, Bytes};
 use super::fetches::{Fetches, closing};
 use super::task::{Done, Task, Work};
 use crate::address::is_same;
@@ -279,14 +279,17 @@ impl State {
                 fetches.on_stopping(fetch);
                 self.stops.push((rail, peer, reads));
             }
-            Action::Deliver { fetch, attempt, meta, checksums, path, again } => {
-                let bytes = fetches.take_bytes(attempt);
-                if let Bytes::Final(batch) = &bytes
-                    && batch.with_file(|_| ()).is_some()
-                {
-                    requester.share(cx, attempt, batch);
-                }
-                fetches.deliver(cx, fetch, Arrived { bytes, meta, path, checksums, again });
+            Action::Deliver { fetch, attempt, meta, checksums, path } => {
+                let bytes = match fetches.take_bytes(attempt) {
+                    Bytes::Final(pages) if pages.with_file(|_| ()).is_some() => {
+                        requester.share(cx, attempt, &pages);
+                        // A guard passes to the caller's private view of the pages, and keeps an
+                        // owner that publishes them again from discarding them under the guests.
+                        Bytes::Final(pages.clone().with_guard(pages))
+                    }
+                    bytes => bytes,
+                };
+                fetches.deliver(cx, fetch, Arrived { bytes, meta, path, checksums });
             }
             Action::DeliverHold { fetch, meta } => fetches.deliver_hold(cx, fetch, meta),
             Action::Fail { fetch, error } => fetches.fail(cx, fetch, error),
@@ -308,10 +311,9 @@ impl State {
             Done::Prepared(fetch, attempt, landing) => {
                 fetches.on_prepared(cx, requester, (fetch, attempt), landing)
             }
-            Done::Delivered(fetch, Delivered { again: Some(request), .. }) => {
-                fetches.start_over(cx, requester, fetch, *request)
+            Done::Delivered(fetch, delivered) => {
+                fetches.on_checked(cx, requester, fetch, delivered)
             }
-            Done::Delivered(fetch, delivered) => fetches.on_delivered(cx, fetch, delivered),
             Done::Copied(owner, fetch, delivered) => {
                 requester.cancel(cx, owner, fetch);
                 fetches.on_delivered(cx, fetch, delivered);

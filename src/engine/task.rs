@@ -142,7 +142,7 @@ impl Task {
                         neighbour.index.fetch(request, len, destination.as_mut(), &pool)
                 {
                     let delivered =
-                        Delivered { result: Ok(batch), path: Path::Copied, len, again: None };
+                        Delivered { result: Ok(batch), path: Path::Copied, len, unfilled: None };
                     return Some(Done::Copied(request.owner, fetch, delivered));
                 }
                 Done::Prepared(fetch, attempt, prepare(&pool, destination, len, copied_below))

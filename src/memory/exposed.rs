@@ -80,7 +80,7 @@ impl Exposed {
     /// Frees the pages of a batch that a NIC may still be sending to a reader who lost its pin.
     pub fn discard(&self) {
         if self.batch.is_unique() && !self.discarded.swap(true, Ordering::AcqRel) {
-            // SAFETY: ours is the only handle, and `Exposed` gives it to no one. The same-host NIC
+            // SAFETY: ours is the only handle, and a relay clones it only when it is new. The same-host NIC
             // can still make one from its weak handle, but only to pass the range to the kernel.
             unsafe { self.batch.discard() }
         }

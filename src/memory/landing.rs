@@ -220,8 +220,7 @@ impl Landing {
             // SAFETY: the mapping covers the file, and no chunk is left to write to it.
             let batch = unsafe { Batch::new(file.mapping.start(), len, Storage::Shared(file)) };
             drop(Deferred::new((regions, batch.clone())));
-            // Published again and then lapsed, a bare mapping would be discarded under its guests.
-            return Some(Landed::Batch(batch.with_guard(())));
+            return Some(Landed::Batch(batch));
         }
         let bytes = pooled.map(|pooled| {
             let start = pooled.buffer().mapping.start();

@@ -41,7 +41,6 @@ pub(crate) enum Action {
         meta: Meta,
         checksums: Checksums,
         path: Path,
-        again: Again,
     },
     /// The owner keeps the generation until the fetch is cancelled.
     DeliverHold {
@@ -68,15 +67,14 @@ impl Action {
     }
 }
 
-/// The request to make if bytes from a relay do not match their checksum.
-pub(crate) type Again = Option<Box<Request>>;
-
 /// What a fetch needs in order to take bytes from other readers, and to pass them on.
 pub(crate) enum Relaying {
     /// For `Requester::join`.
     Join { token: Token, attempt: RequestId, has_company: bool },
     /// For `Requester::on_moved`.
-    Moved { attempt: RequestId, is_whole: bool },
+    Moved(RequestId),
+    /// For `Requester::on_ended`. It follows the delivery, which may leave pages to share.
+    Ended { attempt: RequestId, is_whole: bool },
     /// Copies a part into an attempt's buffer. The answer is `Requester::on_placed`.
     Place { owner: Rank, attempt: RequestId, offset: usize, bytes: Batch },
     /// For `Requester::on_wanted`, which leads to one of the next three.
@@ -92,7 +90,10 @@ pub(crate) enum Relaying {
     /// Makes that the attempt's buffer, and places the first `prefix` bytes of the old one in it.
     UsePages { owner: Rank, attempt: RequestId, pages: RequestId, prefix: usize },
     /// A neighbour's pages are the fetch's result. The protocol has forgotten the fetch.
-    DeliverPages { fetch: FetchId, pages: Batch, meta: Meta, checksums: Checksums, again: Again },
+    DeliverPages { fetch: FetchId, pages: Batch, meta: Meta, checksums: Checksums },
+    /// Relays have brought `len` bytes of a fetch that is about to be delivered. If they do not match
+    /// their checksum, `again` is the request to make. Cancelling `hold` releases its generation.
+    Brought { fetch: FetchId, len: usize, again: Option<Request>, hold: Option<FetchId> },
 }
 
 /// Parts of some bytes, and the checksum that each must have.

@@ -167,7 +167,7 @@ impl Client {
             return;
         }
         let Entry { trigger, state, .. } = self.entries.get_mut(&id).expect("it was kept");
-        let wait = match (state, store.newest(&trigger.key)) {
+        let wait = match (state, store.newest(&trigger.key).filter(|_| !self.is_guest)) {
             (State::Waiting { .. }, None) => Wait::Absent,
             (State::Waiting { .. }, Some(older)) => Wait::Older(older.meta().version),
             (State::Hashing { .. }, _) => Wait::Hashing,

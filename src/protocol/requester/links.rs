@@ -231,6 +231,12 @@ impl Links {
         self.all.iter().map(of).sum::<u128>().try_into().unwrap_or(usize::MAX)
     }
 
+    /// How long an answer takes that waits behind one read, as far as is known.
+    pub fn answer_time(&self) -> Duration {
+        let Link { round_trip, pace, .. } = *self.control();
+        round_trip.unwrap_or_default() + Duration::from_nanos(pace.unwrap_or(0))
+    }
+
     /// When a read from it last succeeded.
     pub fn read_at(&self) -> Duration {
         self.all.iter().map(|link| link.completed_at).max().unwrap_or_default()

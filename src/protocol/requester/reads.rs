@@ -6,9 +6,9 @@ use super::attempt::Stage;
 use super::packs::MOST_ASKED;
 use super::session::Session;
 use super::transfer::{Move, Read};
-use crate::memory::{Batch, Meta, Remote};
+use crate::memory::Remote;
 use crate::nic::{Handle, ReadId, Refusal};
-use crate::protocol::action::{Again, Checksums, Relaying};
+use crate::protocol::action::Relaying;
 use crate::protocol::wire::RequestId;
 use crate::protocol::{Action, Backoff, Context};
 
@@ -51,7 +51,7 @@ impl Session {
         }
         let is_whole = transfer.verified == transfer.len && transfer.must_restart.is_none();
         if !is_whole {
-            transfer.tell_member(cx, id, false);
+            transfer.tell_member(cx, || Relaying::Moved(id));
         }
         let has_more = transfer.next_move(self.packs < MOST_ASKED).is_some();
         if transfer.boundaries.is_none() || !has_more && !transfer.reads.is_empty() {
@@ -75,54 +75,15 @@ impl Session {
                 self.probe(cx);
             }
             self.has_work = true;
-        } else if is_whole || !transfer.is_member {
-            let (path, is_member) =
-                (cx.rails[links.control().rail].copying_path(), transfer.is_member);
-            let (meta, checksums, again) = self.conclude(cx, id);
+        } else if !transfer.is_member {
+            let (meta, checksums) = (transfer.meta, transfer.checksums.take().unwrap_or_default());
+            let path = cx.rails[links.control().rail].copying_path();
             self.retire(cx, id);
             self.fetches.remove(&fetch);
-            cx.actions.push_back(Action::Deliver {
-                fetch,
-                attempt: id,
-                meta,
-                checksums,
-                path,
-                again,
-            });
-            if is_member {
-                cx.actions.push_back(Action::relaying(Relaying::Moved { attempt: id, is_whole }));
-            }
+            cx.actions.push_back(Action::Deliver { fetch, attempt: id, meta, checksums, path });
+        } else if is_whole {
+            self.deliver_member(cx, id, None);
         }
-    }
-
-    /// Counts what relays have brought to an attempt, and gives what its delivery needs.
-    fn conclude(&mut self, cx: &mut Context, id: RequestId) -> (Meta, Checksums, Again) {
-        let attempt = self.attempts.get_mut(&id).expect("the caller has seen it");
-        let Stage::Reading(_, transfer) = &mut attempt.stage else { unreachable!() };
-        let (checksums, mut again) = (transfer.checksums.take().unwrap_or_default(), None);
-        if transfer.relayed > 0 {
-            cx.ledger.of(self.links.rank).relayed_bytes += transfer.relayed as u64;
-            let mut request =
-                self.fetches[&attempt.fetch].narrowed_to(self.links.rank, transfer.meta);
-            request.options.avoids_relays = true;
-            again = (!checksums.is_empty()).then(|| Box::new(request));
-        }
-        (transfer.meta, checksums, again)
-    }
-
-    /// Ends an attempt with the pages in which a neighbour has the same bytes.
-    pub fn deliver_pages(&mut self, cx: &mut Context, id: RequestId, pages: Batch) {
-        let Some(attempt) = self.attempts.get_mut(&id).filter(|it| !it.is_abandoned) else {
-            return;
-        };
-        let (fetch, Stage::Reading(_, transfer)) = (attempt.fetch, &mut attempt.stage) else {
-            return;
-        };
-        transfer.relayed = transfer.len;
-        let (meta, checksums, again) = self.conclude(cx, id);
-        self.cancel(cx, fetch);
-        let deliver = Relaying::DeliverPages { fetch, pages, meta, checksums, again };
-        cx.actions.push_back(Action::relaying(deliver));
     }
 
     /// Brings up the links that the attempts in line could use.

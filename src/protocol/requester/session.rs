@@ -16,6 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::FetchId;
 use crate::key::Rank;
 use crate::nic::{Refusal, Sharing};
+use crate::protocol::action::Relaying;
 use crate::protocol::wire::{Ask, RequestId, Token};
 use crate::protocol::{Action, Backoff, Context};
 use crate::request::Request;
@@ -232,7 +233,7 @@ impl Session {
             Stage::Reading(_, transfer) => {
                 self.packs -= std::mem::take(&mut transfer.packs).len();
                 transfer.stop_reads(cx, &self.links, attempt.fetch, None);
-                transfer.tell_member(cx, id, false);
+                transfer.tell_member(cx, || Relaying::Ended { attempt: id, is_whole: false });
             }
             Stage::Holding(_) => {}
             Stage::Triggered | Stage::Waiting { .. } => {

@@ -14,7 +14,7 @@ use crate::fetch::FetchId;
 use crate::memory::{Meta, Pieces, Remote};
 use crate::nic::ReadId;
 use crate::protocol::action::{Checksums, Relaying};
-use crate::protocol::wire::{RequestId, Stamp};
+use crate::protocol::wire::Stamp;
 use crate::protocol::{Action, Context};
 
 const MAX_STRIKES: u32 = 16;
@@ -134,11 +134,11 @@ impl Transfer {
             self.missing().chain(&self.placing).fold(self.planned, |it, gap| it.min(gap.start));
     }
 
-    /// Has its member take the next step, if it has one.
+    /// Passes `news` to its member, if it has one.
     #[inline]
-    pub fn tell_member(&self, cx: &mut Context, attempt: RequestId, is_whole: bool) {
+    pub fn tell_member(&self, cx: &mut Context, news: impl FnOnce() -> Relaying) {
         if self.is_member {
-            cx.actions.push_back(Action::relaying(Relaying::Moved { attempt, is_whole }));
+            cx.actions.push_back(Action::relaying(news()));
         }
     }
 

@@ -96,7 +96,7 @@ impl PartName {
         let Key::Name(name) = key else { return None };
         let r = &mut Reader(name);
         let (grant, range) = (r.u64()?, r.u64()? as usize..r.u64()? as usize);
-        Some(Self { grant, range: Some(range).filter(|it| !it.is_empty()) })
+        r.0.is_empty().then(|| Self { grant, range: Some(range).filter(|it| !it.is_empty()) })
     }
 
     pub fn len(&self) -> usize {

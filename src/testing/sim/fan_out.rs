@@ -12,6 +12,7 @@ use super::process::Process;
 use super::setup::Setup;
 use super::workload;
 use super::world::{World, sleep, world};
+use crate::config::Config;
 use crate::error::ErrorKind;
 use crate::key::{Key, Rank};
 use crate::protocol::wire::{PartName, Token};
@@ -25,6 +26,8 @@ const PART_TIME: Duration = Duration::from_millis(1);
 fn setup(alias: &str, readers: u32) -> Setup {
     let mut setup = Setup { ranks: readers + 1, ..Setup::plain(alias) };
     (setup.provider.chunk, setup.byte_time) = (8 * PART as u64, PART_TIME / PART as u32);
+    (setup.config.lease, setup.config.timeout) =
+        (Config::default().lease, Config::default().timeout);
     setup
 }
 
@@ -186,6 +189,88 @@ fn a_reader_that_crashes_pauses_or_is_slow_costs_the_others_little() {
     }
 }
 
+/// Stops a reader for far longer than the story, or ends it.
+fn strike(process: &Rc<Process>, is_crash: bool) {
+    let process = process.clone();
+    match is_crash {
+        true => process.crash(),
+        false => {
+            _ = world().spawn(None, async move { process.pause(Duration::from_secs(20)).await })
+        }
+    }
+}
+
+#[test]
+fn a_relay_that_stops_or_dies_just_after_finishing_is_soon_left() {
+    for (alias, is_crash) in [("tcp", false), ("verbs", true), ("efa", true)] {
+        run(
+            Setup { dies_silently: alias == "efa", ..setup(alias, 3) },
+            PARTS,
+            move |crowd| async move {
+                let first = crowd.start(0, whole());
+                sleep(crowd.unit / 4).await;
+                let others = [1, 2].map(|reader| crowd.start(reader, whole()));
+                first.await;
+                sleep(PART_TIME * 3).await;
+                strike(&crowd.readers[0], is_crash);
+                for fetch in others {
+                    assert_under(fetch.await, 2.0);
+                }
+            },
+        );
+    }
+}
+
+#[test]
+fn a_slow_first_reader_is_found_even_if_the_second_is_slow_too_or_dies_on_trial() {
+    for crashes_at in [None, Some(110), Some(150), Some(190), Some(210)] {
+        run(setup("tcp", 8), PARTS, move |crowd| async move {
+            let slow = if crashes_at.is_some() { 1..2 } else { 1..3 };
+            world().network.borrow_mut().ports[slow].iter_mut().for_each(|it| it.slowness = 10);
+            let meanwhile = async {
+                if let Some(time) = crashes_at {
+                    sleep(Duration::from_millis(time)).await;
+                    strike(&crowd.readers[1], true);
+                }
+            };
+            assert_under(crowd.race(2, &whole(), meanwhile).await, 2.5);
+        });
+    }
+}
+
+#[test]
+fn a_stopped_guest_does_not_keep_its_relays_result() {
+    run(Setup { shares: true, hosts: 2, ..setup("tcp", 3) }, PARTS, |crowd| async move {
+        let first = crowd.readers[0].transport.fetch(whole());
+        sleep(PART_TIME).await;
+        let neighbour = crowd.readers[2].transport.fetch(whole());
+        sleep(crowd.unit / 2).await;
+        let _remote = crowd.readers[1].transport.fetch(whole());
+        let first = first.await.unwrap();
+        drop(neighbour.await.unwrap());
+        sleep(PART_TIME * 100).await;
+        strike(&crowd.readers[1], false);
+        let relay = &crowd.readers[0];
+        drop(first);
+        sleep(crowd.unit).await;
+        assert!(relay.transport.stats().total.pins > 0, "the guest has no part");
+        // What it knows of its pages goes with them. It has had no relay of its own.
+        assert!(relay.command(|engine| engine.census()).unwrap().contains(&("relays", 0)));
+    });
+}
+
+#[test]
+fn a_result_that_its_caller_has_changed_is_still_shared_as_it_was() {
+    run(Setup { shares: true, hosts: 1, ..setup("tcp", 3) }, PARTS, |crowd| async move {
+        let first = crowd.readers[0].transport.fetch(whole());
+        sleep(PART_TIME).await;
+        crowd.start(1, whole()).await;
+        let mut changed = first.await.unwrap().into_mut().unwrap();
+        changed.fill(0);
+        assert_under(crowd.start(2, whole()).await, 0.1);
+    });
+}
+
 #[test]
 fn readers_that_cannot_reach_each_other_lose_only_a_moment() {
     run(setup("tcp", 4), PARTS, |crowd| async move {
@@ -204,9 +289,9 @@ fn reports_that_fill_a_cut_rail_do_not_keep_a_fetch_from_the_other() {
     run(setup, PARTS, |crowd| async move {
         let fetch = crowd.start(0, whole());
         sleep(PART_TIME * 10).await;
-        let cut = Fault { rail: Some(0), ..Fault::new(Kind::Cut, 1, crowd.unit * 20) };
+        let cut = Fault { rail: Some(0), ..Fault::new(Kind::Cut, 1, crowd.unit * 60) };
         world().spawn(None, faults::disturb(cut));
-        assert_under(fetch.await, 3.0);
+        assert_under(fetch.await, 15.0);
     });
 }
 
@@ -227,14 +312,27 @@ fn neighbours_map_the_pages_of_the_one_that_crossed_the_network() {
 }
 
 #[test]
+fn the_first_reader_of_every_host_shares_its_pages() {
+    run(Setup { shares: true, hosts: 3, ..setup("tcp", 9) }, PARTS, |crowd| async move {
+        assert_under(crowd.race(0, &whole(), async {}).await, 1.25);
+        let shared = crowd.readers.iter().map(|it| it.transport.stats().total.shared_bytes);
+        assert_eq!(shared.sum::<u64>() as usize, 6 * crowd.len);
+    });
+}
+
+#[test]
 fn bytes_that_a_relay_has_damaged_are_fetched_again_from_the_owner() {
     run(Setup { corrupts: true, ..setup("tcp", 3) }, PARTS, |crowd| async move {
         world().network.borrow_mut().ports[1].damages = true;
-        crowd.race(0, &whole().checksum(), async {}).await;
+        let remove = async {
+            sleep(crowd.unit / 2).await;
+            crowd.owner.transport.remove(KEY);
+        };
+        crowd.race(0, &whole().checksum(), remove).await;
         for reader in &crowd.readers[1..] {
             let total = reader.transport.stats().total;
             assert!(
-                total.relayed_bytes > 0 && total.retries > 0 && total.fetches == 1,
+                total.relayed_bytes == 0 && total.retries > 0 && total.fetches == 1,
                 "{total:?}"
             );
         }
@@ -245,12 +343,12 @@ fn bytes_that_a_relay_has_damaged_are_fetched_again_from_the_owner() {
 fn a_guest_gets_nothing_that_it_was_not_granted() {
     run(setup("tcp", 2), PARTS, |crowd| async move {
         let [relay, guest] = &crowd.readers[..] else { unreachable!() };
-        workload::publish(relay, KEY, 10);
+        let guessed = PartName { grant: 0, range: Some(0..PART) }.to_key();
+        [KEY, guessed.clone()].into_iter().for_each(|key| workload::publish(relay, key, 10));
         let fetch = crowd.start(0, whole());
         sleep(crowd.unit / 2).await;
         let route = relay.route(relay.relayer().pass);
         guest.command(|engine| engine.connect(Rank(1), route, Token(7)).unwrap());
-        let guessed = PartName { grant: 0, range: Some(0..PART) }.to_key();
         let status = Request::new(1, crate::status::KEY).generation(0);
         for request in [Request::new(1, KEY), Request::new(1, guessed), status] {
             assert_eq!(
@@ -260,6 +358,5 @@ fn a_guest_gets_nothing_that_it_was_not_granted() {
         }
         fetch.await;
         assert_eq!(relay.transport.stats().total.served_bytes, 0);
-        drop(crowd.owner);
     });
 }

@@ -125,9 +125,9 @@ impl Requester {
         self.with_member(cx, id, Self::report_progress);
     }
 
-    /// A member's transfer has changed, or ended.
-    pub fn on_moved(&mut self, cx: &mut Context, id: RequestId, is_whole: bool) {
-        self.with_member(cx, id, |_, _, member| member.is_whole |= is_whole);
+    /// A member's transfer has changed.
+    pub fn on_moved(&mut self, cx: &mut Context, id: RequestId) {
+        self.with_member(cx, id, |_, _, _| {});
     }
 
     pub fn on_direction(&mut self, cx: &mut Context, token: Token, direction: Direction) {
@@ -257,7 +257,9 @@ impl Requester {
         Some(())
     }
 
-    pub(super) fn leave(&mut self, cx: &mut Context, mut member: Member) {
+    pub fn on_ended(&mut self, cx: &mut Context, id: RequestId, is_whole: bool) {
+        let Some(mut member) = self.relays.members.remove(&id) else { return };
+        member.is_whole |= is_whole;
         self.stop_following(cx, &mut member);
         self.relays.grants.remove(&member.feed.grant);
         let holds = self.relays.pages.contains_key(&member.feed.grant);

@@ -11,8 +11,10 @@
 //! |---|---|
 //! | `member` | Follows the owner's directions, and reports to it |
 //! | `parts` | Fetches parts from a relay |
+//! | `ending` | Delivers the result, and keeps the pin while relayed bytes are checked |
 //! | `feed` | Gives parts to guests, and shared pages to those on this host |
 
+mod ending;
 mod feed;
 mod member;
 mod parts;
@@ -100,10 +102,8 @@ impl Requester {
     ) {
         let Some(mut member) = self.relays.members.remove(&id) else { return };
         work(self, cx, &mut member);
-        match self.step(cx, &mut member) {
-            Some(()) => _ = self.relays.members.insert(id, member),
-            None => self.leave(cx, *member),
-        }
+        self.step(cx, &mut member);
+        self.relays.members.insert(id, member);
     }
 
     pub(super) fn tick_relays(&mut self, cx: &mut Context) {

@@ -26,7 +26,7 @@ pub(super) const IN_FLIGHT: Duration = Duration::from_millis(10);
 /// The most that a session has asked for, in parts and in bytes. Each member may have one part more.
 const MOST_PARTS: usize = 256;
 const MOST_BYTES: usize = 32 << 20;
-/// A relay that has not answered after this many moments is out of reach.
+/// A relay that has been silent for this many moments is out of reach, stopped or dead.
 const PATIENCE: u32 = 5;
 
 pub(super) struct Following {
@@ -110,18 +110,25 @@ impl Requester {
         following.is_some_and(|it| cx.since(it.since) < member.moment || self.has_answered(it))
     }
 
-    /// Goes on calling a relay that has yet to answer, while the bytes come from the owner.
+    /// Has a quiet relay show that it is there. The owner cannot tell for one that has finished.
     pub(super) fn call_relay(&mut self, cx: &mut Context, member: &mut Member) {
-        let Some(following) = member.following.as_ref().filter(|it| !self.has_answered(it)) else {
+        let Some(following) = &member.following else { return };
+        let Some(Session { links, .. }) =
+            self.sessions.get_mut(&following.session).map(Box::as_mut)
+        else {
             return;
         };
-        if cx.since(following.since) > PATIENCE * member.moment {
+        let quiet = cx.since(following.since.max(links.heard_at()));
+        if quiet > PATIENCE * member.moment + 4 * links.answer_time() {
+            let has_answered = self.has_answered(following);
             self.strand(cx, member, "it does not answer");
-            member.stop_waiting();
-        } else if let Some(session) = self.sessions.get_mut(&following.session) {
-            session.links.unanswered(cx, member.moment);
-            if !cx.outbox.is_stuck(session.links.control().queue) {
-                session.links.send(cx, &Ask::Ping(cx.now.real));
+            if !has_answered {
+                member.stop_waiting();
+            }
+        } else if quiet >= member.moment {
+            links.unanswered(cx, 2 * member.moment);
+            if !cx.outbox.is_stuck(links.control().queue) {
+                links.send(cx, &Ask::Ping(cx.now.real));
             }
         }
     }
@@ -192,7 +199,7 @@ impl Requester {
                 }
                 (Ok(pages), None) => {
                     member.is_whole = true;
-                    this.with(member.token, |it| it.deliver_pages(cx, member.id, pages));
+                    this.with(member.token, |it| it.deliver_member(cx, member.id, Some(pages)));
                 }
                 (Err(_), None) => (following.wants_pages, following.parts) = Default::default(),
                 (Err(error), Some(_)) => {

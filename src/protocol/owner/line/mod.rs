@@ -4,19 +4,20 @@
 //! finish soonest, which makes a chain. Readers on one host all take the one that
 //! crosses the network, and feed nobody.
 
+mod pace;
+
 use std::cmp::Reverse;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::pace::{Mark, Trial, Trials};
 use crate::log_later;
 use crate::protocol::action::RequestOf;
 use crate::protocol::wire::{Direction, Join, Progress, Standing};
 
 /// The whole of one link.
 pub(super) const LINK: u64 = 1 << 20;
-/// A reader is slow if it gains less than this part of what it could.
-const SLOW: u64 = 3;
 /// A slow reader counts as taking this part of its share, and as having as little to give.
 const SLOW_SHARE: u64 = 8;
 /// A reader is silent after this many moments without a report.
@@ -35,20 +36,12 @@ pub(super) struct Terms {
     pub capacity: u64,
 }
 
-/// Where a reader and its source stood when its pace was last judged.
-#[derive(Clone, Copy)]
-struct Mark {
-    at: Duration,
-    have: u64,
-    source_have: u64,
-}
-
 struct Reader {
     join: Join,
     /// `None` for the owner.
     source: Option<RequestOf>,
     turn: u32,
-    trial: u64,
+    trial: Option<Trial>,
     have: u64,
     heard_at: Duration,
     mark: Mark,
@@ -57,8 +50,7 @@ struct Reader {
     is_silent: bool,
     /// A reader on another host could not fetch from it.
     is_unreachable: bool,
-    /// It has been compared with a follower's trial.
-    is_tried: bool,
+    trials: Trials,
     /// It stays until its followers have taken what they had asked for.
     has_ended: bool,
     holds_pages: bool,
@@ -111,7 +103,7 @@ impl Line {
         Some(Direction {
             id: name.1,
             turn: reader.turn,
-            trial: reader.trial,
+            trial: reader.trial.map_or(0, |it| it.len),
             ahead: source.map_or(0, |it| it.have),
             is_neighbour: self.is_fed_locally(reader),
             relay: source.map(|it| it.join.card.clone()),
@@ -139,7 +131,7 @@ impl Line {
             join,
             source: None,
             turn: 0,
-            trial: 0,
+            trial: None,
             have,
             heard_at: terms.now,
             mark: Mark { at: terms.now, have, source_have: 0 },
@@ -147,7 +139,7 @@ impl Line {
             is_slow: false,
             is_silent: false,
             is_unreachable: false,
-            is_tried: false,
+            trials: Trials::default(),
             has_ended: false,
             holds_pages: false,
         };
@@ -170,10 +162,8 @@ impl Line {
             _ if progress.turn != reader.turn => self.news.push(name),
             Standing::AwaitsPages => self.news.push(name),
             Standing::Stranded => self.on_stranded(terms, name),
-            Standing::Fetching if reader.trial > 0 && progress.rate > 0 => {
-                reader.trial = 0;
-                reader.mark = Mark { at: terms.now, have: reader.have, ..reader.mark };
-                self.best_rate = self.best_rate.max(progress.rate);
+            Standing::Fetching if reader.trial.is_some() && progress.rate > 0 => {
+                self.end_trial(terms, name, Some(progress.rate));
             }
             Standing::Fetching => {}
         }
@@ -298,7 +288,7 @@ impl Line {
                 reader.have
             );
         }
-        (reader.source, reader.trial, reader.turn) = (source, 0, reader.turn + 1);
+        (reader.source, reader.trial, reader.turn) = (source, None, reader.turn + 1);
         reader.mark = Mark { at: terms.now, have: reader.have, source_have };
         self.news.push(name);
     }
@@ -335,57 +325,5 @@ impl Line {
             it.has_ended && !(it.holds_pages && is_published) && !sources.contains(name)
         };
         self.readers.extract_if(is_spent).map(|(name, _)| name).collect()
-    }
-
-    /// Compares a reader's gain with its relay's, or else with the best that the owner has given.
-    fn judge(&mut self, terms: Terms, name: RequestOf) {
-        let reader = &self.readers[&name];
-        let (gain, time) = (reader.have - reader.mark.have, terms.now - reader.mark.at);
-        let enough = (self.len / 8).max(4 * self.chunk);
-        let (source_have, possible) = match self.source_of(reader) {
-            Some(relay) if relay.has_ended || reader.trial > 0 || self.is_fed_locally(reader) => {
-                return;
-            }
-            // One that is level with its relay could have gained no more.
-            Some(relay) => (
-                relay.have,
-                relay
-                    .have
-                    .saturating_sub(reader.mark.have)
-                    .min(relay.have - reader.mark.source_have),
-            ),
-            None if time < terms.moment => return,
-            None => {
-                let Some(&follower) = self.followers(name, false).first() else { return };
-                self.try_out(name, follower);
-                let possible = (self.best_rate as f64 * time.as_secs_f64()) as u64;
-                if gain >= enough {
-                    self.best_rate = self.best_rate.max((gain as f64 / time.as_secs_f64()) as u64);
-                }
-                (0, possible.max(gain))
-            }
-        };
-        if possible < enough || time < 2 * terms.moment {
-            return;
-        }
-        let reader = self.reader(name);
-        reader.mark = Mark { at: terms.now, have: reader.have, source_have };
-        let was_slow = std::mem::replace(&mut reader.is_slow, gain * SLOW < possible);
-        // One that gains nothing at all may be cut off from just this relay.
-        if reader.is_slow && (gain == 0 && !was_slow || !self.followers(name, false).is_empty()) {
-            self.set_aside(terms, name, false);
-        }
-    }
-
-    /// Nothing shows that the first reader is slow until another has read from the owner.
-    fn try_out(&mut self, first: RequestOf, follower: RequestOf) {
-        let (len, trial) = (self.len, (self.len / 64).max(self.chunk));
-        if !std::mem::replace(&mut self.reader(first).is_tried, true) {
-            let reader = self.reader(follower);
-            if reader.have < len - len / 4 {
-                (reader.trial, reader.turn) = (trial, reader.turn + 1);
-                self.news.push(follower);
-            }
-        }
     }
 }
