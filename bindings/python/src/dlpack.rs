@@ -47,11 +47,31 @@ fn torch_alias<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     if tensor.getattr("is_quantized")?.is_truthy()? {
         return Err(invalid(py, "the tensor is quantized; pass its `int_repr()` and its scale"));
     }
-    if tensor.call_method0("data_ptr")?.eq(0)? && tensor.call_method0("numel")?.is_truthy()? {
-        let message = "the tensor has no memory of its own; for a DTensor, pass `to_local()`";
-        return Err(invalid(py, message));
+    if tensor.call_method0("numel")?.is_truthy()? {
+        if tensor.call_method0("data_ptr")?.eq(0)? {
+            let message = "the tensor has no memory of its own; for a DTensor, pass `to_local()`";
+            return Err(invalid(py, message));
+        }
+        check_storage(tensor)?;
     }
     tensor.call_method0("detach")
+}
+
+/// A torch tensor keeps its shape when its storage shrinks, which is how FSDP frees parameters.
+fn check_storage(tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+    let number = |of: &Bound<'_, PyAny>, method| of.call_method0(method)?.extract::<u64>();
+    let shape: Vec<u64> = tensor.getattr("shape")?.extract()?;
+    let strides: Vec<u64> = tensor.call_method0("stride")?.extract()?;
+    let steps = shape.iter().zip(strides).map(|(len, it)| len.saturating_sub(1).saturating_mul(it));
+    let end = steps.fold(number(tensor, "storage_offset")? + 1, u64::saturating_add);
+    let needed = end.saturating_mul(number(tensor, "element_size")?);
+    let found = number(&tensor.call_method0("untyped_storage")?, "nbytes")?;
+    if needed <= found {
+        return Ok(());
+    }
+    let message =
+        format!("the tensor needs {needed} bytes of a storage that has shrunk to {found}");
+    Err(invalid(tensor.py(), message))
 }
 
 impl Tensor {

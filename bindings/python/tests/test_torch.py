@@ -215,6 +215,18 @@ def test_a_tensor_whose_memory_lacks_its_values_is_refused(transport, make, caus
     assert transport.keys() == []
 
 
+@pytest.mark.parametrize("left", [0, 4 * MIB - 1])
+def test_a_view_of_a_storage_that_has_shrunk_is_refused(transport, left):
+    flat = torch.ones(MIB)
+    view = flat[1024:].view(-1, 1024).T
+    transport.publish("tensor", view)
+    flat.untyped_storage().resize_(left)
+    with pytest.raises(bt.InvalidInputError, match=f"has shrunk to {left}"):
+        transport.publish("tensor", view)
+    with pytest.raises(bt.InvalidInputError, match=f"has shrunk to {left}"):
+        transport.request(0, "tensor", into=view)
+
+
 def test_the_manuals_example_runs(job):
     page = (Path(__file__).parents[3] / "docs/python.md").read_text()
     exec(page[page.index("import torch") :].split("```")[0], {"transport": job[0]})
