@@ -1,7 +1,10 @@
 //! The memory of a tensor that has no buffer, through DLPack.
 
+use std::ffi::CStr;
+use std::ptr;
+
 use dlpark::DlpackFlags;
-use dlpark::ffi::{DLDevice, DLDeviceType};
+use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType};
 use dlpark::python::{ImportRequest, ImportedDlpack, from_dlpack};
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
@@ -15,6 +18,7 @@ pub struct Tensor {
     start: *mut u8,
     len: usize,
     item_len: usize,
+    format: Option<&'static CStr>,
     shape: Vec<isize>,
     /// In bytes.
     strides: Vec<isize>,
@@ -74,6 +78,16 @@ fn check_storage(tensor: &Bound<'_, PyAny>) -> PyResult<()> {
     Err(invalid(tensor.py(), message))
 }
 
+/// The `struct` module's code for a type of integers. No other type is ever interpreted.
+fn integer_format(dtype: DLDataType) -> Option<&'static CStr> {
+    let formats = match (dtype.code, dtype.lanes) {
+        (DLDataTypeCode::INT, 1) => [c"b", c"h", c"i", c"q"],
+        (DLDataTypeCode::UINT, 1) => [c"B", c"H", c"I", c"Q"],
+        _ => return None,
+    };
+    [8, 16, 32, 64].iter().position(|&bits| bits == dtype.bits).map(|at| formats[at])
+}
+
 impl Tensor {
     pub fn is_offered_by(object: &Bound<'_, PyAny>) -> PyResult<bool> {
         object.get_type().hasattr("__dlpack__")
@@ -103,6 +117,7 @@ impl Tensor {
             return Err(invalid(py, message));
         }
         let (item_len, len) = (bits / 8, tensor.num_bytes());
+        let format = integer_format(tensor.dtype());
         if tensor.data_ptr().is_null() && len > 0 {
             return Err(invalid(py, "the tensor has no memory"));
         }
@@ -114,7 +129,7 @@ impl Tensor {
         // Before version 1, DLPack could not say that memory is read-only. torch's never is.
         let is_writable = (is_torch || matches!(imported, ImportedDlpack::Versioned(_)))
             && !imported.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
-        Ok(Self { _imported: imported, start, len, item_len, shape, strides, is_writable })
+        Ok(Self { _imported: imported, start, len, item_len, format, shape, strides, is_writable })
     }
 
     /// Its memory as the buffer protocol would give it, valid while `self` is. It has no exporter,
@@ -124,6 +139,7 @@ impl Tensor {
         (view.buf, view.len) = (self.start.cast(), self.len as isize);
         (view.itemsize, view.ndim) = (self.item_len as isize, self.shape.len() as _);
         (view.shape, view.strides) = (self.shape.as_mut_ptr(), self.strides.as_mut_ptr());
+        view.format = self.format.map_or(ptr::null(), CStr::as_ptr).cast_mut();
         view
     }
 }

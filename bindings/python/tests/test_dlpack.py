@@ -63,6 +63,15 @@ def test_a_tensor_that_may_not_be_written_is_no_destination(transport):
     assert not array.any()
 
 
+@pytest.mark.parametrize("dtype", "bBhHiIqQ")
+def test_a_tensor_of_integers_gives_ranges(transport, dtype):
+    transport.publish("bytes", bytes(range(10)))
+    ranges = np.array([[1, 5], [3, 6]], dtype).T
+    assert transport.request(0, "bytes", ranges=Tensor(ranges)).wait() == bytes([1, 2, 5])
+    with pytest.raises(TypeError, match="integer array"):
+        transport.request(0, "bytes", ranges=Tensor(ranges.astype(float)))
+
+
 def test_a_tensor_on_a_device_is_refused(transport):
     tensor = Tensor(np.zeros(4), device=(2, 3))
     with pytest.raises(bt.InvalidInputError, match="on CUDA device 3"):
