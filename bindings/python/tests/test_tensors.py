@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import struct
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -226,6 +227,15 @@ def test_versions_are_waited_for_kept_and_gone_as_a_batchs_are(pair):
         tensors.load(reader, 0, "w", min_version=4, deadline=0.01)
     with pytest.raises(bt.NotFoundError):
         tensors.load(reader, 0, "other")
+
+
+def test_a_read_that_starts_late_has_only_what_is_left_of_the_deadline(pair, monkeypatch):
+    owner, reader = pair
+    tensors.publish(owner, "w", {"a": np.ones(MIB)})
+    read = tensors._read
+    monkeypatch.setattr(tensors, "_read", lambda *given: time.sleep(1) or read(*given))
+    with pytest.raises(bt.FetchTimeoutError):
+        tensors.load(reader, 0, "w", deadline=1)
 
 
 def test_a_worker_that_was_paused_past_the_lease_loads_a_newer_step(new_job):

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::iter::Peekable;
 use std::ops::Range;
+use std::time::Instant;
 
 use super::header::Stored;
+use super::snapshot::since;
 use super::tensor::Region;
 use crate::memory::Batch;
 use crate::request::Request;
@@ -30,7 +32,7 @@ pub struct Piece {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Read {
-    /// It names the snapshot's generation.
+    /// It names the snapshot's generation, and has what was left of the deadline when it was made.
     pub request: Request,
     /// Where the result goes, one piece after another. No two pieces of a plan overlap.
     pub pieces: Vec<Piece>,
@@ -102,12 +104,17 @@ type Runs = Peekable<Box<dyn Iterator<Item = (Range<u64>, Piece)> + Send + Sync>
 pub struct Plan {
     /// The owners that have more to give, which take turns.
     owners: VecDeque<(Request, Runs)>,
+    /// The requests' deadlines count from here.
+    started: Instant,
     pub(super) copies: Vec<(usize, usize)>,
     pub(super) holds: Vec<Batch>,
 }
 
 impl Plan {
-    pub(super) fn new(owners: impl Iterator<Item = (Request, Vec<Transfer>)>) -> Self {
+    pub(super) fn new(
+        started: Instant,
+        owners: impl Iterator<Item = (Request, Vec<Transfer>)>,
+    ) -> Self {
         let needed = owners.filter(|(_, transfers)| !transfers.is_empty());
         let owners = needed.map(|(request, mut transfers)| {
             // In the batch's order, neighbours join into one range.
@@ -115,7 +122,7 @@ impl Plan {
             let runs = Box::new(transfers.into_iter().flat_map(Transfer::runs));
             (request, (runs as Box<dyn Iterator<Item = _> + Send + Sync>).peekable())
         });
-        Self { owners: owners.collect(), copies: Vec::new(), holds: Vec::new() }
+        Self { owners: owners.collect(), started, copies: Vec::new(), holds: Vec::new() }
     }
 
     /// Pairs of wanted boxes that have the same bytes, since their names are tied. The reads fill
@@ -156,7 +163,7 @@ impl Iterator for Plan {
         if runs.peek().is_some() {
             self.owners.push_back((request.clone(), runs));
         }
-        Some(Read { request: request.ranges(ranges), pieces, overhead })
+        Some(Read { request: since(self.started, request).ranges(ranges), pieces, overhead })
     }
 }
 

@@ -106,8 +106,8 @@ impl Snapshot {
                 return Err(self.about(tensor.error(ErrorKind::OutOfRange, cause)));
             }
         }
-        let requests = self.owners.iter().map(|owner| since(self.started, owner.request.clone()));
-        let mut plan = Plan::new(requests.zip(transfers));
+        let requests = self.owners.iter().map(|owner| owner.request.clone());
+        let mut plan = Plan::new(self.started, requests.zip(transfers));
         plan.copies = copies;
         plan.holds = self.owners.iter().map(|owner| owner.hold.clone()).collect();
         Ok(plan)
