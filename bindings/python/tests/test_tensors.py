@@ -143,6 +143,16 @@ def test_an_error_names_the_tensor_before_anything_is_written(pair, tensor, name
     assert not SHARED.any()
 
 
+@pytest.mark.parametrize("load", [tensors.load, tensors.load_async])
+def test_an_error_that_is_kept_does_not_keep_the_owners_version(pair, load):
+    owner, reader = pair
+    tensors.publish(owner, "w", {"a": np.ones(MIB)})
+    with pytest.raises(bt.NotFoundError) as kept:
+        asyncio.run(load(reader, 0, "w", into={"absent": np.zeros(1)}))
+    until(lambda: not owner.pending())
+    assert kept.value.__traceback__
+
+
 def test_a_refused_publish_leaves_the_earlier_version(pair):
     owner, reader = pair
     tensors.publish(owner, "w", {"a": np.ones(1)}, version=1)

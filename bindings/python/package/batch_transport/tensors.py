@@ -7,6 +7,7 @@ The trainer calls `publish(transport, "weights", model.state_dict(), version=ste
 import contextlib
 import itertools
 import time
+import traceback
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -213,6 +214,29 @@ def _load(
             options["deadline"] = deadline - (time.monotonic() - started)
 
 
+@contextlib.contextmanager
+def _letting_go(steps: _Steps) -> Iterator[_Steps]:
+    """Whoever keeps an error keeps its frames, whose snapshot would have the owners keep theirs."""
+    try:
+        with contextlib.closing(steps):
+            yield steps
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def _wait_for_each(steps: _Steps) -> None:
+    for fetch in steps:
+        with contextlib.suppress(ChangedError):
+            fetch.wait()
+
+
+async def _await_each(steps: _Steps) -> None:
+    for fetch in steps:
+        with contextlib.suppress(ChangedError):
+            await fetch
+
+
 def load(
     transport: Transport, owners: int | Iterable[int], key: Key, **options: Unpack[LoadOptions]
 ) -> Loaded:
@@ -223,10 +247,8 @@ def load(
     error that names it, before anything is written.
     """
     loaded = Loaded()
-    with contextlib.closing(_load(transport, owners, key, options, loaded)) as steps:
-        for fetch in steps:
-            with contextlib.suppress(ChangedError):
-                fetch.wait()
+    with _letting_go(_load(transport, owners, key, options, loaded)) as steps:
+        _wait_for_each(steps)
     return loaded
 
 
@@ -235,8 +257,6 @@ async def load_async(
 ) -> Loaded:
     """`load`, for asyncio. Cancelling it leaves the contents of `into` unspecified."""
     loaded = Loaded()
-    with contextlib.closing(_load(transport, owners, key, options, loaded)) as steps:
-        for fetch in steps:
-            with contextlib.suppress(ChangedError):
-                await fetch
+    with _letting_go(_load(transport, owners, key, options, loaded)) as steps:
+        await _await_each(steps)
     return loaded
