@@ -128,6 +128,22 @@ def test_the_driver_gets_a_result_into_its_own_tensors_and_puts_one(actors):
     assert ray.get(produce(actors["source"], lambda: "no tensor")) == "no tensor"
 
 
+def test_a_live_model_with_tied_weights_is_a_target(actors):
+    def state(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Embedding(30, 8), torch.nn.Linear(8, 30))
+        model[1].weight = model[0].weight
+        return list(model.state_dict().values())
+
+    result, live = produce(actors["source"], lambda: state(1)), state(2)
+    stale = (torch.ones(30, requires_grad=True) * live[2]).sum()
+    ray.experimental.set_target_for_ref(result, live)
+    ray.get(result)
+    torch.testing.assert_close(live, state(1), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
 def test_a_result_may_have_every_type_that_its_producer_has_moved(actors):
     source, reader = actors["source"], actors["socket_bytes"]
     ray.get(reader.call.remote(check_tables, produce(source, tables, "tables")))

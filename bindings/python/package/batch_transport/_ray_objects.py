@@ -10,7 +10,7 @@ from typing import Any
 from . import _frameworks, _native
 from ._native import Batch
 from ._transport import Transport
-from ._types import Buffers
+from ._types import Buffers, Options
 
 _ALIGN = 64
 
@@ -76,6 +76,17 @@ def pack(transport: Transport, values: Sequence[Any]) -> tuple[Buffers, list[Ite
         _write_table(arrow.FixedSizeBufferWriter(arrow.py_buffer(place)), value)
         del place
     return draft.finish(), items
+
+
+def destination(items: Sequence[Item], targets: Sequence[Any]) -> Options:
+    """Fills contiguous `targets` with the items. Of targets that are tied, the last counts."""
+    pairs = zip(items, targets, strict=True)
+    distinct = {_native.memory_of(target, True)[:2]: (item, target) for item, target in pairs}
+    _frameworks.note_writes(targets)
+    return {
+        "ranges": [(item.start, item.start + item.size) for item, _ in distinct.values()],
+        "into": [target for _, target in distinct.values()],
+    }
 
 
 def unpack(batch: Batch, item: Item) -> Any:

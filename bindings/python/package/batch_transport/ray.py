@@ -141,13 +141,10 @@ class TensorTransport(TensorTransportManager):  # type: ignore[misc]
     ) -> _Receiving:
         metadata, fetch = tensor_transport_metadata, None
         if metadata.items:
-            ranges = [(it.start, it.start + it.size) for it in metadata.items]
-            fetch = transport().request(
-                _node().rank_of(metadata.address),
-                obj_id,
-                ranges=ranges if target_buffers else None,
-                into=target_buffers or None,
+            into = (
+                _ray_objects.destination(metadata.items, target_buffers) if target_buffers else {}
             )
+            fetch = transport().request(_node().rank_of(metadata.address), obj_id, **into)
         receiving = _Receiving(obj_id, target_buffers or [], metadata, fetch)
         with _lock:
             self._receiving[id(receiving)] = receiving
