@@ -1,7 +1,10 @@
 //! The memory of a tensor that has no buffer, through DLPack.
 
+use std::ffi::CStr;
+use std::ptr;
+
 use dlpark::DlpackFlags;
-use dlpark::ffi::{DLDevice, DLDeviceType};
+use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType};
 use dlpark::python::{ImportRequest, ImportedDlpack, from_dlpack};
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
@@ -15,6 +18,7 @@ pub struct Tensor {
     start: *mut u8,
     len: usize,
     item_len: usize,
+    format: Option<&'static CStr>,
     shape: Vec<isize>,
     /// In bytes.
     strides: Vec<isize>,
@@ -47,11 +51,41 @@ fn torch_alias<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     if tensor.getattr("is_quantized")?.is_truthy()? {
         return Err(invalid(py, "the tensor is quantized; pass its `int_repr()` and its scale"));
     }
-    if tensor.call_method0("data_ptr")?.eq(0)? && tensor.call_method0("numel")?.is_truthy()? {
-        let message = "the tensor has no memory of its own; for a DTensor, pass `to_local()`";
-        return Err(invalid(py, message));
+    if tensor.call_method0("numel")?.is_truthy()? {
+        if tensor.call_method0("data_ptr")?.eq(0)? {
+            let message = "the tensor has no memory of its own; for a DTensor, pass `to_local()`";
+            return Err(invalid(py, message));
+        }
+        check_storage(tensor)?;
     }
     tensor.call_method0("detach")
+}
+
+/// A torch tensor keeps its shape when its storage shrinks, which is how FSDP frees parameters.
+fn check_storage(tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+    let number = |of: &Bound<'_, PyAny>, method| of.call_method0(method)?.extract::<u64>();
+    let shape: Vec<u64> = tensor.getattr("shape")?.extract()?;
+    let strides: Vec<u64> = tensor.call_method0("stride")?.extract()?;
+    let steps = shape.iter().zip(strides).map(|(len, it)| len.saturating_sub(1).saturating_mul(it));
+    let end = steps.fold(number(tensor, "storage_offset")? + 1, u64::saturating_add);
+    let needed = end.saturating_mul(number(tensor, "element_size")?);
+    let found = number(&tensor.call_method0("untyped_storage")?, "nbytes")?;
+    if needed <= found {
+        return Ok(());
+    }
+    let message =
+        format!("the tensor needs {needed} bytes of a storage that has shrunk to {found}");
+    Err(invalid(tensor.py(), message))
+}
+
+/// The `struct` module's code for a type of integers. No other type is ever interpreted.
+fn integer_format(dtype: DLDataType) -> Option<&'static CStr> {
+    let formats = match (dtype.code, dtype.lanes) {
+        (DLDataTypeCode::INT, 1) => [c"b", c"h", c"i", c"q"],
+        (DLDataTypeCode::UINT, 1) => [c"B", c"H", c"I", c"Q"],
+        _ => return None,
+    };
+    [8, 16, 32, 64].iter().position(|&bits| bits == dtype.bits).map(|at| formats[at])
 }
 
 impl Tensor {
@@ -83,6 +117,7 @@ impl Tensor {
             return Err(invalid(py, message));
         }
         let (item_len, len) = (bits / 8, tensor.num_bytes());
+        let format = integer_format(tensor.dtype());
         if tensor.data_ptr().is_null() && len > 0 {
             return Err(invalid(py, "the tensor has no memory"));
         }
@@ -94,7 +129,7 @@ impl Tensor {
         // Before version 1, DLPack could not say that memory is read-only. torch's never is.
         let is_writable = (is_torch || matches!(imported, ImportedDlpack::Versioned(_)))
             && !imported.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
-        Ok(Self { _imported: imported, start, len, item_len, shape, strides, is_writable })
+        Ok(Self { _imported: imported, start, len, item_len, format, shape, strides, is_writable })
     }
 
     /// Its memory as the buffer protocol would give it, valid while `self` is. It has no exporter,
@@ -104,6 +139,7 @@ impl Tensor {
         (view.buf, view.len) = (self.start.cast(), self.len as isize);
         (view.itemsize, view.ndim) = (self.item_len as isize, self.shape.len() as _);
         (view.shape, view.strides) = (self.shape.as_mut_ptr(), self.strides.as_mut_ptr());
+        view.format = self.format.map_or(ptr::null(), CStr::as_ptr).cast_mut();
         view
     }
 }

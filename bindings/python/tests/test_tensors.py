@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import struct
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -142,6 +143,16 @@ def test_an_error_names_the_tensor_before_anything_is_written(pair, tensor, name
     assert not SHARED.any()
 
 
+@pytest.mark.parametrize("load", [tensors.load, tensors.load_async])
+def test_an_error_that_is_kept_does_not_keep_the_owners_version(pair, load):
+    owner, reader = pair
+    tensors.publish(owner, "w", {"a": np.ones(MIB)})
+    with pytest.raises(bt.NotFoundError) as kept:
+        asyncio.run(load(reader, 0, "w", into={"absent": np.zeros(1)}))
+    until(lambda: not owner.pending())
+    assert kept.value.__traceback__
+
+
 def test_a_refused_publish_leaves_the_earlier_version(pair):
     owner, reader = pair
     tensors.publish(owner, "w", {"a": np.ones(1)}, version=1)
@@ -226,6 +237,15 @@ def test_versions_are_waited_for_kept_and_gone_as_a_batchs_are(pair):
         tensors.load(reader, 0, "w", min_version=4, deadline=0.01)
     with pytest.raises(bt.NotFoundError):
         tensors.load(reader, 0, "other")
+
+
+def test_a_read_that_starts_late_has_only_what_is_left_of_the_deadline(pair, monkeypatch):
+    owner, reader = pair
+    tensors.publish(owner, "w", {"a": np.ones(MIB)})
+    read = tensors._read
+    monkeypatch.setattr(tensors, "_read", lambda *given: time.sleep(1) or read(*given))
+    with pytest.raises(bt.FetchTimeoutError):
+        tensors.load(reader, 0, "w", deadline=1)
 
 
 def test_a_worker_that_was_paused_past_the_lease_loads_a_newer_step(new_job):
