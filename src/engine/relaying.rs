@@ -8,7 +8,8 @@ use super::task::{Task, Work};
 use crate::error::Result;
 use crate::fetch::FetchId;
 use crate::key::Rank;
-use crate::memory::{Batch, Deferred, Exposed, Landed, Landing, Pool, Tap};
+use crate::memory::{Batch, BatchMut, Deferred, Exposed, Landed, Landing, Pool, Tap};
+use crate::protocol::Action;
 use crate::protocol::action::{Path, Relaying, RequestOf};
 use crate::protocol::wire::{PartName, RequestId};
 
@@ -119,6 +120,20 @@ impl State {
                         self.begin_chore(guest, name.len(), Chore::Cut { request, name, from });
                     }
                     None => owner.give_part(cx, request, None),
+                }
+            }
+            Relaying::CutLast(attempt) => {
+                for (request, range) in requester.take_last_parts(attempt) {
+                    let from = fetches.buffers.get_mut(&attempt).expect("it is undelivered").tap();
+                    let part = BatchMut::zeroed(range.len()).ok();
+                    match part
+                        .and_then(|mut it| from.read(range.start, &mut it).then(|| it.freeze()))
+                    {
+                        Some(bytes) => cx
+                            .actions
+                            .push_back(Action::relaying(Relaying::Expose { request, bytes })),
+                        None => owner.give_part(cx, request, None),
+                    }
                 }
             }
             Relaying::Place { owner, attempt, offset, bytes } => {

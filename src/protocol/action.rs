@@ -62,7 +62,7 @@ pub(crate) enum Action {
 }
 
 impl Action {
-    pub(super) fn relaying(action: Relaying) -> Self {
+    pub fn relaying(action: Relaying) -> Self {
         Self::Relaying(Box::new(action))
     }
 }
@@ -77,10 +77,12 @@ pub(crate) enum Relaying {
     Ended { attempt: RequestId, is_whole: bool },
     /// Copies a part into an attempt's buffer. The answer is `Requester::on_placed`.
     Place { owner: Rank, attempt: RequestId, offset: usize, bytes: Batch },
-    /// For `Requester::on_wanted`, which leads to one of the next three.
+    /// For `Requester::on_wanted`, which leads to one of `Cut`, `Expose` and `Give`.
     Wanted { request: RequestOf, name: PartName },
     /// Copies a part out of an attempt's buffer, for a guest.
     Cut { request: RequestOf, attempt: RequestId, name: PartName },
+    /// Copies out `Requester::take_last_parts` at once, since the buffer is about to be delivered.
+    CutLast(RequestId),
     /// Lets a guest read these bytes.
     Expose { request: RequestOf, bytes: Batch },
     /// Gives a guest these pages, or refuses it.

@@ -119,7 +119,7 @@ fn a_large_crowd_takes_under_twice_the_time_of_one_reader() {
     // As for 512 MiB and a thousand readers on sockets, where a part is 256 KiB.
     run(setup("tcp", readers), readers as usize * 2048 / 1000, |crowd| async move {
         assert_under(crowd.race(0, &whole(), async {}).await, 2.0);
-        assert_under(crowd.copies_sent(), 2.0);
+        assert_under(crowd.copies_sent(), 1.25);
     });
 }
 

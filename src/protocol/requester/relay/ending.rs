@@ -41,6 +41,7 @@ impl Session {
                 if self.fetches.remove(&fetch).is_some() {
                     self.retire(cx, id);
                 }
+                cx.actions.push_back(Action::relaying(Relaying::CutLast(id)));
                 let path = cx.rails[self.links.control().rail].copying_path();
                 cx.actions.push_back(Action::Deliver { fetch, attempt: id, meta, checksums, path });
             }

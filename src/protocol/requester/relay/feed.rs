@@ -143,6 +143,16 @@ impl Requester {
         is_member
     }
 
+    /// The parts that guests still wait for as an attempt is delivered, if they are few enough to
+    /// copy at once. Otherwise each reader down a chain would turn to the owner for its last part.
+    pub fn take_last_parts(&mut self, id: RequestId) -> Vec<(RequestOf, Range<usize>)> {
+        let Some(member) = self.relays.members.get_mut(&id) else { return Vec::new() };
+        let waiting = &mut member.feed.waiting;
+        let len: usize = waiting.iter().flat_map(|it| &it.1).map(Range::len).sum();
+        let parts = waiting.extract_if(.., |it| it.1.is_some() && len <= member.chunk);
+        parts.filter_map(|(request, range)| Some((request, range?))).collect()
+    }
+
     /// An attempt's result is in pages that neighbours can map, for as long as the caller keeps it.
     pub fn share(&mut self, cx: &mut Context, id: RequestId, pages: &Batch) {
         let Some(feed) = self.relays.members.get_mut(&id).map(|it| &mut it.feed) else { return };
