@@ -48,6 +48,12 @@ fn torch_alias<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
             return Err(invalid(py, message));
         }
     }
+    if tensor.getattr("is_meta")?.is_truthy()? {
+        return Err(invalid(py, "the tensor is on the meta device; `to_empty` gives it memory"));
+    }
+    if tensor.getattr("layout")?.str()? != "torch.strided" {
+        return Err(invalid(py, "the tensor is sparse or jagged; pass a dense one"));
+    }
     if tensor.getattr("is_quantized")?.is_truthy()? {
         return Err(invalid(py, "the tensor is quantized; pass its `int_repr()` and its scale"));
     }

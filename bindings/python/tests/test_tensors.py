@@ -128,6 +128,9 @@ MISTAKES = [
     (Shard(np.zeros(2), [-1], [4]), "half", bt.InvalidInputError, "offset must be"),
     (np.broadcast_to(np.zeros(3), (2, 3)), "x", bt.InvalidInputError, "read-only"),
     (np.lib.stride_tricks.as_strided(np.zeros(3), (2, 3), (0, 8)), "x", ValueError, "expanded"),
+    (np.lib.stride_tricks.as_strided(np.zeros(4), (2, 3), (8, 8)), "x", ValueError, "unfolded"),
+    (np.ma.zeros((2, 3)), "x", ValueError, "mask"),
+    (np.zeros((2, 3)), "module.x", bt.NotFoundError, 'which has "x"'),
     (SHARED[2:].reshape(2, 3), "x", bt.InvalidInputError, "overlap in memory"),
     ([0.0], "x", TypeError, "not list"),
 ]

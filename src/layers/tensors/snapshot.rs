@@ -132,7 +132,11 @@ impl Snapshot {
             return Err(error.with_peer(request.owner).with_key(request.key.clone()));
         }
         if sources.is_empty() {
-            let cause = format!("is not in version {}", self.version());
+            let names = || self.owners.iter().flat_map(|it| it.header.tensors.keys());
+            // A wrapper such as DDP gives every name a prefix.
+            let alike = names().find(|it| it.ends_with(&wanted.name) || wanted.name.ends_with(*it));
+            let hint = alike.or(names().next()).map(|name| format!(", which has {name:?}"));
+            let cause = format!("is not in version {}{}", self.version(), hint.unwrap_or_default());
             return Err(self.about(wanted.error(ErrorKind::NotFound, cause)));
         }
         Ok(sources)

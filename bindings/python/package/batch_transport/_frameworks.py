@@ -68,6 +68,9 @@ def describe(name: str, value: Any) -> tuple[Described, Any]:
     tensor = value.tensor if isinstance(value, Shard) else value
     if not (hasattr(tensor, "dtype") and hasattr(tensor, "shape")):
         raise TypeError(f"expected a tensor or a Shard, not {type(tensor).__name__}")
+    masked = sys.modules.get("numpy.ma")
+    if masked is not None and isinstance(tensor, masked.MaskedArray):
+        raise InvalidInputError("its mask would be lost; pass its `data` and its `mask`")
     dtype, shape = str(tensor.dtype).rpartition(".")[2], tuple(tensor.shape)
     if not isinstance(value, Shard):
         return (name, dtype, shape, (0,) * len(shape), shape), tensor

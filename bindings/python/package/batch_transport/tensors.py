@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import time
 import traceback
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, Unpack, cast
@@ -48,6 +48,10 @@ class Loaded(dict[str, Any]):
     """The tensors of a load by name, and the `version` that they all have."""
 
     version: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As an `OrderedDict`, since `torch.load` refuses classes that it does not know."""
+        return OrderedDict, (), vars(self), None, iter(self.items())
 
 
 @dataclass
@@ -114,8 +118,13 @@ def publish(
 def _check_disjoint(memories: list[_Memory]) -> None:
     for memory in memories:
         name, *_, shape = memory.boxes[0]
-        if any(it == 0 and n > 1 for it, n in zip(memory.strides or (), shape, strict=False)):
-            raise InvalidInputError(f'tensor "{name}" is expanded, so its elements share memory')
+        axes = zip(map(abs, memory.strides or ()), shape, strict=False)
+        reach = 0
+        for stride, count in sorted(axis for axis in axes if axis[1] > 1 and memory.size):
+            if stride <= reach:
+                cause = "is expanded or unfolded, so its elements share memory"
+                raise InvalidInputError(f'tensor "{name}" {cause}')
+            reach += stride * (count - 1)
     contiguous = (memory for memory in memories if memory.size and memory.strides is None)
     for first, second in itertools.pairwise(sorted(contiguous, key=lambda it: it.address)):
         if first.address + first.size > second.address:
