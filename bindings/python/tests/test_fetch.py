@@ -184,3 +184,20 @@ def test_a_killed_peer_fails_the_wait_and_is_logged_from_a_library_thread(new_jo
         until(lambda: any(re.match("rank 1 .*is lost", line) for line in caplog.messages))
     lost = next(record for record in caplog.records if " is lost" in record.message)
     assert (lost.name, lost.levelno) == ("batch_transport", logging.WARNING)
+
+
+@pytest.mark.parametrize("relay", [True, False])
+def test_readers_relay_a_batch_unless_that_is_turned_off(relay):
+    settings = {"backend": "socket", "relay": relay, "chunk": "16KiB", "window": 1}
+    owner, *readers = ranks = [bt.open(bt.Bootstrap.manual(it), **settings) for it in range(3)]
+    for reader in readers:
+        reader.connect(0, owner.address())
+    for version in range(5):
+        fetches = [reader.request(0, "w", version=version) for reader in readers]
+        owner.publish("w", bytes([version]) * (16 << 20), version=version)
+        assert all(bytes(it.wait()) == bytes([version]) * (16 << 20) for it in fetches)
+    totals = [reader.stats().total for reader in readers]
+    for rank in ranks:
+        rank.close()
+    assert [it.socket_bytes for it in totals] == [5 * 16 << 20] * 2
+    assert any(it.relayed_bytes for it in totals) == relay

@@ -17,6 +17,9 @@ const TURN: u32 = 4;
 /// After this many failed reads in a row, a session's attempts retry at the pace of their renewals.
 const HASTY_ERRORS: u32 = 1024;
 
+/// After this many, a guest gives up on its relay. One broken connection fails fewer.
+const GUEST_ERRORS: u32 = 32;
+
 /// A read for the engine to post, into `range` of an attempt's buffer.
 pub(crate) struct Posting {
     pub read: ReadId,
@@ -198,6 +201,7 @@ impl Session {
         let attempt = self.attempts.get_mut(&id).expect("an attempt outlives its reads");
         let Stage::Reading(_, transfer) = &mut attempt.stage else { unreachable!() };
         let at = transfer.reads.iter().position(|it| it.id == read).expect("it was posted");
+        let fetch = attempt.fetch;
         let Read { link: at, part, .. } = transfer.reads.swap_remove_front(at).expect("just seen");
         let links = &mut self.links;
         let link = &mut links.all[at];
@@ -234,5 +238,8 @@ impl Session {
             self.has_work = true;
         }
         self.advance(cx, id);
+        if self.is_guest && self.links.errors > GUEST_ERRORS {
+            self.fail(cx, fetch, self.links.lost(cx, "its reads keep failing"));
+        }
     }
 }

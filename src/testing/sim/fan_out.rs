@@ -272,6 +272,15 @@ fn a_result_that_its_caller_has_changed_is_still_shared_as_it_was() {
 }
 
 #[test]
+fn a_relay_whose_reads_all_fail_is_left_at_once() {
+    run(setup("tcp", 2), PARTS, |crowd| async move {
+        let bad = Fault { peer: Some(1), ..Fault::new(Kind::BadReads, 2, crowd.unit * 60) };
+        world().spawn(None, faults::disturb(bad));
+        assert_under(crowd.race(0, &whole(), async {}).await, 2.2);
+    });
+}
+
+#[test]
 fn readers_that_cannot_reach_each_other_lose_only_a_moment() {
     run(setup("tcp", 4), PARTS, |crowd| async move {
         for (rank, peer) in (1..5).flat_map(|rank| (1..rank).map(move |peer| (rank, peer))) {

@@ -47,6 +47,7 @@ pub(super) struct Oracle {
     progress: FxHashMap<(Pid, u32), Duration>,
     /// Each process, an owner, and a relay to which that has sent it.
     relays: FxHashSet<(Pid, u32, u32)>,
+    lapsed: FxHashSet<(Pid, RequestId)>,
     /// How far an attempt has been told that its neighbour has got.
     ahead: FxHashMap<(Pid, RequestId), u64>,
 }
@@ -91,6 +92,10 @@ impl Oracle {
                 | Answer::Denied { .. }
                 | Answer::Waiting { .. }
                 | Answer::Packed(_) => self.on_progress(world, to, from),
+                // The fetch starts over, with a new timeout.
+                Answer::Lapsed { id, .. } if self.lapsed.insert((to, id)) => {
+                    self.on_progress(world, to, from);
+                }
                 Answer::Direction(it) => {
                     self.relays.extend(it.relay.map(|card| (to, from, card.rank.0)));
                     if it.is_neighbour && self.ahead.insert((to, it.id), it.ahead) < Some(it.ahead)

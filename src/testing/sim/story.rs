@@ -135,6 +135,8 @@ fn may_hold_for_good(owner: &Process) -> bool {
 async fn leave_nothing_behind() {
     let (world, all) = (world(), survivors());
     all.iter().for_each(|process| process.transport.clear());
+    // Those of packets that were lost.
+    world.network.borrow_mut().attachments.clear();
     let judged: Vec<_> = all.iter().filter(|process| !may_hold_for_good(process)).collect();
     for is_alone in [false, true] {
         let until = world.now() + round() * 4;
