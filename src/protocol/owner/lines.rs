@@ -106,7 +106,7 @@ impl Owner {
                     let line = Line::new(name.0.3, cx.rails[client.rail()].traits.chunk);
                     (line, Arc::downgrade(&pinned.offer.generation))
                 });
-                line.join(terms, reader, join, progress.have.min(name.0.3));
+                line.join(terms, reader, join, &progress);
                 lines.line_of.insert(reader, name);
                 name
             }

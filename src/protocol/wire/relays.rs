@@ -31,8 +31,6 @@ pub(crate) struct Join {
     /// Tells apart selections that have the same extent and length.
     pub fingerprint: u64,
     pub host: u64,
-    /// How many owners share the reader's link.
-    pub owners: u32,
     pub card: Card,
 }
 
@@ -58,6 +56,8 @@ pub(crate) struct Progress {
     pub have: u64,
     /// In bytes a second, while it has read from the owner in this turn. 0 if that was too brief.
     pub rate: u64,
+    /// How many owners share the reader's link.
+    pub owners: u32,
     pub standing: Standing,
     /// Until the first direction has come.
     pub join: Option<Join>,
@@ -124,9 +124,9 @@ impl Card {
 impl Progress {
     pub(super) fn encode<'o>(&self, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
         out.u64(self.id.0).u64(self.pin.0).u32(self.turn).u64(self.have).u64(self.rate);
-        out.u8(self.standing as u8).u8(self.join.is_some().into());
+        out.u32(self.owners).u8(self.standing as u8).u8(self.join.is_some().into());
         match &self.join {
-            Some(it) => it.card.encode(out.u64(it.fingerprint).u64(it.host).u32(it.owners)),
+            Some(it) => it.card.encode(out.u64(it.fingerprint).u64(it.host)),
             None => out,
         }
     }
@@ -134,18 +134,14 @@ impl Progress {
     pub(super) fn decode(r: &mut Reader<'_>) -> Option<Self> {
         use Standing::*;
         let (id, pin, turn, have, rate) = (id(r)?, pin(r)?, r.u32()?, r.u64()?, r.u64()?);
+        let owners = r.u32()?;
         let standing =
             *[Fetching, AwaitsPages, Stranded, Ended, Holds].get(usize::from(r.u8()?))?;
         let join = match r.u8()? {
             0 => None,
-            _ => Some(Join {
-                fingerprint: r.u64()?,
-                host: r.u64()?,
-                owners: r.u32()?,
-                card: Card::decode(r)?,
-            }),
+            _ => Some(Join { fingerprint: r.u64()?, host: r.u64()?, card: Card::decode(r)? }),
         };
-        Some(Self { id, pin, turn, have, rate, standing, join })
+        Some(Self { id, pin, turn, have, rate, owners, standing, join })
     }
 }
 

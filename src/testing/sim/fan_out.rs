@@ -321,6 +321,27 @@ fn neighbours_map_the_pages_of_the_one_that_crossed_the_network() {
 }
 
 #[test]
+fn ranks_that_come_to_fetch_from_many_owners_stop_relaying() {
+    run(setup("tcp", 3), PARTS, |crowd| async move {
+        let all = Vec::from_iter(crowd.readers.iter().chain([&crowd.owner]));
+        crowd.readers.iter().for_each(|it| workload::publish(it, KEY, crowd.len));
+        let mut fetches = Vec::new();
+        for owner in &all {
+            for reader in all.iter().filter(|it| it.id != owner.id) {
+                reader.connect(owner);
+                fetches.push(reader.transport.request(owner.rank, KEY));
+            }
+            sleep(PART_TIME).await;
+        }
+        for fetch in fetches {
+            fetch.await.unwrap();
+        }
+        let relayed: u64 = all.iter().map(|it| it.transport.stats().total.relayed_bytes).sum();
+        assert_under(relayed as f64 / crowd.len as f64, 0.5);
+    });
+}
+
+#[test]
 fn the_first_reader_of_every_host_shares_its_pages() {
     run(Setup { shares: true, hosts: 3, ..setup("tcp", 9) }, PARTS, |crowd| async move {
         assert_under(crowd.race(0, &whole(), async {}).await, 1.25);

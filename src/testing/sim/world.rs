@@ -122,8 +122,9 @@ impl World {
         Duration::from_nanos(self.now.get())
     }
 
+    /// All processes share this time as if they shared a core, which stories of a crowd leave out.
     pub fn spend(&self, nanoseconds: u64) {
-        self.now.set(self.now.get() + nanoseconds);
+        self.now.set(self.now.get() + nanoseconds * u64::from(self.setup.byte_time.is_zero()));
     }
 
     pub fn process(&self, id: Pid) -> Rc<Process> {

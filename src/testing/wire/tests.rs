@@ -116,8 +116,8 @@ prop_compose! {
         standing in select(&[Standing::Fetching, Standing::AwaitsPages, Standing::Stranded, Standing::Ended, Standing::Holds][..]),
         card in option::of(card()),
     ) -> Progress {
-        let join = card.map(|card| Join { fingerprint, host, owners, card });
-        Progress { id, pin, turn, have, rate, standing, join }
+        let join = card.map(|card| Join { fingerprint, host, card });
+        Progress { id, pin, turn, have, rate, owners, standing, join }
     }
 }
 

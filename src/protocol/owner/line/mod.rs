@@ -38,6 +38,7 @@ pub(super) struct Terms {
 
 struct Reader {
     join: Join,
+    owners: u32,
     /// `None` for the owner.
     source: Option<RequestOf>,
     turn: u32,
@@ -59,7 +60,7 @@ struct Reader {
 impl Reader {
     /// The part of a link that it takes from its source, and can give to a follower.
     fn share(&self) -> u64 {
-        let share = LINK / u64::from(self.join.owners.clamp(1, 1 << 16));
+        let share = LINK / u64::from(self.owners.clamp(1, 1 << 16));
         if self.is_slow || self.is_silent { share / SLOW_SHARE } else { share }
     }
 }
@@ -126,9 +127,11 @@ impl Line {
         self.readers.get_mut(&name).expect("it is in the line")
     }
 
-    pub fn join(&mut self, terms: Terms, name: RequestOf, join: Join, have: u64) {
+    pub fn join(&mut self, terms: Terms, name: RequestOf, join: Join, progress: &Progress) {
+        let have = progress.have.min(self.len);
         let reader = Reader {
             join,
+            owners: progress.owners,
             source: None,
             turn: 0,
             trial: None,
@@ -153,6 +156,7 @@ impl Line {
         reader.have = reader.have.max(progress.have.min(len));
         reader.heard_at = terms.now;
         let was_silent = std::mem::take(&mut reader.is_silent);
+        let takes_less = std::mem::replace(&mut reader.owners, progress.owners) < progress.owners;
         match progress.standing {
             Standing::Ended | Standing::Holds => {
                 self.end(terms, name, progress.standing == Standing::Holds);
@@ -166,6 +170,26 @@ impl Line {
                 self.end_trial(terms, name, Some(progress.rate));
             }
             Standing::Fetching => {}
+        }
+        if takes_less {
+            self.fill_owner(terms);
+        }
+    }
+
+    /// Has the owner itself feed as many followers as its link has room for.
+    fn fill_owner(&mut self, terms: Terms) {
+        let remote =
+            self.readers.iter().filter(|(_, it)| !it.has_ended && !self.is_fed_locally(it));
+        let (direct, mut followers): (Vec<_>, Vec<_>) =
+            remote.map(|(&name, it)| (it.share(), name, it.source)).partition(|it| it.2.is_none());
+        followers.sort_unstable();
+        let mut load: u64 = direct.iter().map(|it| it.0).sum();
+        for (share, name, _) in followers {
+            load += share;
+            if load > terms.capacity {
+                return;
+            }
+            self.direct(terms, name, None);
         }
     }
 

@@ -123,6 +123,7 @@ impl Requester {
                 member.feed.pages = Pages::InUse;
                 transfer.placing.extend((prefix > 0).then_some(0..prefix));
                 transfer.verified = 0;
+                member.drain_end = 0;
                 let swap = Relaying::UsePages { owner, attempt, pages, prefix };
                 cx.actions.push_back(Action::relaying(swap));
             }

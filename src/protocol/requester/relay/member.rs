@@ -39,6 +39,8 @@ pub(super) struct Member {
     pub following: Option<Following>,
     /// It reads up to here from the owner before it follows.
     trial_end: usize,
+    /// Its reads up to here came before its first guest. They end first, or later ones could starve them.
+    pub drain_end: usize,
     /// Its relay has failed it, and the owner has yet to answer that.
     is_stranded: bool,
     /// It has waited for a relay so long that it follows no other.
@@ -86,8 +88,7 @@ impl Requester {
     /// Has an attempt that has just had its reply join its owner's line. If it `has_company`, it
     /// reads nothing before it knows from whom.
     pub fn join(&mut self, cx: &mut Context, token: Token, id: RequestId, has_company: bool) {
-        let busy = self.sessions.values().filter(|it| it.active > 0 && !it.is_guest);
-        let (owners, grant) = (busy.count() as u32, random(cx));
+        let (grant, owners) = (random(cx), self.count_owners());
         let Some((session, relayer)) = self.sessions.get(&token).zip(cx.relayer.as_ref()) else {
             return;
         };
@@ -106,11 +107,12 @@ impl Requester {
             chunk: cx.rails[session.links.control().rail].traits.chunk as usize,
             has_destination,
             lacks_buffer: has_company && !has_destination,
-            join: Some(Join { fingerprint, host: relayer.host, owners, card }),
+            join: Some(Join { fingerprint, host: relayer.host, card }),
             turn: 0,
             waits_since: has_company.then_some(cx.now.awake),
             following: None,
             trial_end: 0,
+            drain_end: 0,
             is_stranded: false,
             is_alone: false,
             stint: None,
@@ -122,7 +124,12 @@ impl Requester {
         };
         self.relays.members.insert(id, Box::new(member));
         self.relays.grants.insert(grant, id);
-        self.with_member(cx, id, Self::report_progress);
+        // The first replies can come before the caller has asked its other owners.
+        let has_doubled = owners.checked_ilog2() > self.relays.owners.checked_ilog2();
+        self.relays.owners = owners;
+        for id in if has_doubled { self.member_ids() } else { vec![id] } {
+            self.with_member(cx, id, Self::report_progress);
+        }
     }
 
     /// A member's transfer has changed.
@@ -186,7 +193,9 @@ impl Requester {
             _ => Standing::Fetching,
         };
         member.reported = (cx.now.awake, planned);
-        self.sessions[&member.token].links.send(cx, &member.progress(have, standing));
+        self.sessions[&member.token]
+            .links
+            .send(cx, &member.progress(have, standing, self.relays.owners));
     }
 
     pub(super) fn tick_member(&mut self, cx: &mut Context, member: &mut Member) {
@@ -218,7 +227,10 @@ impl Requester {
         let may_follow = self.may_follow(cx, member);
         let in_flight = self.sessions.get(&member.token)?.links.bytes_in(IN_FLIGHT);
         let transfer = self.transfer(member)?;
-        transfer.is_in_chain = member.feed.has_guests || member.following.is_some();
+        let is_in_chain = member.feed.has_guests || member.following.is_some();
+        if !std::mem::replace(&mut transfer.is_in_chain, is_in_chain) && member.feed.has_guests {
+            member.drain_end = transfer.planned;
+        }
         if member.stint.is_some_and(|(began_at, _)| cx.now.real - began_at > member.moment) {
             // A trial that goes so slowly has shown enough.
             member.trial_end = member.trial_end.min(transfer.planned);
@@ -229,7 +241,7 @@ impl Requester {
         let (planned, is_on_trial) = (transfer.planned, transfer.planned < member.trial_end);
         let is_waiting = member.waits_since.is_some_and(|it| cx.since(it) < member.moment);
         let limit = match () {
-            _ if is_moving || is_waiting => planned,
+            _ if is_moving || is_waiting || transfer.verified < member.drain_end => planned,
             _ if !may_follow => member.len,
             _ => member.trial_end.max(planned),
         };
@@ -268,7 +280,11 @@ impl Requester {
         {
             member.join = None;
             let standing = if holds { Standing::Holds } else { Standing::Ended };
-            let progress = member.progress(if member.is_whole { member.len } else { 0 }, standing);
+            let progress = member.progress(
+                if member.is_whole { member.len } else { 0 },
+                standing,
+                self.relays.owners,
+            );
             cx.outbox.send_soon(session.links.control().queue, &progress, cx.now);
         }
     }
@@ -283,10 +299,10 @@ impl Member {
         (wanted & !4095).clamp(self.part_len(), self.chunk)
     }
 
-    fn progress(&self, have: usize, standing: Standing) -> Ask {
+    fn progress(&self, have: usize, standing: Standing, owners: u32) -> Ask {
         let Self { id, pin, turn, rate, .. } = *self;
         let (have, join) = (have as u64, self.join.clone());
-        Ask::Progress(Box::new(Progress { id, pin, turn, have, rate, standing, join }))
+        Ask::Progress(Box::new(Progress { id, pin, turn, have, rate, owners, standing, join }))
     }
 
     /// Keeps its rate from the owner up to date, and says whether that has just become known.

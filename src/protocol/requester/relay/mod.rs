@@ -58,6 +58,8 @@ pub(super) struct Relays {
     parts: FxHashMap<FetchId, (RequestId, Token)>,
     /// The session with each relay, by its address, and when it was last used.
     sessions: FxHashMap<Vec<u8>, (Token, Duration)>,
+    /// How many owners it was last seen to be fetching from.
+    owners: u32,
 }
 
 impl Relays {
@@ -68,7 +70,7 @@ impl Relays {
 
     #[cfg(feature = "testing")]
     pub fn len(&self) -> usize {
-        let Self { members, grants, pages, parts, sessions } = self;
+        let Self { members, grants, pages, parts, sessions, .. } = self;
         members.len() + grants.len() + pages.len() + parts.len() + sessions.len()
     }
 }
@@ -106,13 +108,22 @@ impl Requester {
         self.relays.members.insert(id, member);
     }
 
-    pub(super) fn tick_relays(&mut self, cx: &mut Context) {
+    fn member_ids(&self) -> Vec<RequestId> {
         let mut ids = Vec::from_iter(self.relays.members.keys().copied());
         ids.sort_unstable();
-        for id in ids {
+        ids
+    }
+
+    fn count_owners(&self) -> u32 {
+        self.sessions.values().filter(|it| it.active > 0 && !it.is_guest).count() as u32
+    }
+
+    pub(super) fn tick_relays(&mut self, cx: &mut Context) {
+        self.relays.owners = self.count_owners();
+        for id in self.member_ids() {
             self.with_member(cx, id, Self::tick_member);
         }
-        let Relays { members, grants, pages, parts, sessions } = &mut self.relays;
+        let Relays { members, grants, pages, parts, sessions, .. } = &mut self.relays;
         let used = rustc_hash::FxHashSet::from_iter(members.values().filter_map(|it| it.session()));
         sessions.retain(|_, (token, used_at)| {
             *used_at = if used.contains(token) { cx.now.awake } else { *used_at };
