@@ -272,6 +272,21 @@ fn a_result_that_its_caller_has_changed_is_still_shared_as_it_was() {
 }
 
 #[test]
+fn a_first_reader_is_not_set_aside_for_a_stall_as_its_first_guest_comes() {
+    run(setup("tcp", 2), 2 * PARTS, |crowd| async move {
+        let first = crowd.start(0, whole());
+        sleep(crowd.unit / 2).await;
+        let second = crowd.start(1, whole());
+        sleep(PART_TIME * 120).await;
+        let stall = Fault { peer: Some(0), ..Fault::new(Kind::Cut, 1, PART_TIME * 280) };
+        faults::disturb(stall).await;
+        first.await;
+        assert_under(second.await, 1.3);
+        assert_under(crowd.copies_sent(), 1.6);
+    });
+}
+
+#[test]
 fn a_relay_whose_reads_all_fail_is_left_at_once() {
     run(setup("tcp", 2), PARTS, |crowd| async move {
         let bad = Fault { peer: Some(1), ..Fault::new(Kind::BadReads, 2, crowd.unit * 60) };

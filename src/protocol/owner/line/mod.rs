@@ -52,6 +52,8 @@ struct Reader {
     /// A reader on another host could not fetch from it.
     is_unreachable: bool,
     trials: Trials,
+    /// From when its pace can be judged. `None` until it has had a follower.
+    settled_at: Option<Duration>,
     /// It stays until its followers have taken what they had asked for.
     has_ended: bool,
     holds_pages: bool,
@@ -143,6 +145,7 @@ impl Line {
             is_silent: false,
             is_unreachable: false,
             trials: Trials::default(),
+            settled_at: None,
             has_ended: false,
             holds_pages: false,
         };
@@ -302,6 +305,7 @@ impl Line {
     }
 
     fn direct(&mut self, terms: Terms, name: RequestOf, source: Option<RequestOf>) {
+        source.into_iter().for_each(|relay| self.settle(terms, relay));
         let source_have = source.map_or(0, |it| self.readers[&it].have);
         let relay = source.map(|it| self.readers[&it].join.card.rank);
         let reader = self.reader(name);

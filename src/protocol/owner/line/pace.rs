@@ -14,6 +14,7 @@ use crate::protocol::action::RequestOf;
 const SLOW: u64 = 3;
 /// A trial that has given no rate after this many moments is lost.
 const TRIAL_LIFE: u32 = 4;
+const SETTLING: u32 = 6;
 /// The trials that must show the owner's link to be full. One reader may just be slower still.
 const PROOFS: u32 = 2;
 
@@ -46,6 +47,14 @@ fn rate(gain: u64, time: Duration) -> u64 {
 }
 
 impl Line {
+    /// A reader has a follower. If it has come far without one, its long reads must end first. They
+    /// do so out of order, which looks like no gain.
+    pub(super) fn settle(&mut self, terms: Terms, name: RequestOf) {
+        let (len, reader) = (self.len, self.reader(name));
+        let moments = if reader.have > len / 16 { SETTLING } else { 0 };
+        reader.settled_at.get_or_insert(terms.now + moments * terms.moment);
+    }
+
     /// Compares a reader's gain with its relay's, or else with the best that the owner has given.
     pub(super) fn judge(&mut self, terms: Terms, name: RequestOf) {
         let reader = &self.readers[&name];
@@ -55,6 +64,10 @@ impl Line {
         let (source_have, possible) = match self.source_of(reader) {
             _ if reader.trial.is_some() && time > TRIAL_LIFE * terms.moment => {
                 return self.end_trial(terms, name, None);
+            }
+            None if reader.settled_at > Some(terms.now) => {
+                let reader = self.reader(name);
+                return reader.mark = Mark { at: terms.now, have: reader.have, source_have };
             }
             _ if reader.trial.is_some() || time < terms.moment => return,
             Some(relay) if relay.has_ended || self.is_fed_locally(reader) => return,

@@ -225,6 +225,7 @@ impl Requester {
             self.take_parts(cx, member);
         }
         let may_follow = self.may_follow(cx, member);
+        let has_one_owner = self.relays.owners <= 1;
         let in_flight = self.sessions.get(&member.token)?.links.bytes_in(IN_FLIGHT);
         let transfer = self.transfer(member)?;
         let is_in_chain = member.feed.has_guests || member.following.is_some();
@@ -236,7 +237,10 @@ impl Requester {
             member.trial_end = member.trial_end.min(transfer.planned);
         }
         if transfer.may_shorten {
-            transfer.chunk = member.read_len(transfer, in_flight);
+            transfer.chunk = match has_one_owner || is_in_chain {
+                true => member.read_len(transfer, in_flight),
+                false => member.chunk,
+            };
         }
         let (planned, is_on_trial) = (transfer.planned, transfer.planned < member.trial_end);
         let is_waiting = member.waits_since.is_some_and(|it| cx.since(it) < member.moment);
