@@ -205,12 +205,12 @@ def test_a_fetch_keeps_the_memory_that_a_parameter_had_when_it_started(job):
     [
         (lambda: torch.ones(2, dtype=torch.complex64).conj(), "resolve_conj"),
         (lambda: torch.ones(2, dtype=torch.complex64).conj().imag, "resolve_neg"),
-        (lambda: torch.ones(2, device="meta"), "no memory"),
-        (lambda: torch.ones(2).to_sparse(), "storage"),
+        (lambda: torch.ones(2, device="meta"), "meta device"),
+        (lambda: torch.ones(2).to_sparse(), "sparse"),
     ],
 )
 def test_a_tensor_whose_memory_lacks_its_values_is_refused(transport, make, cause):
-    with pytest.raises((bt.InvalidInputError, RuntimeError), match=cause):
+    with pytest.raises(bt.InvalidInputError, match=cause):
         transport.publish("tensor", make())
     assert transport.keys() == []
 

@@ -50,13 +50,6 @@ def test_what_a_load_gives_is_saved_as_a_checkpoint_that_torch_loads(tmp_path):
     assert torch.equal(saved["x"], torch.ones(3))
 
 
-@pytest.mark.parametrize("word", ["meta", "sparse"])
-def test_a_tensor_with_no_plain_memory_is_refused_as_what_it_is(word):
-    tensor = torch.ones(3, device="meta") if word == "meta" else torch.ones(3).to_sparse()
-    with contextlib.closing(bt.open()) as transport, pytest.raises(ValueError, match=word):
-        tensors.publish(transport, "w", {"x": tensor})
-
-
 def test_a_live_model_gives_the_trainers_outputs_after_a_load(job):
     (transport, publish), trainer, worker = job, model(1), model(2)
     publish(trainer.state_dict())
