@@ -223,7 +223,7 @@ impl Line {
             return self.place(terms, name, upstream);
         }
         self.reader(source).is_unreachable = true;
-        self.set_aside(terms, source, false);
+        self.set_aside(terms, source);
     }
 
     /// The followers of `name` that are on other hosts, or all of them. Those furthest on come first.
@@ -248,12 +248,12 @@ impl Line {
     }
 
     /// Closes the chain around a reader that holds it up, and finds that reader another source.
-    fn set_aside(&mut self, terms: Terms, name: RequestOf, with_neighbours: bool) {
+    fn set_aside(&mut self, terms: Terms, name: RequestOf) {
         let upstream = self.readers[&name].source;
         if upstream.is_none() {
             self.best_rate = 0;
         }
-        self.move_followers(terms, name, upstream, with_neighbours);
+        self.move_followers(terms, name, upstream, false);
         self.place(terms, name, None);
     }
 

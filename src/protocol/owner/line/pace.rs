@@ -91,7 +91,7 @@ impl Line {
         let was_slow = std::mem::replace(&mut reader.is_slow, gain * SLOW < possible);
         // One that gains nothing at all may be cut off from just this relay.
         if reader.is_slow && (gain == 0 && !was_slow || !self.followers(name, false).is_empty()) {
-            self.set_aside(terms, name, false);
+            self.set_aside(terms, name);
         }
     }
 

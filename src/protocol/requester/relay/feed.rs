@@ -81,7 +81,7 @@ impl Requester {
                 waiting.retain(|it| is_awaited(it.0));
             }
             waiting.push((request, range));
-            return self.with_member(cx, id, |_, _, _| {});
+            return self.on_moved(cx, id);
         }
         let pages = self.relays.pages.get(&grant).and_then(|it| it.upgrade());
         cx.actions.push_back(Action::relaying(match (pages.filter(|it| fits(it.len())), range) {
